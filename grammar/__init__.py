@@ -1,0 +1,1 @@
+"""XGrammar and llguidance behind one interface."""

@@ -1,0 +1,88 @@
+"""Sockets. Each process has one inbox, and pushes to the inboxes of others."""
+
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+import zmq
+
+from .control import Assignment, Engine, Hello, Message, Peer
+
+Received = TypeVar("Received")
+
+
+def _pack_array(value: Any) -> tuple[str, tuple[int, ...], bytes]:
+    if not isinstance(value, np.ndarray):
+        raise NotImplementedError(f"a {type(value).__name__} can't be sent")
+    return value.dtype.str, value.shape, value.tobytes()
+
+
+def _unpack_array(_: type, packed: Any) -> np.ndarray:
+    dtype, shape, data = packed
+    return np.frombuffer(data, dtype).reshape(shape)  # read-only
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.msgpack.encode(message, enc_hook=_pack_array)
+
+
+class Mailbox(Generic[Received]):
+    """Use it from one thread. Sends never block, and two processes' messages stay in order."""
+
+    def __init__(self, address: str, accepts: Any) -> None:
+        """`accepts` is the union of the messages that may arrive."""
+        self.address = address
+        self._context = zmq.Context()
+        # A full queue would deadlock the ring of processes. Live requests bound the traffic.
+        self._context.setsockopt(zmq.SNDHWM, 0)
+        self._context.setsockopt(zmq.RCVHWM, 0)
+        self.inbox = self._context.socket(zmq.PULL)
+        self.inbox.bind(address)
+        self._decoder = msgspec.msgpack.Decoder(accepts, dec_hook=_unpack_array)
+        self._outboxes: dict[str, zmq.Socket[bytes]] = {}
+
+    def send(self, address: str, message: Message) -> None:
+        if address not in self._outboxes:
+            self._outboxes[address] = self._context.socket(zmq.PUSH)
+            self._outboxes[address].connect(address)
+        self._outboxes[address].send(encode(message))
+
+    def disconnect(self, address: str) -> None:
+        """Discard what is queued for a process that has gone."""
+        if outbox := self._outboxes.pop(address, None):
+            outbox.close(linger=0)
+
+    def receive(self) -> Received:
+        message: Received = self._decoder.decode(self.inbox.recv())
+        return message
+
+    def wait(self, seconds: float | None) -> bool:
+        """Sleep until a message is there, or for that long."""
+        return bool(self.inbox.poll(None if seconds is None else int(seconds * 1000) + 1))
+
+    def drain(self) -> Iterator[Received]:
+        """The messages that are there now. Exhaust it after `inbox.FD` turns readable."""
+        while self.inbox.get(zmq.EVENTS):
+            yield self.receive()
+
+    def close(self) -> None:
+        self._context.destroy(linger=500)
+
+
+class Member(Mailbox[Received]):
+    """The mailbox of a supervised process."""
+
+    def __init__(self, assignment: Assignment, accepts: Any) -> None:
+        super().__init__(f"ipc://{assignment.folder}/{os.getpid()}", accepts)
+        self.assignment = assignment
+
+    def tell_supervisor(self, message: Message) -> None:
+        self.send(self.assignment.supervisor, message)
+
+    def say_hello(self, engine: Engine | None = None, zmq_endpoint: str | None = None) -> None:
+        me = self.assignment
+        peer = Peer(me.role, me.replica, me.rank, socket.gethostname(), os.getpid(), self.address)
+        self.tell_supervisor(Hello(peer, engine, zmq_endpoint))

@@ -1,0 +1,91 @@
+"""A request's options as the engine sees them: validated, defaulted and free of dialect."""
+
+from typing import Literal
+
+import msgspec
+
+# What a sampling provider may or may not support. Greedy decoding needs none of them.
+FEATURES = frozenset(
+    {
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "repetition_penalty",
+        "frequency_penalty",
+        "presence_penalty",
+        "logit_bias",
+        "allowed_token_ids",
+        "bad_words",
+        "min_tokens",
+        "logprobs",
+        "grammar",
+    }
+)
+
+# Sizes of the sampler's per-row tables.
+MAX_BAD_WORD_TOKENS = 1024  # over all of a request's bad words
+MAX_STOP_TOKEN_IDS = 128
+MAX_LOGPROB_TOKEN_IDS = 256
+
+LogprobsMode = Literal["model", "masked", "tempered", "sampled"]
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    max_tokens: int  # 0 only scores the prompt; prompt and output always fit the context
+    seed: int = 0  # keys the noise, in [0, 2**63); each choice of a request has its own
+    temperature: float = 0.0  # 0 is greedy, and then the three filters are off
+    top_k: int = 0  # 0 keeps all; otherwise below the vocabulary's size
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # token runs that the output never completes
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()  # beside the model's EOS ids
+
+
+class LogprobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Prompt tokens are always scored under the model's own distribution."""
+
+    mode: LogprobsMode = "masked"
+    top: int | None = None  # alternatives for each output token; None scores no output
+    prompt_start: int | None = None  # first prompt position to score, from 1; None scores none
+    prompt_top: int = 0
+    token_ids: tuple[int, ...] = ()  # also scored, at every scored position
+
+
+class Constraint(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the output must match. Equal constraints share one compiled grammar."""
+
+    kind: Literal["json_schema", "regex", "choice", "ebnf", "structural_tag"]
+    text: str  # JSON for a schema, a tag, or a choice's list of strings; GBNF or Lark for ebnf
+    compact: bool = False  # JSON with no whitespace between its tokens
+    lenient: bool = False  # enforce what can be; the front validates the finished text
+    # With a reasoning parser, the constraint starts after the thinking:
+    think_end: str = ""  # closes it; empty when the model doesn't think
+    think_start: str = ""  # opens it, if the model chooses; empty when the prompt already has
+
+
+class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """For the detokenizer alone; the scheduler only passes it on."""
+
+    stream: bool = False  # when False, deltas may come in larger pieces
+    stop: tuple[str, ...] = ()
+    include_stop: bool = False  # keep the stop string, or the stop token's text
+    skip_special_tokens: bool = True
+    continues_prompt: bool = False  # a completion: its first token keeps a leading space
+    echo: bool = False  # the prompt's text, and its logprobs if scored, come first
+    # The logprob shapes to render; `Delta.logprobs` names their columns.
+    dialects: tuple[Literal["completions", "chat", "sglang", "vllm", "vllm_prompt"], ...] = ()
+    shown_top: int = 0  # alternatives of an echoed prompt token in the completions dialect
+    shown_prompt_start: int | None = None  # SGLang's logprob_start_len
+    text_in_logprobs: bool = False  # SGLang's return_text_in_logprobs
+    tokens_as_ids: bool = False  # vLLM's return_tokens_as_token_ids
+    tool_format: str | None = None  # parse tool calls in this format
+    reasoning_format: str | None = None  # split off thinking in this format
+    starts_thinking: bool = False  # the prompt ends inside the thinking

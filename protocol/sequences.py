@@ -1,0 +1,187 @@
+"""A sequence's way round: front → scheduler → detokenizer → front."""
+
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from .control import Message
+from .errors import Failure
+from .options import Constraint, LogprobOptions, Sampling, TextOptions
+
+
+class Resumed(msgspec.Struct, frozen=True):
+    """What a sequence had delivered before a process died. None of it is delivered again."""
+
+    token_ids: np.ndarray  # int32
+    cumulative_logprob: float = 0.0
+
+
+class Sequence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One choice for one prompt of a request."""
+
+    id: int  # in [0, 2**63), never reused
+    request_id: str  # as the client knows it
+    front: int
+    prompt_ids: np.ndarray  # int32, never empty
+    sampling: Sampling
+    text: TextOptions = TextOptions()
+    logprobs: LogprobOptions | None = None
+    constraint: Constraint | None = None
+    observers: tuple[str, ...] = ()
+    priority: int = 0  # lowest first
+    cache_salt: str = ""
+    resumed: Resumed | None = None  # set only if a delta was delivered, so the prompt's parts were
+
+
+class Submit(Message, frozen=True):
+    sequences: list[Sequence]
+
+
+class Drop(Message, frozen=True):
+    """Nobody wants more of these: the client has gone, or a stop string was found.
+
+    Each still gets its `Ending`. Ids that have already ended are ignored.
+    """
+
+    sequence_ids: list[int]
+
+
+class AbortRequests(Message, frozen=True):
+    """End every sequence whose request id starts with `prefix`, whichever front holds it."""
+
+    prefix: str
+
+
+class Call(Message, frozen=True):
+    """A front's question to the scheduler, which sends that front one `Answer`."""
+
+    front: int
+    call_id: int
+
+
+class FlushCaches(Call, frozen=True):
+    prefixes: bool = True
+    grammars: bool = False  # compiled, invalid and timed-out ones
+
+
+class Ping(Call, frozen=True):
+    """Answered with `Load`."""
+
+
+class Answer(Message, frozen=True, kw_only=True):
+    call_id: int
+    failure: Failure | None = None
+
+
+class Load(Answer, frozen=True, kw_only=True):
+    running: int
+    waiting: int
+    waiting_grammar: int
+    pages_in_use: int  # held by live sequences
+    generated_tokens: int
+    preemptions: int
+
+
+class Logprobs(msgspec.Struct, frozen=True):
+    """One record a token, in columns as wide as the most that any of these tokens asked for.
+
+    What a token's sequence didn't ask for is undefined. Removed tokens have -inf.
+    """
+
+    chosen: np.ndarray  # float32 [tokens]
+    ranks: np.ndarray  # int32 [tokens]: 1 + the number of strictly likelier tokens
+    top_ids: np.ndarray  # int32 [tokens, k]: likeliest first, the lower id first among ties
+    top: np.ndarray  # float32 [tokens, k]
+    picked: np.ndarray  # float32 [tokens, p], in the order of `LogprobOptions.token_ids`
+
+    def take(self, index: np.ndarray | slice) -> "Logprobs":
+        return Logprobs(*(column[index] for column in msgspec.structs.astuple(self)))
+
+
+class Drawn(msgspec.Struct, frozen=True):
+    """The tokens of one step, and what goes with each. A sequence's tokens are adjacent."""
+
+    token_ids: np.ndarray  # int32 [tokens]
+    logprobs: Logprobs | None = None
+    # By observer, one value a token; None where that token's sequence didn't ask.
+    observations: dict[str, list[Any]] = {}
+    # bool [tokens]: the output before this token already satisfied its constraint, or has none.
+    # None when no token is constrained.
+    satisfied: np.ndarray | None = None
+
+    def take(self, index: np.ndarray) -> "Drawn":
+        return Drawn(
+            self.token_ids[index],
+            None if self.logprobs is None else self.logprobs.take(index),
+            {name: [values[i] for i in index] for name, values in self.observations.items()},
+            None if self.satisfied is None else self.satisfied[index],
+        )
+
+
+class Opening(msgspec.Struct, frozen=True):
+    sequence: Sequence
+    cached_tokens: int
+
+
+class PromptScores(msgspec.Struct, frozen=True):
+    """The next scored positions of a prompt. All come, in order, before its first output."""
+
+    sequence_id: int
+    logprobs: Logprobs
+
+
+class Ending(msgspec.Struct, frozen=True):
+    sequence_id: int
+    reason: Literal["stop", "length", "abort", "error"]  # "stop": the last token is a stop id
+    failure: Failure | None = None  # with "error"
+
+
+class Committed(Message, frozen=True):
+    """Scheduler to detokenizer, once a step. Its fields apply in this order.
+
+    Every submitted sequence gets exactly one `Opening` and one `Ending`.
+    """
+
+    openings: list[Opening]
+    prompt_scores: list[PromptScores]
+    sequence_ids: np.ndarray  # int64 [tokens]
+    drawn: Drawn
+    endings: list[Ending]
+
+
+class ToolCallDelta(msgspec.Struct, frozen=True):
+    index: int
+    name: str | None  # in a call's first delta only
+    arguments: str
+
+
+class Finish(msgspec.Struct, frozen=True):
+    reason: Literal["stop", "length", "abort", "error"]
+    matched: str | int | None = None  # the stop string or stop id, EOS included
+    failure: Failure | None = None
+
+
+class Delta(msgspec.Struct, omit_defaults=True):
+    """What one sequence gained. Deltas only ever append, so joined they are the whole reply."""
+
+    sequence_id: int
+    token_ids: list[int] = []  # a final stop id included
+    text: str = ""  # with a parser, what is neither thinking nor a tool call
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = []
+    # Rendered columns, each some JSON values joined by commas, without the brackets:
+    #   completions  tokens, token_logprobs, top_logprobs, text_offset
+    #   chat         content
+    #   sglang       {input,output}_{token,top,token_ids}_logprobs
+    #   vllm         logprobs
+    #   vllm_prompt  prompt_logprobs
+    logprobs: dict[str, bytes] = {}
+    cumulative_logprob: float | None = None  # of all the output so far, in the vllm dialect
+    observations: dict[str, list[Any]] = {}
+    cached_tokens: int | None = None  # in the first delta
+    finish: Finish | None = None  # in the last
+
+
+class Deltas(Message, frozen=True):
+    deltas: list[Delta]

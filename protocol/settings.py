@@ -1,0 +1,116 @@
+"""The server's settings. Flags, the YAML file and `launch()` are all derived from this struct."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+
+def flag(description: str, *aliases: str, **bounds: Any) -> msgspec.Meta:
+    """Describe a setting. Its own name is vLLM's; `aliases` are SGLang's."""
+    return msgspec.Meta(description=description, extra={"aliases": aliases}, **bounds)
+
+
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """None and "auto" are resolved at start; the `Directory` carries the values in force."""
+
+    model: Annotated[str, flag("Hub id or folder of safetensors.", "model-path")] = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
+    revision: Annotated[str | None, flag("Branch, tag or commit of a hub model.")] = None
+    served_model_name: Annotated[
+        str | None, flag("Model id that clients use. Default: the model as given.")
+    ] = None
+    chat_template: Annotated[
+        str | None, flag("Jinja chat template, or a file that holds one. Default: the model's.")
+    ] = None
+    skip_tokenizer_init: Annotated[bool, flag("Take and return token ids only.")] = False
+
+    host: Annotated[str, flag("Address that HTTP listens on.")] = "127.0.0.1"
+    port: Annotated[int, flag("HTTP port; 0 picks a free one.", ge=0, le=65535)] = 8000
+    zmq_endpoint: Annotated[
+        str | None, flag("Where the SDK connects, such as tcp://127.0.0.1:5555. Default: off.")
+    ] = None
+    api_server_count: Annotated[
+        Positive | None,
+        flag(
+            "Fronts, each with its own detokenizer. Default: one for every 4 cores, at most 4.",
+            "tokenizer-worker-num",
+        ),
+    ] = None
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], flag("Where the model runs.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        flag("Type of weights and KV. A GPU takes bfloat16 or float16, a CPU float32."),
+    ] = "auto"
+    enforce_eager: Annotated[bool, flag("Use no CUDA graphs.", "disable-cuda-graph")] = False
+    max_model_len: Annotated[
+        Positive | None,
+        flag(
+            "Tokens of prompt and output together. Default: the model's, if the KV cache holds it.",
+            "context-length",
+        ),
+    ] = None
+    max_num_seqs: Annotated[
+        Positive | None,
+        flag("Sequences that run at once. Default: 512 (GPU) or 32 (CPU).", "max-running-requests"),
+    ] = None
+    max_num_batched_tokens: Annotated[
+        Positive | None,
+        flag("Tokens in one step. Default: 8192 (GPU) or 512 (CPU).", "chunked-prefill-size"),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float,
+        flag("Share of the GPU's memory to use in all.", "mem-fraction-static", gt=0, le=1),
+    ] = 0.9
+    kv_cache_tokens: Annotated[
+        Positive | None,
+        flag(
+            "Size of the KV cache. Default: what the GPU share leaves, or 2 GiB on a CPU.",
+            "max-total-tokens",
+        ),
+    ] = None
+    block_size: Annotated[Positive, flag("Tokens in a KV page.", "page-size")] = 16
+    enable_prefix_caching: Annotated[bool, flag("Reuse the KV of shared prefixes.")] = True
+
+    seed: Annotated[
+        int | None, flag("Seeds the requests that bring no seed of their own.", "random-seed")
+    ] = None
+    sampling_backend: Annotated[
+        str, flag("Sampling provider: auto, torch, flashinfer, triton, greedy or a plug-in.")
+    ] = "auto"
+    max_logprobs: Annotated[
+        int, flag("Most alternatives that a request may ask for at a position.", ge=0, le=1024)
+    ] = 64
+    observer: Annotated[
+        tuple[str, ...], flag("Observer to load, as module:Class. Repeatable.")
+    ] = ()
+
+    grammar_backend: Annotated[
+        Literal["auto", "xgrammar", "llguidance", "none"], flag("Engine for structured output.")
+    ] = "auto"
+    grammar_compilers: Annotated[
+        Positive | None,
+        flag("Processes that try new grammars. Default: one for every 4 cores, from 2 to 4."),
+    ] = None
+    grammar_compile_timeout: Annotated[
+        float,
+        flag(
+            "Seconds to wait for a compiler, again for the compile, and for any one mask.",
+            "grammar-compile-timeout-secs",
+            gt=0,
+            le=3600,
+        ),
+    ] = 10.0
+    grammar_compile_max_retries: Annotated[
+        Positive, flag("Timeouts after which a grammar stays refused.")
+    ] = 2
+    tool_call_parser: Annotated[
+        str, flag("Format of tool calls: auto (from the chat template), hermes, llama3 or mistral.")
+    ] = "auto"
+    reasoning_parser: Annotated[
+        str | None, flag("Format of the model's thinking, such as qwen3. Default: none.")
+    ] = None

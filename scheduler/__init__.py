@@ -1,0 +1,1 @@
+"""The scheduler process: queues, KV pages, the prefix cache and every verdict."""

@@ -1,0 +1,1 @@
+"""Grammar admission: a request starts only when every rank has its grammar."""

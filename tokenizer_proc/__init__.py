@@ -1,0 +1,1 @@
+"""The processes that handle text: fronts and detokenizers. Neither imports torch."""

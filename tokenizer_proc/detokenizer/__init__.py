@@ -1,0 +1,1 @@
+"""The detokenizer: incremental text, stop strings, logprobs and parsers."""

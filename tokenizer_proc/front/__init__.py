@@ -1,0 +1,1 @@
+"""The front: HTTP and ZMQ doors, validation, chat templates and tokenizing."""

@@ -1,0 +1,1 @@
+"""This rank's compiled grammars, matchers and masks."""

@@ -1,0 +1,1 @@
+"""One decoder for every supported architecture."""

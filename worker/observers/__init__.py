@@ -1,0 +1,1 @@
+"""Plug-ins that see the sampler."""

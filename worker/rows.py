@@ -1,0 +1,41 @@
+"""The device's record of every running sequence."""
+
+import numpy as np
+import torch
+
+from ..protocol.steps import Seat
+from .transfer import to_device
+
+
+class RowTables:
+    """One row a sequence, plus `padding_row`, which fills batches up to a graph's size.
+
+    The padding row always has length 1 and uses page 0, which no sequence is given.
+    """
+
+    def __init__(self, max_rows: int, max_len: int, page_size: int, device: torch.device) -> None:
+        self.device = device
+        self.padding_row = max_rows
+        self.page_size = page_size
+        max_pages = -(-max_len // page_size)
+        self.tokens = torch.zeros(max_rows + 1, max_len, dtype=torch.int32, device=device)
+        self.pages = torch.zeros(max_rows + 1, max_pages, dtype=torch.int32, device=device)
+        # Known tokens. The sampler appends, so the host's count may be a step behind.
+        self.lengths = torch.ones(max_rows + 1, dtype=torch.int32, device=device)
+        self.host_pages = np.zeros((max_rows + 1, max_pages), np.int32)  # to plan prefills
+
+    def seat(self, seats: list[Seat]) -> None:
+        rows = np.array([seat.row for seat in seats], np.int64)
+        lengths = np.array([len(seat.token_ids) for seat in seats], np.int32)
+        width = self.tokens.shape[1]
+        cells = np.concatenate(
+            [r * width + np.arange(n) for r, n in zip(rows, lengths, strict=True)]
+        )
+        token_ids = np.concatenate([seat.token_ids for seat in seats])
+        self.tokens.view(-1)[to_device(cells, self.device)] = to_device(token_ids, self.device)
+        self.lengths[to_device(rows, self.device)] = to_device(lengths, self.device)
+
+    def add_pages(self, new_pages: np.ndarray) -> None:
+        self.host_pages[new_pages[0], new_pages[1]] = new_pages[2]
+        rows, indices, pages = to_device(new_pages, self.device)
+        self.pages[rows, indices] = pages

@@ -1,0 +1,1 @@
+"""Sampling: one facade, several providers."""

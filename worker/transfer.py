@@ -1,0 +1,41 @@
+"""Copies between host and device that never wait for the device."""
+
+import numpy as np
+import torch
+
+
+def _staged(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    # torch keeps a pinned block from reuse until the copies out of it are done.
+    dtype = getattr(torch, array.dtype.name)
+    host = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
+    host.numpy()[...] = array
+    return host
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    return _staged(array, device).to(device, non_blocking=True)
+
+
+def upload(target: torch.Tensor, array: np.ndarray) -> None:
+    """Overwrite `target`, whose address a graph may have captured."""
+    target.copy_(_staged(array, target.device), non_blocking=True)
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A private copy, valid once a `Fence` made after this call has been passed."""
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    return host.copy_(tensor, non_blocking=True)
+
+
+class Fence:
+    """Marks the work queued on the device so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+
+    def passed(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
