@@ -1,0 +1,24 @@
+"""The model's tokenizer, loaded the same way by fronts and detokenizers."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from ..protocol.errors import StartError
+
+
+def load_tokenizer(folder: str) -> Tokenizer:
+    path = Path(folder, "tokenizer.json")
+    if not path.is_file():
+        raise StartError(
+            f"{folder} has no tokenizer.json. Add one, or pass --skip-tokenizer-init to work "
+            "with token ids only."
+        )
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise StartError(f"{path} can't be read: {error}") from error
+    # Left over from training in some checkpoints; they would silently cut or pad prompts.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
