@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import zmq
 
-from .control import Assignment, Engine, Hello, Message, Peer
+from .control import Assignment, Directory, Engine, Hello, Message, Peer
 
 Received = TypeVar("Received")
 
@@ -86,3 +86,10 @@ class Member(Mailbox[Received]):
         me = self.assignment
         peer = Peer(me.role, me.replica, me.rank, socket.gethostname(), os.getpid(), self.address)
         self.tell_supervisor(Hello(peer, engine, zmq_endpoint))
+
+    def await_directory(self) -> tuple[Directory, list[Received]]:
+        """The first directory, and what came before it from peers that got theirs sooner."""
+        early = []
+        while not isinstance(message := self.receive(), Directory):
+            early.append(message)
+        return message, early

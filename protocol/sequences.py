@@ -98,6 +98,13 @@ class Logprobs(msgspec.Struct, frozen=True):
     def take(self, index: np.ndarray | slice) -> "Logprobs":
         return Logprobs(*(column[index] for column in msgspec.structs.astuple(self)))
 
+    @staticmethod
+    def join(parts: list["Logprobs"]) -> "Logprobs":
+        """For parts of equal widths."""
+        return Logprobs(
+            *map(np.concatenate, zip(*map(msgspec.structs.astuple, parts), strict=True))
+        )
+
 
 class Drawn(msgspec.Struct, frozen=True):
     """The tokens of one step, and what goes with each. A sequence's tokens are adjacent."""

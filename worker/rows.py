@@ -39,3 +39,8 @@ class RowTables:
         self.host_pages[new_pages[0], new_pages[1]] = new_pages[2]
         rows, indices, pages = to_device(new_pages, self.device)
         self.pages[rows, indices] = pages
+
+    def slots(self, rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """Where in the KV cache these tokens are."""
+        pages = self.pages[rows, positions // self.page_size]
+        return torch.add(positions % self.page_size, pages, alpha=self.page_size)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 
-def _staged(array: np.ndarray, device: torch.device) -> torch.Tensor:
+def pinned(array: np.ndarray, device: torch.device) -> torch.Tensor:
     # torch keeps a pinned block from reuse until the copies out of it are done.
     dtype = getattr(torch, array.dtype.name)
     host = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
@@ -13,12 +13,12 @@ def _staged(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    return _staged(array, device).to(device, non_blocking=True)
+    return pinned(array, device).to(device, non_blocking=True)
 
 
 def upload(target: torch.Tensor, array: np.ndarray) -> None:
     """Overwrite `target`, whose address a graph may have captured."""
-    target.copy_(_staged(array, target.device), non_blocking=True)
+    target.copy_(pinned(array, target.device), non_blocking=True)
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,54 @@
+"""The entry point of every supervised process: `python -m stretto.deploy.child ROLE`."""
+
+import ctypes
+import gc
+import importlib
+import os
+import signal
+import sys
+import threading
+
+import msgspec
+
+from ..protocol.control import Assignment, CannotStart
+from ..protocol.errors import StartError
+from ..protocol.mailbox import Mailbox
+
+_MODULES = {
+    "front": "tokenizer_proc.front.process",
+    "detokenizer": "tokenizer_proc.detokenizer.process",
+    "scheduler": "scheduler.process",
+    "worker": "worker.process",
+    "compiler": "grammar.compiler",
+}
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with_parent() -> None:
+    """The parent holds our standard input open, and the kernel closes it however it dies."""
+
+    def watch() -> None:
+        while os.read(sys.stdin.fileno(), 4096):
+            pass
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    if sys.platform == "linux":  # also works while native code holds the GIL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def main() -> None:
+    assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
+    _die_with_parent()
+    # Full collections of a heap with torch in it stall a step for tens of milliseconds.
+    gc.set_threshold(50_000, 20, 100)
+    try:
+        importlib.import_module(f"stretto.{_MODULES[assignment.role]}").run(assignment)
+    except StartError as error:
+        mailbox = Mailbox[None](f"inproc://{os.getpid()}", None)
+        mailbox.send(assignment.supervisor, CannotStart(str(error)))
+        signal.pause()  # so that the reason, and not our death, is what the supervisor reports
+
+
+if __name__ == "__main__":
+    main()

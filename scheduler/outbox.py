@@ -1,0 +1,52 @@
+"""Gathers what each detokenizer is to be told, into one message a step."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..protocol.sequences import Committed, Drawn, Ending, Logprobs, Opening, PromptScores
+from .job import Job
+
+
+@dataclass
+class _Draft:
+    openings: list[Opening] = field(default_factory=list)
+    prompt_scores: list[PromptScores] = field(default_factory=list)
+    sequence_ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    drawn: Drawn = field(default_factory=lambda: Drawn(np.empty(0, np.int32)))
+    endings: list[Ending] = field(default_factory=list)
+
+
+class Outbox:
+    """Holds the tokens of at most one step: `take` after each."""
+
+    def __init__(self) -> None:
+        self._drafts: defaultdict[int, _Draft] = defaultdict(_Draft)  # by front
+
+    def open(self, job: Job, cached_tokens: int = 0) -> None:
+        if not job.opened:
+            job.opened = True
+            self._drafts[job.sequence.front].openings.append(Opening(job.sequence, cached_tokens))
+
+    def add_scores(self, job: Job, scores: Logprobs) -> None:
+        self._drafts[job.sequence.front].prompt_scores.append(PromptScores(job.sequence.id, scores))
+
+    def add_tokens(
+        self, drawn: Drawn, kept: np.ndarray, sequence_ids: np.ndarray, fronts: np.ndarray
+    ) -> None:
+        """The three arrays have one entry for each token of `drawn`."""
+        for front in np.flatnonzero(np.bincount(fronts[kept])).tolist():
+            index = np.flatnonzero(kept & (fronts == front))
+            draft = self._drafts[front]
+            draft.sequence_ids = sequence_ids[index]
+            draft.drawn = drawn if len(index) == len(kept) else drawn.take(index)
+
+    def end(self, job: Job, ending: Ending) -> None:
+        self.open(job)
+        self._drafts[job.sequence.front].endings.append(ending)
+
+    def take(self) -> dict[int, Committed]:
+        messages = {front: Committed(**vars(draft)) for front, draft in self._drafts.items()}
+        self._drafts.clear()
+        return messages

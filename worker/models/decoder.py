@@ -1,0 +1,52 @@
+"""The decoder. Llama, Mistral, Qwen2 and Qwen3 differ only in their `Shape`."""
+
+from collections.abc import Callable
+
+import torch
+
+from ...protocol.model import ModelInfo
+from . import ops as torch_ops
+from .rope import rope_table
+from .weights import load_weights
+
+# Takes queries [tokens, heads, head_dim] and one layer's KV; returns values of the queries' shape.
+Attend = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Decoder:
+    def __init__(
+        self, model: ModelInfo, max_len: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.shape = model.shape
+        self.weights = load_weights(model, device, dtype)
+        self._rope = rope_table(model.shape, max_len).to(device)
+        self._ops = torch_ops
+        if device.type == "cuda":
+            from .kernels import ops as fused_ops
+
+            self._ops = fused_ops
+
+    def forward(
+        self,
+        token_ids: torch.Tensor,
+        positions: torch.Tensor,
+        slots: torch.Tensor,
+        kv_cache: list[torch.Tensor],
+        attend: Attend,
+    ) -> torch.Tensor:
+        """Cache each token's KV in its slot, and return its final hidden state."""
+        ops, eps = self._ops, self.shape.norm_eps
+        residual = self.weights.embedding.index_select(0, token_ids)
+        rotations = self._rope.index_select(0, positions)
+        update = None
+        for layer, kv in zip(self.weights.layers, kv_cache, strict=True):
+            x = ops.add_norm(update, residual, layer.attention_norm, eps)
+            qkv = layer.qkv(x).view(len(x), -1, self.shape.head_dim)
+            queries = ops.rotate_and_store(qkv, layer.qk_norm, eps, rotations, slots, kv)
+            update = layer.output(attend(queries, kv).flatten(1))
+            x = ops.add_norm(update, residual, layer.mlp_norm, eps)
+            update = layer.down(ops.gated_silu(layer.gate_up(x)))
+        return ops.add_norm(update, residual, self.weights.final_norm, eps)
+
+    def write_logits(self, hidden: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
+        return torch.mm(hidden, self.weights.head.T, out=buffer[: len(hidden)])

@@ -1,0 +1,103 @@
+"""Resolves the settings that depend on the device, and builds the runner and the sampler."""
+
+from collections.abc import Callable
+
+import torch
+from msgspec.structs import replace
+
+from ..protocol.errors import StartError
+from ..protocol.model import ModelInfo
+from ..protocol.settings import Settings
+from .runner import Runner
+from .sampling.sampler import Sampler
+
+_GIB = 1 << 30
+_CPU_KV_BYTES = 2 * _GIB
+# Not measurable when the cache is sized: the CUDA context, graphs, and scoring's scratch memory.
+_GPU_RESERVE_BYTES = 2 * _GIB
+
+
+def build(
+    asked: Settings, model: ModelInfo, say: Callable[[str], None]
+) -> tuple[Settings, Runner, Sampler]:
+    settings = _with_device_defaults(asked, model)
+    assert settings.max_num_batched_tokens
+    device = torch.device(settings.device)
+    on_gpu = device.type == "cuda"
+    free_at_start = torch.cuda.mem_get_info()[0] if on_gpu else 0
+    try:
+        name = torch.cuda.get_device_name() if on_gpu else "the CPU"
+        say(f"Loading {model.architecture} as {settings.dtype} on {name}")
+        runner = Runner(settings, model, device)
+        sampler = Sampler(settings, model, runner.tables, runner.graphs, runner.logits, True)
+        if on_gpu:
+            say("Warming up (the first start compiles kernels, which takes minutes)")
+            runner.rehearse(settings.max_num_batched_tokens)
+        sampler.warm_up()
+        room = _gpu_room(settings, free_at_start) if on_gpu else _CPU_KV_BYTES
+        settings = _with_kv_size(settings, asked, room // runner.kv_bytes_per_token, say)
+        assert settings.kv_cache_tokens
+        size = settings.kv_cache_tokens * runner.kv_bytes_per_token / _GIB
+        say(f"KV cache: {settings.kv_cache_tokens:,} tokens ({size:.1f} GiB)")
+        runner.allocate_kv(settings.kv_cache_tokens // settings.block_size)
+        runner.capture()
+    except torch.OutOfMemoryError as error:
+        raise StartError(f"the model and its cache don't fit the GPU: {error}") from None
+    return replace(settings, sampling_backend=sampler.backend), runner, sampler
+
+
+def _with_device_defaults(settings: Settings, model: ModelInfo) -> Settings:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise StartError("--device cuda: torch finds no usable NVIDIA GPU")
+    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
+    dtypes = ("bfloat16", "float16") if on_gpu else ("float32",)
+    dtype = {"half": "float16", "float": "float32"}.get(settings.dtype, settings.dtype)
+    if dtype == "auto":
+        dtype = model.stored_dtype if model.stored_dtype in dtypes else dtypes[0]
+    if dtype not in dtypes:
+        raise StartError(
+            f"--dtype {dtype} is not supported on a {'GPU' if on_gpu else 'CPU'}; "
+            f"use {' or '.join(dtypes)}"
+        )
+    rows, tokens = (512, 8192) if on_gpu else (32, 512)
+    rows = settings.max_num_seqs or min(rows, settings.max_num_batched_tokens or rows)
+    tokens = settings.max_num_batched_tokens or max(tokens, rows)
+    if tokens < rows:
+        raise StartError(f"--max-num-batched-tokens {tokens} is below --max-num-seqs {rows}")
+    return replace(
+        settings,
+        device="cuda" if on_gpu else "cpu",
+        dtype=dtype,
+        max_model_len=settings.max_model_len or model.context,
+        max_num_seqs=rows,
+        max_num_batched_tokens=tokens,
+    )
+
+
+def _gpu_room(settings: Settings, free_at_start: int) -> int:
+    """Bytes left of our share, or of the card if others use so much of it."""
+    free, total = torch.cuda.mem_get_info()
+    share = int(total * settings.gpu_memory_utilization) - (free_at_start - free)
+    return min(share, free) - _GPU_RESERVE_BYTES
+
+
+def _with_kv_size(
+    settings: Settings, asked: Settings, tokens_that_fit: int, say: Callable[[str], None]
+) -> Settings:
+    """One sequence of full length must fit, or it could never finish."""
+    assert settings.max_model_len
+    page = settings.block_size
+    tokens = max(asked.kv_cache_tokens or tokens_that_fit, 0) // page * page
+    if settings.device == "cpu" and asked.max_model_len and not asked.kv_cache_tokens:
+        tokens = max(tokens, -(-asked.max_model_len // page) * page)
+    if tokens < (needed := asked.max_model_len or page):
+        knob = "--kv-cache-tokens" if asked.kv_cache_tokens else "--gpu-memory-utilization"
+        raise StartError(
+            f"the KV cache holds {tokens} tokens, and one sequence needs {needed}: "
+            f"raise {knob}, or lower --max-model-len"
+        )
+    if tokens < settings.max_model_len:
+        say(f"The context is {tokens:,} tokens, all that the KV cache holds")
+    return replace(
+        settings, kv_cache_tokens=tokens, max_model_len=min(settings.max_model_len, tokens)
+    )
