@@ -1,0 +1,171 @@
+"""Logprobs in each dialect, as the columns of `Delta.logprobs`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from ...protocol.options import LogprobOptions
+from ...protocol.sequences import Sequence
+from .tokens import Score
+from .vocabulary import Utf8, Vocabulary
+
+Columns = dict[str, list[Any]]
+Scored = list[tuple[int, Score | None]]  # token ids; a prompt's first has no score
+
+_encode = msgspec.json.Encoder().encode
+
+
+class ChatAlternative(msgspec.Struct, gc=False):
+    token: str | None
+    logprob: float
+    bytes: msgspec.Raw | None
+
+
+class ChatToken(ChatAlternative, gc=False):
+    top_logprobs: list[ChatAlternative]
+
+
+class VllmLogprob(msgspec.Struct, gc=False):
+    logprob: float
+    rank: int | None  # not known for an id that is only there because it was asked for
+    decoded_token: str | None
+
+
+def _id_name(token_id: int) -> str:
+    return f"token_id:{token_id}"
+
+
+def _nothing(token_id: int) -> None:
+    return None
+
+
+class Renderer:
+    """Renders one sequence's tokens, in order."""
+
+    def __init__(
+        self, sequence: Sequence, asked: LogprobOptions, vocabulary: Vocabulary | None
+    ) -> None:
+        self._asked, self._options = asked, sequence.text
+        self._text: Callable[[int], str | None] = _nothing
+        self._bytes: Callable[[int], msgspec.Raw | None] = _nothing
+        self._name: Callable[[int], str] = _id_name
+        if vocabulary:
+            self._text, self._bytes = vocabulary.texts.__getitem__, vocabulary.json_bytes
+            self._name = vocabulary.exact_text
+        if sequence.text.tokens_as_ids:
+            self._name = _id_name
+        self._chat_name = _id_name if self._name is _id_name else self._text
+        self._utf8 = Utf8(vocabulary.errors if vocabulary else "replace")
+        self._offset = 0
+
+    def prompt(self, token_ids: list[int], scores: list[Score], echo: list[bytes]) -> Columns:
+        asked, options = self._asked, self._options
+        aligned: list[Score | None] = [None] * len(token_ids)
+        if asked.prompt_start is not None:
+            aligned[asked.prompt_start : asked.prompt_start + len(scores)] = scores
+        scored = list(zip(token_ids, aligned, strict=True))
+        columns: Columns = {}
+        if "completions" in options.dialects and options.echo:
+            columns |= self._completions(scored, echo, options.shown_top)
+        if "sglang" in options.dialects and options.shown_prompt_start is not None:
+            shown = scored[options.shown_prompt_start :]
+            shown[:1] = [(token_id, None) for token_id, _ in shown[:1]]
+            columns |= self._sglang("input", shown, asked.prompt_top)
+        if "vllm_prompt" in options.dialects:
+            columns["prompt_logprobs"] = self._vllm(scored, asked.prompt_top)
+        return columns
+
+    def output(self, scored: Scored, pieces: list[bytes]) -> Columns:
+        columns: Columns = {}
+        if (top := self._asked.top) is not None:
+            for dialect in self._options.dialects:
+                if dialect == "completions":
+                    columns |= self._completions(scored, pieces, top)
+                elif dialect == "chat":
+                    columns["content"] = self._chat(scored, top)
+                elif dialect == "sglang":
+                    columns |= self._sglang("output", scored, top)
+                elif dialect == "vllm":
+                    columns["logprobs"] = self._vllm(scored, top)
+        return columns
+
+    def advance(self, pieces: list[bytes]) -> list[int]:
+        """Where each piece starts in the reply's text, in characters."""
+        offsets = []
+        for piece in pieces:
+            if self._utf8.unfinished and piece and not 0x80 <= piece[0] < 0xC0:
+                self._offset += len(self._utf8.decode(b"", final=True))  # it never will be
+            offsets.append(self._offset)
+            self._offset += len(self._utf8.decode(piece))
+        return offsets
+
+    def _alternatives(self, score: Score, top: int) -> dict[int, float]:
+        """The likeliest tokens, and then those that were asked for by id."""
+        found = dict(zip(score.top_ids[:top], score.top, strict=False))
+        if self._asked.token_ids:
+            found.update(zip(self._asked.token_ids, score.picked, strict=False))
+        return found
+
+    def _completions(self, scored: Scored, pieces: list[bytes], top: int) -> Columns:
+        return {
+            "tokens": [self._name(token_id) for token_id, _ in scored],
+            "token_logprobs": [score and score.logprob for _, score in scored],
+            "top_logprobs": [score and self._by_name(i, score, top) for i, score in scored],
+            "text_offset": self.advance(pieces),
+        }
+
+    def _by_name(self, chosen: int, score: Score, top: int) -> dict[str, float]:
+        by_id = self._alternatives(score, top)
+        by_id[chosen] = score.logprob
+        by_name = dict(zip(map(self._name, by_id), by_id.values(), strict=False))
+        if len(by_name) < len(by_id):
+            # Of tokens that read alike, the chosen or else the likeliest keeps the name.
+            owners = {self._name(i): i for i in [*reversed(by_id), chosen]}
+            names = {i: name for name, i in owners.items()}
+            by_name = {names.get(i, _id_name(i)): logprob for i, logprob in by_id.items()}
+        return by_name
+
+    def _chat(self, scored: Scored, top: int) -> list[ChatToken]:
+        name, raw = self._chat_name, self._bytes
+
+        def alternatives(score: Score) -> list[ChatAlternative]:
+            by_id = self._alternatives(score, top)
+            return list(map(ChatAlternative, map(name, by_id), by_id.values(), map(raw, by_id)))
+
+        return [ChatToken(name(i), s.logprob, raw(i), alternatives(s)) for i, s in scored if s]
+
+    def _sglang(self, side: str, scored: Scored, top: int) -> Columns:
+        text = self._text if self._options.text_in_logprobs else _nothing
+
+        def triples(logprobs: list[float], ids: list[int] | tuple[int, ...]) -> list[Any]:
+            return list(zip(logprobs, ids, map(text, ids), strict=False))
+
+        columns: Columns = {
+            f"{side}_token_logprobs": [(s and s.logprob, i, text(i)) for i, s in scored]
+        }
+        if top:
+            columns[f"{side}_top_logprobs"] = [
+                s and triples(s.top[:top], s.top_ids) for _, s in scored
+            ]
+        if picked := self._asked.token_ids:
+            columns[f"{side}_token_ids_logprobs"] = [
+                s and triples(s.picked, picked) for _, s in scored
+            ]
+        return columns
+
+    def _vllm(self, scored: Scored, top: int) -> list[dict[int, VllmLogprob] | None]:
+        def by_id(chosen: int, score: Score) -> dict[int, VllmLogprob]:
+            # Reversed, so that tied tokens end up with the rank of the first of them.
+            ranks = dict(zip(reversed(score.top[:top]), range(top, 0, -1), strict=False))
+            found = {chosen: VllmLogprob(score.logprob, score.rank, self._text(chosen))}
+            for i, logprob in self._alternatives(score, top).items():
+                if i != chosen:
+                    found[i] = VllmLogprob(logprob, ranks.get(logprob), self._text(i))
+            return found
+
+        return [by_id(i, score) if score else None for i, score in scored]
+
+
+def encode_columns(columns: Columns) -> dict[str, bytes]:
+    return {name: _encode(values)[1:-1] for name, values in columns.items() if values}

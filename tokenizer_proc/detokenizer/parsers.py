@@ -1,0 +1,237 @@
+"""Splits a reply's text into thinking, tool calls and the rest, as it arrives.
+
+The parser is a generator that yields when it needs more text. What it has released depends only
+on the text so far, never on how that was cut into pieces. Text that turns out not to be a call
+is released as it was written.
+"""
+
+import json
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from ...protocol.sequences import Delta, Sequence, ToolCallDelta
+from ..formats import THINK_FORMATS, TOOL_FORMATS, ThinkFormat, ToolFormat
+
+Result = TypeVar("Result")
+Reading = Generator[None, None, Result]
+Sink = Callable[[str], None]
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_JSON_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_CALL_KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
+
+
+class Reader:
+    """Text that has arrived and is not yet released, and how far it has been looked at."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.at = 0
+        self.ended = False
+
+    def take(self) -> str:
+        """Remove what has been looked at."""
+        taken, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
+        return taken
+
+    def sees(self, literal: str) -> Reading[bool]:
+        while True:
+            ahead = self.text[self.at : self.at + len(literal)]
+            if ahead == literal or self.ended or not literal.startswith(ahead):
+                return ahead == literal
+            yield
+
+    def skip_space(self) -> Reading[None]:
+        while True:
+            self.at = _SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
+            if self.at < len(self.text) or self.ended:
+                return
+            yield
+
+    def accept(self, literal: str, after_space: bool = True) -> Reading[bool]:
+        """Move past the literal if it is next, and otherwise stay."""
+        start = self.at
+        if after_space:
+            yield from self.skip_space()
+        found = yield from self.sees(literal)
+        self.at = self.at + len(literal) if found else start
+        return found
+
+    def pass_until(self, marker: str | None, sink: Sink) -> Reading[bool]:
+        """Release the text before the marker; False if the reply ends first."""
+        while True:
+            found = self.text.find(marker, self.at) if marker else -1
+            self.at = len(self.text) if found < 0 else found
+            if marker and found < 0 and not self.ended:
+                sizes = range(len(marker) - 1, 0, -1) if marker[0] in self.text else ()
+                self.at -= next((n for n in sizes if self.text.endswith(marker[:n])), 0)
+            sink(self.take())
+            if found >= 0 or self.ended:
+                return found >= 0
+            yield
+
+    def pass_json(self, sink: Sink | None = None) -> Reading[bool]:
+        """Move past the string or object that starts here, releasing it if there is a sink."""
+        depth, quoted = 0, False
+        while True:
+            resume, closed = len(self.text), False
+            for mark in _JSON_STRUCTURE.finditer(self.text, self.at):
+                if mark[0] == "\\" and not self.ended:  # what it escapes is yet to come
+                    resume = mark.start()
+                elif mark[0] == '"':
+                    quoted = not quoted
+                elif not quoted:
+                    depth += (mark[0] == "{") - (mark[0] == "}")
+                if closed := depth == 0 and not quoted:
+                    resume = mark.end()
+                    break
+            self.at = resume
+            if sink:
+                sink(self.take())
+            if closed or self.ended:
+                return closed
+            yield
+
+    def read_json(self, opener: str) -> Reading[str | None]:
+        """The source of the next value, if it starts with that character and is well-formed."""
+        yield from self.skip_space()
+        start = self.at
+        if not ((yield from self.sees(opener)) and (yield from self.pass_json())):
+            return None
+        try:
+            json.loads(source := self.text[start : self.at])
+        except (ValueError, RecursionError):
+            return None
+        return source
+
+    def read_string(self) -> Reading[str | None]:
+        source = yield from self.read_json('"')
+        # An escape can spell half a surrogate pair, which UTF-8 can't carry.
+        return source and json.loads(source).encode(errors="replace").decode()
+
+
+class Parser:
+    def __init__(self, sequence: Sequence) -> None:
+        options = sequence.text
+        self._think = THINK_FORMATS[options.reasoning_format] if options.reasoning_format else None
+        self._tools = TOOL_FORMATS[options.tool_format] if options.tool_format else None
+        self._starts_thinking = options.starts_thinking
+        self._constrained = sequence.constraint is not None
+        self._reader = Reader()
+        self._delta = Delta(sequence.id)
+        self._calls = 0
+        self._steps = self._reply()
+
+    @property
+    def markers(self) -> str:
+        """Special tokens that occur in here must be fed as text."""
+        think = self._think.start + self._think.end if self._think else ""
+        return think + (self._tools.marker + self._tools.closing if self._tools else "")
+
+    def feed(self, text: str, last: bool, delta: Delta) -> None:
+        """Add to the delta whatever this text releases."""
+        self._delta = delta
+        self._reader.text += text
+        self._reader.ended = last
+        next(self._steps, None)
+
+    def _reply(self) -> Reading[None]:
+        if self._think:
+            yield from self._thinking(self._think)
+        if self._tools:
+            yield from self._text_and_calls(self._tools)
+        yield from self._reader.pass_until(None, self._add_text)
+
+    def _thinking(self, think: ThinkFormat) -> Reading[None]:
+        reader = self._reader
+        # Under a constraint, whitespace outside the markers belongs to the answer.
+        loose = not self._constrained
+        if not self._starts_thinking and not (yield from reader.accept(think.start, loose)):
+            return
+        reader.take()
+        yield from reader.pass_until(think.end, self._add_reasoning)
+        yield from reader.accept(think.end)
+        if loose:
+            yield from reader.skip_space()
+        reader.take()
+
+    def _text_and_calls(self, tools: ToolFormat) -> Reading[None]:
+        reader, bare = self._reader, tools.bare
+        while True:
+            calls = self._calls
+            if (yield from reader.accept(tools.marker)) or bare:
+                after_marker = reader.at
+                yield from self._block(tools, marked=after_marker > 0)
+                if self._calls == calls:
+                    reader.at = after_marker  # no call, but one may start within it
+            bare = False
+            if self._calls > calls:
+                yield from reader.skip_space()
+                if reader.at == len(reader.text):
+                    reader.take()  # whitespace after the last call is not content
+                reader.at = 0
+            elif tools.leading or not (yield from reader.pass_until(tools.marker, self._add_text)):
+                return
+
+    def _block(self, tools: ToolFormat, marked: bool) -> Reading[None]:
+        reader, calls = self._reader, self._calls
+        yield from reader.accept(tools.opening.strip())
+        while (yield from self._call(marked)):
+            reader.take()
+            if not (tools.separator and (yield from reader.accept(tools.separator.strip()))):
+                break
+        reader.at = 0
+        if self._calls > calls and tools.closing:
+            yield from reader.accept(tools.closing.strip())
+            reader.take()
+
+    def _call(self, marked: bool) -> Reading[bool]:
+        """Read one call's object. Its arguments are streamed if its name came first."""
+        reader = self._reader
+        name = arguments = None
+        streamed = False
+        more = yield from reader.accept("{")
+        while more:
+            key = yield from reader.read_string()
+            if key not in _CALL_KEYS or not (yield from reader.accept(":")):
+                return False
+            yield from reader.skip_space()
+            if key not in _ARGUMENT_KEYS or not (yield from reader.sees("{")):
+                if (value := (yield from reader.read_string())) is None:
+                    return False
+                name = value if key == "name" else name
+                arguments = value if key in _ARGUMENT_KEYS else arguments
+            elif name and not streamed:
+                streamed = True
+                reader.take()
+                self._open_call(name, "")
+                yield from reader.pass_json(self._add_arguments)
+            elif streamed or (arguments := (yield from reader.read_json("{"))) is None:
+                return False
+            more = yield from reader.accept(",")
+        if not name or not (yield from reader.accept("}")):
+            return False
+        if not streamed:
+            if arguments is None and not marked:
+                return False  # just some JSON with a name
+            self._open_call(name, arguments or "{}")
+        return True
+
+    def _add_text(self, text: str) -> None:
+        self._delta.text += text
+
+    def _add_reasoning(self, text: str) -> None:
+        self._delta.reasoning += text
+
+    def _open_call(self, name: str, arguments: str) -> None:
+        self._delta.tool_calls.append(ToolCallDelta(self._calls, name, arguments))
+        self._calls += 1
+
+    def _add_arguments(self, text: str) -> None:
+        calls = self._delta.tool_calls
+        if calls:  # the last is this call's: a delta names each call once
+            calls[-1] = ToolCallDelta(calls[-1].index, calls[-1].name, calls[-1].arguments + text)
+        elif text:
+            calls.append(ToolCallDelta(self._calls - 1, None, text))

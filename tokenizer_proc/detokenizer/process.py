@@ -1,0 +1,44 @@
+"""The detokenizer's loop: committed tokens from the schedulers, deltas to its front."""
+
+import gc
+from itertools import islice
+
+from ...protocol.control import Assignment, Directory
+from ...protocol.mailbox import Member
+from ...protocol.sequences import Committed, Deltas, Drop
+from ..tokenizer import load_tokenizer
+from .replies import Replies
+from .vocabulary import Vocabulary
+
+MAX_BACKLOG = 16  # steps taken in before the front hears of them
+
+
+def run(assignment: Assignment) -> None:
+    mailbox: Member[Committed | Directory] = Member(assignment, Committed | Directory)
+    model, vocabulary = assignment.model, None
+    if not assignment.settings.skip_tokenizer_init:
+        vocabulary = Vocabulary(load_tokenizer(model.folder), model.vocab_size)
+    replies = Replies(vocabulary, model.eos_ids)
+    gc.freeze()  # so that no collection walks the vocabulary
+    mailbox.say_hello()
+
+    front: str | None = None
+    schedulers: list[str] = []
+    while True:
+        for message in [mailbox.receive(), *islice(mailbox.drain(), MAX_BACKLOG)]:
+            if isinstance(message, Committed):
+                replies.add(message)
+                continue
+            for gone in {front, *schedulers} - {peer.address for peer in message.peers}:
+                mailbox.disconnect(gone or "")
+            fronts = {peer.rank: peer.address for peer in message.find("front")}
+            front = fronts.get(assignment.rank)
+            schedulers = [peer.address for peer in message.find("scheduler")]
+        if front is None:
+            continue
+        deltas, dropped = replies.collect()
+        if dropped:
+            for scheduler in schedulers:  # those that don't hold a sequence ignore its id
+                mailbox.send(scheduler, Drop(dropped))
+        if deltas:
+            mailbox.send(front, Deltas(deltas))

@@ -1,0 +1,71 @@
+"""All of a detokenizer's open replies."""
+
+import logging
+
+from ...protocol.errors import Failure
+from ...protocol.sequences import Committed, Delta, Ending, Finish
+from .reply import Reply
+from .tokens import read_tokens
+from .vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+
+class Replies:
+    """A reply that ends here, before the scheduler ends it, is forgotten at once.
+
+    What still arrives for it finds no reply, and is ignored.
+    """
+
+    def __init__(self, vocabulary: Vocabulary | None, eos_ids: tuple[int, ...]) -> None:
+        self._vocabulary, self._eos_ids = vocabulary, frozenset(eos_ids)
+        self._open: dict[int, Reply] = {}
+        self._due: dict[int, Ending | None] = {}
+        self._deltas: list[Delta] = []
+        self._dropped: list[int] = []
+
+    def add(self, committed: Committed) -> None:
+        replies, due = self._open, self._due
+        for opening in committed.openings:
+            try:
+                replies[opening.sequence.id] = Reply(opening, self._vocabulary, self._eos_ids)
+            except Exception as error:
+                self._deliver(_failed(opening.sequence.id, error), None)
+        for scores in committed.prompt_scores:
+            if reply := replies.get(scores.sequence_id):
+                reply.prompt_scores.append(scores.logprobs)
+        tokens = read_tokens(committed.drawn)
+        for sequence_id, token in zip(committed.sequence_ids.tolist(), tokens, strict=True):
+            if reply := replies.get(sequence_id):
+                reply.waiting.append(token)
+                if len(reply.waiting) >= reply.piece_size:
+                    due[sequence_id] = None
+        for ending in committed.endings:
+            if ending.sequence_id in replies:
+                due[ending.sequence_id] = ending
+
+    def collect(self) -> tuple[list[Delta], list[int]]:
+        """At most one delta a sequence, and the sequences that the scheduler should drop."""
+        for sequence_id, ending in self._due.items():
+            try:
+                delta = self._open[sequence_id].next_delta(ending)
+            except Exception as error:
+                delta = _failed(sequence_id, error)
+            if delta:
+                self._deliver(delta, ending)
+        collected = self._deltas, self._dropped
+        self._due, self._deltas, self._dropped = {}, [], []
+        return collected
+
+    def _deliver(self, delta: Delta, ending: Ending | None) -> None:
+        self._deltas.append(delta)
+        if delta.finish:
+            self._open.pop(delta.sequence_id, None)
+            if not ending:
+                self._dropped.append(delta.sequence_id)
+
+
+def _failed(sequence_id: int, error: Exception) -> Delta:
+    log.exception("A reply could not be decoded")
+    failure = Failure(500, f"The reply could not be decoded ({type(error).__name__}).")
+    return Delta(sequence_id, finish=Finish("error", failure=failure))

@@ -1,0 +1,45 @@
+"""The engine's columns as one Python record a token."""
+
+from itertools import repeat
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ...protocol.sequences import Drawn, Logprobs
+
+FLOOR = -9999.0  # JSON has no infinity
+
+
+class Score(msgspec.Struct, gc=False):
+    """Its lists may be longer than this token's sequence asked for."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top: list[float]
+    picked: list[float]
+
+
+class Token(msgspec.Struct, gc=False):
+    id: int
+    score: Score | None = None
+    satisfied: bool = True  # the output before it satisfied its constraint
+    observed: dict[str, Any] = {}
+
+
+def read_scores(logprobs: Logprobs) -> list[Score]:
+    def finite(column: np.ndarray) -> Any:
+        return np.fmax(column, FLOOR).tolist()
+
+    chosen, top, picked = finite(logprobs.chosen), finite(logprobs.top), finite(logprobs.picked)
+    return list(map(Score, chosen, logprobs.ranks.tolist(), logprobs.top_ids.tolist(), top, picked))
+
+
+def read_tokens(drawn: Drawn) -> list[Token]:
+    scores = repeat(None) if drawn.logprobs is None else read_scores(drawn.logprobs)
+    satisfied = repeat(True) if drawn.satisfied is None else drawn.satisfied.tolist()
+    names, rows = drawn.observations, zip(*drawn.observations.values(), strict=True)
+    observed = [dict(zip(names, row, strict=True)) for row in rows]
+    token_ids = drawn.token_ids.tolist()
+    return list(map(Token, token_ids, scores, satisfied, observed or repeat({})))

@@ -1,0 +1,46 @@
+"""How models write tool calls and thinking. The front enforces it; the detokenizer parses it."""
+
+import msgspec
+
+
+class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
+    """Calls are JSON objects with a name and arguments, in blocks that start with `marker`."""
+
+    marker: str
+    opening: str = ""  # between the marker and a block's first call
+    separator: str = ""  # between a block's calls; empty when each call has its own block
+    closing: str = ""
+    arguments_key: str = "arguments"
+    bare: bool = False  # a reply's first block may leave out the marker
+    leading: bool = False  # calls can only open a reply: a marker within text is text
+
+    def write(self, calls: list[str]) -> str:
+        blocks = [self.separator.join(calls)] if self.separator else calls
+        marker = "" if self.bare else self.marker
+        return "\n".join(marker + self.opening + block + self.closing for block in blocks)
+
+
+class ThinkFormat(msgspec.Struct, frozen=True):
+    start: str
+    end: str
+
+
+TOOL_FORMATS = {
+    "hermes": ToolFormat(marker="<tool_call>", opening="\n", closing="\n</tool_call>"),
+    "llama3": ToolFormat(
+        marker="<|python_tag|>", separator="; ", arguments_key="parameters", bare=True
+    ),
+    "mistral": ToolFormat(marker="[TOOL_CALLS]", opening="[", separator=", ", closing="]"),
+}
+# For a reply that is either calls or JSON under a schema: no such JSON may pass for a call.
+OR_JSON = "_or_json"
+TOOL_FORMATS |= {
+    name + OR_JSON: msgspec.structs.replace(tool_format, bare=False, leading=True)
+    for name, tool_format in TOOL_FORMATS.items()
+}
+
+THINK_FORMATS = {
+    "qwen3": ThinkFormat("<think>", "</think>"),
+    "deepseek_r1": ThinkFormat("<think>", "</think>"),
+    "mistral": ThinkFormat("[THINK]", "[/THINK]"),
+}
