@@ -1,0 +1,106 @@
+"""The adapter for XGrammar. A recipe's source is EBNF."""
+
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..protocol.errors import RequestError
+from .interface import Masks, Matcher
+from .vocabulary import Vocabulary
+
+CACHE_BYTES = 512 << 20  # of masks, shared between grammars rule by rule
+RAW_VOCABULARY = 0
+
+
+@functools.cache
+def _bindings() -> Any:
+    """XGrammar's native classes, without its package, which takes seconds to import transformers.
+
+    They are not its public interface, so pyproject.toml pins the version.
+    """
+    name = "xgrammar.tvm_ffi_binding._ffi_api"
+    if name not in sys.modules:
+        from tvm_ffi.libinfo import load_lib_module
+
+        package = importlib.util.find_spec("xgrammar")
+        assert package and package.origin
+        folder = Path(package.origin).parent
+        library = load_lib_module("xgrammar", "xgrammar_bindings", extra_lib_paths=[folder])
+        spec = importlib.util.spec_from_file_location(name, folder / "tvm_ffi_binding/_ffi_api.py")
+        assert spec and spec.loader
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        module.__dict__["library"] = library  # keeps it loaded
+        spec.loader.exec_module(module)
+    return sys.modules[name]
+
+
+class XGrammarMatcher:
+    engine = "xgrammar"
+
+    def __init__(self, native: Any, vocabulary: Vocabulary) -> None:
+        self.native = native
+        self._vocabulary = vocabulary
+
+    def advance(self, token_ids: list[int]) -> bool:
+        return all(self.native.accept_token(token_id, False) for token_id in token_ids)
+
+    def error(self) -> str:
+        return "the grammar allows no such token"  # XGrammar has no limits to give up at
+
+    def rollback(self, count: int) -> None:
+        self.native.rollback(count)
+
+    def forced_tokens(self) -> list[int]:
+        if self.native.is_terminated():
+            return []
+        # The last token might merge with the free text after it.
+        return self._vocabulary.encode(self.native.find_jump_forward_string().encode())[:-1]
+
+
+class XGrammarGrammar:
+    def __init__(self, compiled: Any, vocabulary: Vocabulary) -> None:
+        self._compiled = compiled
+        self._vocabulary = vocabulary
+
+    def matcher(self) -> XGrammarMatcher:
+        native = _bindings().GrammarMatcher(self._compiled, None, False, -1, None)
+        return XGrammarMatcher(native, self._vocabulary)
+
+
+class XGrammarBatch:
+    def __init__(self, threads: int) -> None:
+        self._batch = _bindings().BatchGrammarMatcher(threads)
+
+    def fill(self, matchers: Sequence[Matcher], rows: list[int], out: Masks) -> list[int]:
+        natives = [matchers[row].native for row in rows]
+        self._batch.batch_fill_next_token_bitmask(natives, out, rows, False)
+        return []
+
+    def advance(
+        self, matchers: Sequence[Matcher], rows: list[int], token_ids: Sequence[int]
+    ) -> list[int]:
+        natives = [matchers[row].native for row in rows]
+        accepted = self._batch.batch_accept_token(natives, [token_ids[row] for row in rows], False)
+        return [row for row, ok in zip(rows, accepted, strict=True) if not ok]
+
+
+class XGrammar:
+    batch = XGrammarBatch
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        tokens, native = vocabulary.tokens, _bindings()
+        info = native.TokenizerInfo(tokens, RAW_VOCABULARY, len(tokens), vocabulary.eos_ids, False)
+        threads = min(8, os.cpu_count() or 1)
+        self._compiler = native.GrammarCompiler(info, threads, True, CACHE_BYTES, False)
+
+    def compile(self, source: str) -> XGrammarGrammar:
+        try:
+            compiled = self._compiler.compile_grammar_from_strings(source, "root")
+        except RuntimeError as error:
+            raise RequestError(f"XGrammar can't compile the grammar: {str(error)[:300]}") from None
+        return XGrammarGrammar(compiled, self._vocabulary)
