@@ -80,7 +80,7 @@ class ChatFormats:
         parallel_tool_calls: bool,
         constraint: Constraint | None,
     ) -> ChatPlan:
-        """Each message's content is a string or None."""
+        """`messages` are as templates want them: content is text, and arguments are parsed."""
         choice = tool_choice or "auto"
         functions = [tool.function for tool in tools or ()]
         callable_functions = _callable(functions, choice)
@@ -89,7 +89,8 @@ class ChatFormats:
             for function in (functions if callable_functions else ())
         ]
         name = self._tool_format
-        messages = [_with_parsed_calls(message, name) for message in messages]
+        if name == "mistral":
+            messages = list(map(_with_mistral_ids, messages))
         if not self._template_has_tools:
             messages = _history_as_text(messages, TOOL_FORMATS[name])
             messages = self._with_tools_described(messages, shown) if shown else messages
@@ -132,7 +133,7 @@ class ChatFormats:
         description = "\n".join(lines)
         if messages and (messages[0]["role"] == "system" or not self._template_has_system):
             first = messages[0]
-            parts = [first.get("content") or "", description]
+            parts = [first["content"], description]
             content = "\n\n".join(parts if first["role"] == "system" else reversed(parts))
             return [first | {"content": content}, *messages[1:]]
         return [{"role": "system", "content": description}, *messages]
@@ -192,38 +193,20 @@ def _callable(functions: list[Function], choice: ToolChoice) -> list[Function]:
     return [] if choice == "none" else functions
 
 
-def _with_parsed_calls(message: Json, tool_format: str) -> Json:
-    """Templates want arguments as an object, where clients send JSON text."""
-    message = dict(message)
-    fit_id = _mistral_id if tool_format == "mistral" else str
-    if message.get("tool_call_id") is not None:
-        message["tool_call_id"] = fit_id(str(message["tool_call_id"]))
-    calls = []
-    for call in message.pop("tool_calls", None) or ():
-        match call:
-            case {"function": {"name": str(name), **function}}:
-                parsed = {"name": name, "arguments": _parse_arguments(function.get("arguments"))}
-                identity = fit_id(str(call.get("id") or ""))
-                calls.append({"id": identity, "type": "function", "function": parsed})
-            case _:
-                raise RequestError(
-                    "Each of a message's tool_calls needs function.name.", "messages"
-                )
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _parse_arguments(arguments: Any) -> Any:
-    try:
-        return msgspec.json.decode(arguments or "{}")
-    except (msgspec.DecodeError, RecursionError, TypeError):
-        return arguments  # an object already, or a call that the model left unfinished
+def _with_mistral_ids(message: Json) -> Json:
+    fitted = dict(message)
+    if "tool_call_id" in message:
+        fitted["tool_call_id"] = _mistral_id(message["tool_call_id"])
+    if calls := message.get("tool_calls"):
+        fitted["tool_calls"] = [call | {"id": _mistral_id(call.get("id", ""))} for call in calls]
+    return fitted
 
 
 def _history_as_text(messages: list[Json], tool_format: ToolFormat) -> list[Json]:
     written: list[Json] = []
     after_result = False
     for message in messages:
-        role, content = message["role"], message.get("content") or ""
+        role, content = message["role"], message["content"]
         if role == "tool":
             content = f"<tool_response>\n{content}\n</tool_response>"
         if after_result and role in ("tool", "user"):  # some templates insist that roles alternate

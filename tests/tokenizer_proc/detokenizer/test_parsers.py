@@ -1,0 +1,138 @@
+import random
+
+import pytest
+
+from stretto.protocol.options import Constraint
+
+ARGUMENTS = '{"q": "}\\"\\\\ </tool_call> 雪", "n": [1, {"m": {}}]}'
+F, G = ["f", ARGUMENTS], ["g", "{}"]
+
+
+def call(name, arguments, key="arguments"):
+    return f'{{"name": "{name}", "{key}": {arguments}}}'
+
+
+def hermes(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    "tool_format, output, text, calls",
+    [
+        ("hermes", hermes(call(*F)), "", [F]),
+        ("hermes", f"\n{hermes(call(*F))}\n{hermes(call(*G))}\n", "", [F, G]),
+        ("hermes", f"Let me see. {hermes(call(*G))} Done.", "Let me see.  Done.", [G]),
+        ("hermes", hermes(f'{{"arguments":{ARGUMENTS},"name":"f"}}'), "", [F]),
+        ("hermes", hermes('{"name": "g"}'), "", [G]),
+        ("hermes", hermes(call("g", '"{}"')), "", [G]),
+        ("hermes", hermes(call("\\ud83d", "{}")), "", [["?", "{}"]]),
+        ("hermes", f"<tool_call>{call(*G)}", "", [G]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"q": "a\\', "", [["f", '{"q": "a\\']]),
+        ("hermes", hermes('{"name": "g", "arguments": {} oops'), " oops\n</tool_call>", [G]),
+        ("hermes", f"<tool_call> no {hermes(call(*G))}", "<tool_call> no ", [G]),
+        ("llama3", call(*F, "parameters"), "", [F]),
+        ("llama3", f"<|python_tag|>{call(*F, 'parameters')}; {call(*G)}", "", [F, G]),
+        ("llama3", '{"type": "function", "name": "g", "parameters": {}}', "", [G]),
+        ("llama3", f"{call(*G)}; and so on", "; and so on", [G]),
+        ("mistral", f"[TOOL_CALLS] [{call(*F)}, {call(*G)}]", "", [F, G]),
+        ("mistral", 'Hm.[TOOL_CALLS][{"name":"g","arguments":{},"id":"abcdefghi"}]', "Hm.", [G]),
+        ("llama3_or_json", f"<|python_tag|>{call(*G)}", "", [G]),
+    ],
+)
+def test_calls(byte_level, tool_format, output, text, calls):
+    reply = byte_level.run(output, tool_format=tool_format)
+    assert (reply.text, reply.calls) == (text, calls)
+
+
+@pytest.mark.parametrize(
+    "tool_format, output",
+    [
+        ("hermes", "  plain <tool text <tool_ca"),
+        ("hermes", " \n"),
+        ("hermes", hermes("not json")),
+        ("hermes", hermes('{"arguments": {}}')),
+        ("hermes", hermes('{"arguments": {"a": }, "name": "f"}')),
+        ("hermes", hermes('{"name": 3, "arguments": {}}')),
+        ("hermes", hermes(call("f", "[1]"))),
+        ("hermes", '<tool_call>\n{"name": "f'),
+        ("llama3", '{"name": "Alice"}'),
+        ("llama3", '{"name": "Alice", "age": 3}'),
+        ("llama3", f"Write {call(*G)}"),
+        ("llama3", '<|python_tag|>search.call(query="x")'),
+        ("mistral", "[TOOL_CALLS] []"),
+        ("llama3_or_json", call(*G, "parameters")),
+        ("hermes_or_json", '{"a": "<tool_call>{"name": "g"}"}'),
+    ],
+)
+def test_what_is_no_call_stays_text(byte_level, tool_format, output):
+    reply = byte_level.run(output, tool_format=tool_format)
+    assert (reply.text, reply.calls) == (output, [])
+
+
+def test_arguments_are_streamed_as_they_come(byte_level):
+    reply = byte_level.run(hermes(call("f", '{"q": "one two"}')), tool_format="hermes")
+    assert [" two"] in [[call.arguments for call in delta.tool_calls] for delta in reply.deltas]
+
+
+def test_only_the_formats_special_tokens_are_seen(sentencepiece):
+    reply = sentencepiece.run(f"[THINK][TOOL_CALLS][{call(*F)}]", tool_format="mistral")
+    assert (reply.text, reply.calls) == ("", [F])
+
+
+@pytest.mark.parametrize(
+    "output, opened, reasoning, text",
+    [
+        ("<think>\nhm </thin\n</think>\n\nYes </think>", False, "\nhm </thin\n", "Yes </think>"),
+        ("\n<think>hm", False, "hm", ""),
+        ("hm</think> Yes", True, "hm", "Yes"),
+        ("hm</thi", True, "hm</thi", ""),
+        (" Yes <think>", False, "", " Yes <think>"),
+        ("<thi", False, "", "<thi"),
+    ],
+)
+def test_thinking(byte_level, output, opened, reasoning, text):
+    reply = byte_level.run(output, reasoning_format="qwen3", starts_thinking=opened)
+    assert (reply.reasoning, reply.text) == (reasoning, text)
+
+
+def test_a_constrained_answer_keeps_its_whitespace(byte_level):
+    sequence = {
+        "constraint": Constraint("regex", " a", think_start="[THINK]", think_end="[/THINK]")
+    }
+    reply = byte_level.run("[THINK]hm[/THINK] a", reasoning_format="mistral", sequence=sequence)
+    assert (reply.reasoning, reply.text) == ("hm", " a")
+
+
+def test_a_call_within_thinking_is_only_thought(byte_level):
+    output = f"<think>{hermes(call(*F))}</think>\n\n{hermes(call(*G))}"
+    reply = byte_level.run(output, reasoning_format="qwen3", tool_format="hermes")
+    assert (reply.reasoning, reply.text, reply.calls) == (hermes(call(*F)), "", [G])
+
+
+@pytest.mark.parametrize("tool_format", ["hermes", "llama3", "mistral"])
+def test_jumbled_calls_lose_no_text(byte_level, tool_format):
+    """The rig also checks that neither the grouping of tokens nor a crash changes anything."""
+    syntax = [
+        "<tool_call>",
+        "</tool_call>",
+        "<|python_tag|>",
+        "[TOOL_CALLS]",
+        "<think>",
+        "</think>",
+    ]
+    header = '{"name": "f", "arguments": {'
+    syntax += [*'{}[]",;\\ \n@@', header, '{"name": "f"', "}}"]
+    rng, called = random.Random(3), 0
+    for _ in range(300):
+        output = "".join(rng.choices(syntax, k=rng.randint(0, 8)))
+        output = (
+            rng.choice(["", syntax[0], syntax[2], syntax[3]]) + rng.choice(["", header]) + output
+        )
+        formats = {"tool_format": tool_format, "reasoning_format": "qwen3"}
+        reply = byte_level.run(output, skip_special_tokens=False, **formats)
+        kept = reply.text + reply.reasoning + "".join(map("".join, reply.calls))
+        assert kept.count("@") == output.count("@")
+        if not reply.calls and not output.lstrip().startswith("<think>"):
+            assert reply.text == output
+        called += bool(reply.calls)
+    assert called > 20

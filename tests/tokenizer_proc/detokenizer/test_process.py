@@ -1,0 +1,105 @@
+"""The real process, between a test that plays supervisor, scheduler and front."""
+
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import pytest
+from tiny_models import EOS, VOCAB, smollm2_folder
+
+from stretto.protocol.control import Assignment, Directory, Engine, Hello, Peer
+from stretto.protocol.mailbox import Mailbox, encode
+from stretto.protocol.model import ModelInfo, Shape
+from stretto.protocol.options import Sampling, TextOptions
+from stretto.protocol.sequences import Committed, Deltas, Drawn, Drop, Ending, Opening, Sequence
+from stretto.protocol.settings import Settings
+
+MAIN = """
+import sys, msgspec
+from stretto.protocol.control import Assignment
+from stretto.tokenizer_proc.detokenizer.process import run
+assert not {"torch", "transformers"} & set(sys.modules)
+run(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Assignment))
+"""
+A, B, C = 81, 82, 83  # "a" to "c"
+
+
+class Host:
+    def __init__(self, folder):
+        self.supervisor, self.scheduler, self.front, self.next_front = self.mailboxes = [
+            Mailbox(f"ipc://{folder}/box{i}", Hello | Drop | Deltas) for i in range(4)
+        ]
+
+    def receive(self, mailbox):
+        assert mailbox.wait(60)
+        return mailbox.receive()
+
+    def announce(self, front):
+        peers = [("front", None, front.address), ("scheduler", 0, self.scheduler.address)]
+        peers = tuple(Peer(role, replica, 0, "host", 1, at) for role, replica, at in peers)
+        self.scheduler.send(self.address, Directory(peers, Engine(Settings(), frozenset(), ()), ""))
+
+    def commit(self, tokens, opened=(), ended=()):
+        fields = {"request_id": "r", "front": 0, "prompt_ids": np.array([A], np.int32)}
+        fields |= {
+            "sampling": Sampling(max_tokens=9),
+            "text": TextOptions(stream=True, stop=("b",)),
+        }
+        openings = [Opening(Sequence(id=i, **fields), 0) for i in opened]
+        drawn = Drawn(np.array(list(tokens.values()), np.int32))
+        endings = [Ending(i, "length") for i in ended]
+        self.scheduler.send(
+            self.address, Committed(openings, [], np.array([*tokens]), drawn, endings)
+        )
+
+    def deltas(self, front):
+        deltas = self.receive(front).deltas
+        return {d.sequence_id: (d.text, d.finish and d.finish.reason) for d in deltas}
+
+
+@pytest.fixture
+def host():
+    shape = Shape(
+        **dict.fromkeys(Shape.__struct_fields__[:8], 1),
+        rope_scaling=None,
+        **dict.fromkeys(Shape.__struct_fields__[9:], False),
+    )
+    model = ModelInfo(
+        folder=str(smollm2_folder()),
+        architecture="",
+        model_type="",
+        shape=shape,
+        stored_dtype="",
+        context=64,
+        vocab_size=VOCAB,
+        token_count=VOCAB,
+        eos_ids=(EOS,),
+        generation_defaults={},
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        host = Host(folder)
+        assignment = Assignment(
+            "detokenizer", None, 0, Settings(), model, host.supervisor.address, folder
+        )
+        with subprocess.Popen([sys.executable, "-c", MAIN], stdin=subprocess.PIPE) as process:
+            try:
+                process.stdin.write(encode(assignment))
+                process.stdin.close()
+                host.address = host.receive(host.supervisor).peer.address
+                yield host
+            finally:
+                process.kill()
+                for mailbox in host.mailboxes:
+                    mailbox.close()
+
+
+def test_a_stop_string_and_a_fault_each_end_one_sequence(host):
+    host.commit({1: A, 2: B, 3: VOCAB}, opened=[1, 2, 3])
+    host.announce(host.front)
+    assert host.deltas(host.front) == {1: ("a", None), 2: ("", "stop"), 3: ("", "error")}
+    assert host.receive(host.scheduler) == Drop([2, 3])
+
+    host.announce(host.next_front)
+    host.commit({1: C, 2: C, 3: C, 4: C}, ended=[1, 2, 3, 4])
+    assert host.deltas(host.next_front) == {1: ("c", "length")}
