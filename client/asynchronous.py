@@ -1,0 +1,108 @@
+"""The SDK for asyncio."""
+
+import json
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any, Self
+
+import msgspec
+
+from ..protocol.sdk import Result
+from .connection import Connection
+from .errors import BadRequestError, ServerUnavailableError
+
+Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
+Messages = Sequence[dict[str, Any]]
+
+
+class AsyncClient:
+    """Options have their HTTP names. `timeout` is in seconds, for a whole call or stream."""
+
+    def __init__(
+        self, endpoint: str, *, timeout: float | None = None, connect_timeout: float = 5.0
+    ) -> None:
+        self.endpoint = endpoint
+        self._timeout = timeout
+        self._connect_timeout = connect_timeout
+        self._connection: Connection | None = None  # made on first use, inside the event loop
+        self._closed = False
+
+    async def generate(self, prompt: Prompt, **options: Any) -> Any:
+        """Return a `Result`; for a list of prompts or `n` above 1, a list of them."""
+        results = await self._ask("generate", list[Result], prompt=prompt, stream=False, **options)
+        batched = not isinstance(prompt, str) and hasattr(prompt[0], "__len__")
+        return results if batched or len(results) > 1 else results[0]
+
+    async def chat(self, messages: Messages, **options: Any) -> Any:
+        """Return a `Result`; for `n` above 1, a list of them."""
+        results = await self._ask("chat", list[Result], messages=messages, stream=False, **options)
+        return results if len(results) > 1 else results[0]
+
+    def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Result]:
+        """Yield what each choice gains. Closing the generator drops the request."""
+        return self._stream("generate", prompt=prompt, **options)
+
+    def stream_chat(self, messages: Messages, **options: Any) -> AsyncGenerator[Result]:
+        return self._stream("chat", messages=messages, **options)
+
+    async def abort(self, request_id: str) -> None:
+        """End an SDK request. Its caller gets what there is, with `finish_reason` "abort"."""
+        await self._ask("abort", Any, request_id=request_id)
+
+    async def server_info(self) -> dict[str, Any]:
+        info: dict[str, Any] = await self._ask("server_info", dict)
+        return info
+
+    async def close(self) -> None:
+        """Calls that are still open raise `ServerUnavailableError`."""
+        if self._connection and not self._closed:
+            self._connection.close()
+        self._closed = True
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _call(self, method: str, answer: Any, body: dict[str, Any]) -> AsyncGenerator[Any]:
+        if self._closed:
+            raise ServerUnavailableError("The client was closed.")
+        self._connection = self._connection or Connection(self.endpoint, self._connect_timeout)
+        timeout = body.pop("timeout", self._timeout)
+        return self._connection.call(method, _encode(body), answer, timeout)
+
+    async def _ask(self, method: str, answer: Any, /, **body: Any) -> Any:
+        async with aclosing(self._call(method, answer, body)) as replies:
+            return await anext(replies)
+
+    async def _stream(self, method: str, /, **body: Any) -> AsyncGenerator[Result]:
+        async with aclosing(self._call(method, list[Result], body | {"stream": True})) as replies:
+            async for deltas in replies:
+                for delta in deltas:
+                    yield delta
+
+
+def _encode(body: dict[str, Any]) -> bytes:
+    if isinstance(model := body.get("response_format"), type):
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": model}}
+    try:
+        # Not msgspec's encoder, which would turn NaN into null, and so into "not given".
+        text = json.dumps(
+            body, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_plain
+        )
+        return text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadRequestError(f"The request can't be written as JSON: {error}", 400) from None
+
+
+def _plain(value: Any) -> Any:
+    """A Pydantic model or msgspec Struct stands for its schema, and an array for its values."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, type):
+        pydantic = hasattr(value, "model_json_schema")
+        return value.model_json_schema() if pydantic else msgspec.json.schema(value)  # type: ignore[attr-defined]
+    if isinstance(value, set | frozenset | range):
+        return list(value)
+    raise TypeError(f"it holds a {type(value).__name__}")

@@ -1,0 +1,86 @@
+"""The SDK for plain code: an `AsyncClient` on a thread of its own."""
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Coroutine, Generator
+from typing import Any, Self, TypeVar
+
+from ..protocol.sdk import Result
+from .asynchronous import AsyncClient, Messages, Prompt
+from .errors import ServerUnavailableError
+
+Value = TypeVar("Value")
+
+
+class Client:
+    """Has the methods of `AsyncClient`. Any number of threads may share one."""
+
+    def __init__(
+        self, endpoint: str, *, timeout: float | None = None, connect_timeout: float = 5.0
+    ) -> None:
+        self.endpoint = endpoint
+        self._client = AsyncClient(endpoint, timeout=timeout, connect_timeout=connect_timeout)
+        self._loop = asyncio.new_event_loop()
+        self._lock = threading.Lock()  # no work may be handed to a loop that is stopping
+        self._closed = False
+        self._thread = threading.Thread(target=self._loop.run_forever, name="stretto", daemon=True)
+        self._thread.start()
+
+    def generate(self, prompt: Prompt, **options: Any) -> Any:
+        return self._run(self._client.generate(prompt, **options))
+
+    def chat(self, messages: Messages, **options: Any) -> Any:
+        return self._run(self._client.chat(messages, **options))
+
+    def stream(self, prompt: Prompt, **options: Any) -> Generator[Result]:
+        return self._iterate(self._client.stream(prompt, **options))
+
+    def stream_chat(self, messages: Messages, **options: Any) -> Generator[Result]:
+        return self._iterate(self._client.stream_chat(messages, **options))
+
+    def abort(self, request_id: str) -> None:
+        self._run(self._client.abort(request_id))
+
+    def server_info(self) -> dict[str, Any]:
+        return self._run(self._client.server_info())
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _wind_down(self) -> None:
+        await self._client.close()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._loop.shutdown_asyncgens()
+
+    def _run(self, work: Coroutine[Any, Any, Value]) -> Value:
+        with self._lock:
+            if self._closed:
+                work.close()
+                raise ServerUnavailableError("The client was closed.")
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, this drops the request
+
+    def _iterate(self, deltas: AsyncGenerator[Result]) -> Generator[Result]:
+        # When this generator is closed it lets go of `deltas`, which the loop then finalizes.
+        async def advance() -> Result | None:
+            return await anext(deltas, None)
+
+        while (delta := self._run(advance())) is not None:
+            yield delta

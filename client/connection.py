@@ -1,0 +1,126 @@
+"""One socket to the server, shared by any number of calls."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+import zmq
+import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
+
+from ..protocol.sdk import MAX_BODY_BYTES, Header, Reply
+from .errors import (
+    BadRequestError,
+    RequestTimeoutError,
+    ServerUnavailableError,
+    StrettoError,
+    error_for,
+)
+
+_replies = msgspec.json.Decoder(Reply[msgspec.Raw])
+
+
+class Connection:
+    """Belongs to the event loop that makes it. Reconnects by itself for later calls."""
+
+    def __init__(self, endpoint: str, connect_timeout: float) -> None:
+        self._endpoint = endpoint
+        self._connect_timeout = connect_timeout
+        self._ids = itertools.count()
+        self._calls: dict[int, asyncio.Queue[Reply[msgspec.Raw] | StrettoError]] = {}
+        self._settled = asyncio.Event()  # connected, or closed for good
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
+        # A host that loses power or its network closes no connection.
+        self._socket.heartbeat_ivl = 2_000
+        self._socket.heartbeat_timeout = 10_000
+        self._monitor = self._socket.get_monitor_socket(
+            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        )
+        try:
+            self._socket.connect(endpoint)
+        except zmq.ZMQError as error:
+            self._context.destroy(linger=0)
+            raise StrettoError(
+                f"{endpoint!r} is not a ZeroMQ endpoint such as tcp://127.0.0.1:5555: {error}"
+            ) from None
+        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]
+
+    async def call(
+        self, method: str, body: bytes, answer: Any, timeout: float | None
+    ) -> AsyncGenerator[Any]:
+        """Yield the data of each reply as an `answer`. Leaving early cancels the call."""
+        if len(body) > MAX_BODY_BYTES:
+            raise BadRequestError(f"The request is over the limit of {MAX_BODY_BYTES} bytes.", 413)
+        deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+        await self._wait_connected(timeout)
+        call_id = next(self._ids)
+        replies = self._calls[call_id] = asyncio.Queue()
+        self._send(Header(call_id, method), body)
+        more = True
+        try:
+            while more:
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        reply = await replies.get()
+                except TimeoutError:
+                    raise RequestTimeoutError(f"The request took over {timeout} s.") from None
+                if isinstance(reply, StrettoError):
+                    raise reply
+                more = reply.more
+                if reply.error:
+                    raise error_for(reply.error)
+                yield msgspec.json.decode(reply.data or b"null", type=answer)
+        finally:
+            if self._calls.pop(call_id, None) and more:
+                self._send(Header(call_id, "cancel"), b"{}")
+
+    def close(self) -> None:
+        self._fail_calls("The client was closed.")
+        for task in self._tasks:
+            task.cancel()
+        self._context.destroy(linger=0)
+        self._settled.set()
+
+    async def _wait_connected(self, timeout: float | None) -> None:
+        if not self._settled.is_set():
+            seconds = min(self._connect_timeout, float("inf") if timeout is None else timeout)
+            try:
+                await asyncio.wait_for(self._settled.wait(), seconds)
+            except TimeoutError:
+                raise ServerUnavailableError(
+                    f"No server answered at {self._endpoint} within {seconds} s."
+                ) from None
+        if self._socket.closed:
+            raise ServerUnavailableError("The client was closed.")
+
+    def _send(self, header: Header, body: bytes) -> None:
+        # With no high-water mark, this is done by the time it returns.
+        self._socket.send_multipart([msgspec.json.encode(header), body])
+
+    def _deliver(self, frame: bytes) -> None:
+        reply = _replies.decode(frame)
+        if reply.id is not None and (replies := self._calls.get(reply.id)):
+            replies.put_nowait(reply)
+
+    async def _read(self) -> None:
+        while True:
+            self._deliver(await self._socket.recv())
+
+    async def _watch(self) -> None:
+        while True:
+            event = parse_monitor_message(await self._monitor.recv_multipart())["event"]
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._settled.set()
+            elif self._settled.is_set():
+                self._settled.clear()
+                await asyncio.sleep(0.05)  # the server's last replies may still be unread
+                self._fail_calls(f"The server at {self._endpoint} has gone away.")
+
+    def _fail_calls(self, message: str) -> None:
+        for replies in self._calls.values():
+            replies.put_nowait(ServerUnavailableError(message))
+        self._calls.clear()

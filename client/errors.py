@@ -1,0 +1,33 @@
+"""What the SDK raises."""
+
+from ..protocol.errors import Failure
+
+
+class StrettoError(Exception):
+    def __init__(self, message: str, status: int | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status  # as in HTTP; None if the server gave no answer
+        self.param = param  # the option at fault
+
+
+class BadRequestError(StrettoError, ValueError):
+    """The request is at fault (4xx)."""
+
+
+class ServerError(StrettoError):
+    """The server could not finish the request (5xx)."""
+
+
+class ServerUnavailableError(ServerError, ConnectionError):
+    """The server can't be reached, has gone, is shutting down or is too busy (503)."""
+
+
+class RequestTimeoutError(StrettoError, TimeoutError):
+    """The call's `timeout` ran out. The server has been told to drop the request."""
+
+
+def error_for(failure: Failure) -> StrettoError:
+    kind: type[StrettoError] = BadRequestError
+    if failure.status >= 500:
+        kind = ServerUnavailableError if failure.status == 503 else ServerError
+    return kind(failure.message, failure.status, failure.param)

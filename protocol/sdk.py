@@ -1,0 +1,74 @@
+"""The SDK's wire. It is public (docs/sdk.md): fields may be added, but never changed or removed.
+
+A DEALER sends two JSON frames, a `Header` and a body, and gets one-frame JSON `Reply`s.
+"""
+
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from .errors import Failure
+
+MAX_BODY_BYTES = 32 * 2**20  # over HTTP too
+
+Data = TypeVar("Data")
+
+
+class Header(msgspec.Struct, frozen=True):
+    id: int  # chosen by the client, and unique among its open calls
+    method: str  # generate, chat, abort, server_info, or cancel, which takes the id of its target
+
+
+class Reply(msgspec.Struct, Generic[Data], frozen=True, omit_defaults=True):
+    """One with no id and no error only probes the connection."""
+
+    id: int | None = None
+    data: Data | None = None  # for generate and chat, a list of `Result`
+    more: bool = False  # further replies to this call follow
+    error: Failure | None = None
+
+
+class ToolCall(msgspec.Struct, frozen=True):
+    index: int
+    id: str | None  # in a stream, only a call's first piece has the id and the name
+    name: str | None
+    arguments: str  # JSON, or a piece of it
+
+
+class Logprob(msgspec.Struct, frozen=True):
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+Triple = tuple[float | None, int, str | None]  # logprob, token id, text
+
+
+class Result(msgspec.Struct, frozen=True, kw_only=True):
+    """One choice, or in a stream what it gained."""
+
+    request_id: str
+    index: int  # prompt number * n + choice number
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length", "abort", "tool_calls"] | None
+    stop_reason: str | int | None  # the stop string or stop id; None for the model's main EOS
+    prompt_tokens: int
+    cached_tokens: int
+    prompt_token_ids: list[int] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    observations: dict[str, list[Any]] = {}
+
+    # logprob_format "sglang"
+    input_token_logprobs: list[Triple] | None = None
+    input_top_logprobs: list[list[Triple] | None] | None = None
+    input_token_ids_logprobs: list[list[Triple] | None] | None = None
+    output_token_logprobs: list[Triple] | None = None
+    output_top_logprobs: list[list[Triple] | None] | None = None
+    output_token_ids_logprobs: list[list[Triple] | None] | None = None
+
+    # logprob_format "vllm"
+    logprobs: list[dict[int, Logprob]] | None = None
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    cumulative_logprob: float | None = None

@@ -1,0 +1,83 @@
+"""A front from start to exit."""
+
+import asyncio
+import gc
+import os
+import socket
+from typing import Any
+
+import uvloop
+import zmq
+import zmq.asyncio
+from aiohttp import web
+
+from ...protocol.control import Assignment, Directory, Listening, Shutdown
+from ...protocol.grammars import GrammarChecked
+from ...protocol.mailbox import Member
+from ...protocol.sequences import Answer, Deltas, Load
+from . import sdk_door
+from .engine import EngineLink
+from .prompts import Prompter
+from .routes import application
+from .service import Service
+
+Inbound = Deltas | Answer | Load | GrammarChecked | Directory | Shutdown
+
+
+def run(assignment: Assignment) -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # one text a call: a pool would only spin
+    prompter = Prompter(assignment.settings, assignment.model)
+    endpoint = assignment.settings.zmq_endpoint
+    door = sdk_door.bind(endpoint) if endpoint and assignment.rank == 0 else None
+    mailbox: Member[Inbound] = Member(assignment, Inbound)
+    try:
+        bound = None if door is None else door.getsockopt_string(zmq.LAST_ENDPOINT)
+        mailbox.say_hello(zmq_endpoint=bound)
+        if isinstance(directory := mailbox.receive(), Directory):
+            # Thousands of live requests would make the collector's default pace costly.
+            gc.freeze()
+            gc.set_threshold(20_000, 10, 10)
+            uvloop.run(serve(mailbox, directory, prompter, door))
+    finally:
+        mailbox.close()
+
+
+async def serve(
+    mailbox: Member[Inbound],
+    directory: Directory,
+    prompter: Prompter,
+    door: zmq.asyncio.Socket | None,
+) -> None:
+    link = EngineLink(mailbox, directory)
+    service = Service(link, mailbox.assignment.model, prompter)
+    stopping = asyncio.Event()
+    inbox: Any = mailbox.inbox.get(zmq.FD)
+    link.loop.add_reader(inbox, _read_inbox, mailbox, link, stopping)
+    _read_inbox(mailbox, link, stopping)  # the descriptor signals only changes
+
+    runner = web.AppRunner(
+        application(service), handler_cancellation=True, access_log=None, shutdown_timeout=0.5
+    )
+    await runner.setup()
+    listener = socket.socket(fileno=mailbox.assignment.http_fd)
+    await web.SockSite(runner, listener, backlog=8192).start()
+    sdk = None if door is None else sdk_door.SdkDoor(door, service)
+    mailbox.tell_supervisor(Listening())
+
+    await stopping.wait()
+    link.loop.remove_reader(inbox)
+    await asyncio.gather(runner.cleanup(), *([sdk.close()] if sdk else []))
+
+
+def _read_inbox(mailbox: Member[Inbound], link: EngineLink, stopping: asyncio.Event) -> None:
+    for message in mailbox.drain():
+        match message:
+            case Deltas():
+                link.on_deltas(message.deltas)
+            case Answer():
+                link.on_answer(message)
+            case Directory():
+                link.directory = message
+            case Shutdown():
+                link.close(message.reason)
+                stopping.set()

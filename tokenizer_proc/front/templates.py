@@ -1,0 +1,182 @@
+"""The chat template, rendered in a sandbox exactly as transformers renders it."""
+
+import json
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+import msgspec
+
+from ...protocol.errors import RequestError, StartError
+from .requests import ChatMessage, PastToolCall, TextPart
+
+_CUT = "STRETTO_CONTINUES_HERE"
+
+
+class ChatTemplate:
+    def __init__(self, folder: str, override: str | None) -> None:
+        config = _read_json(Path(folder, "tokenizer_config.json"))
+        self.special_tokens = _special_tokens(
+            config
+            if "added_tokens_decoder" in config  # only older checkpoints need the second file
+            else config | _read_json(Path(folder, "special_tokens_map.json"))
+        )
+        sources = {"default": _read_override(override)} if override else _sources(folder, config)
+        self.source = sources.get("default")
+        self.source_with_tools = sources.get("tool_use", self.source)
+        self._plain = _compile(self.source)
+        self._with_tools = _compile(sources.get("tool_use")) or self._plain
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None,
+        variables: dict[str, Any],
+        continue_final: bool = False,
+    ) -> str:
+        template = self._plain if tools is None else self._with_tools
+        if template is None:
+            raise RequestError(
+                "This model has no chat template. Start the server with --chat-template, or use "
+                "/v1/completions.",
+                "messages",
+            )
+        if continue_final:
+            # The space after the mark shows whether the template trims the message.
+            messages = [
+                *messages[:-1],
+                messages[-1] | {"content": f"{messages[-1]['content']}{_CUT} "},
+            ]
+        context = {"documents": None, **self.special_tokens, **variables}
+        try:
+            prompt = template.render(context, messages=messages, tools=tools)
+        except Exception as error:  # a template can fail in any way on messages it didn't expect
+            raise RequestError(f"The chat template refused: {error!s:.500}", "messages") from None
+        return _cut(prompt) if continue_final else prompt
+
+
+def template_message(message: ChatMessage) -> dict[str, Any]:
+    """A message in the form that templates are written for."""
+    if message.content is None and message.role != "assistant":
+        raise RequestError(f"A {message.role} message needs `content`.", "messages")
+    content = message.content or ""
+    thinking = message.reasoning or message.reasoning_content
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [_template_call(call) for call in message.tool_calls],
+        "reasoning": thinking,
+        "reasoning_content": thinking,
+    }
+    return {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": content if isinstance(content, str) else "\n".join(map(_text_of, content)),
+        **{name: value for name, value in optional.items() if value},
+    }
+
+
+def _text_of(part: TextPart) -> str:
+    if part.type != "text" or part.text is None:
+        raise RequestError(
+            f'Content parts must be {{"type": "text", "text": ...}}; got type {part.type[:64]!r}.',
+            "messages",
+        )
+    return part.text
+
+
+def _template_call(call: PastToolCall) -> dict[str, Any]:
+    arguments: Any = call.function.arguments
+    if isinstance(arguments, str):
+        try:
+            arguments = msgspec.json.decode(arguments or "{}")
+        except (msgspec.DecodeError, RecursionError):
+            arguments = call.function.arguments  # a call that was cut short is still history
+    function = {"name": call.function.name, "arguments": arguments}
+    return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
+
+
+def _cut(prompt: str) -> str:
+    head, mark, tail = prompt.rpartition(_CUT)
+    if not mark:
+        raise RequestError(
+            "The chat template drops the final message, so it can't be continued.",
+            "continue_final_message",
+        )
+    return head if tail.startswith(" ") else head.rstrip()
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (OSError, TypeError, ValueError) as error:
+        raise StartError(f"{path} can't be read: {error}") from None
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    named = {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in config.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in named.items() if isinstance(token, str)}
+
+
+def _read_override(override: str) -> str:
+    if os.path.isfile(override):  # unlike Path's, it takes names that are too long
+        return Path(override).read_text("utf-8")
+    if "{{" not in override and "{%" not in override:
+        raise StartError(f"--chat-template {override!r} is neither a file nor a Jinja template.")
+    return override
+
+
+def _sources(folder: str, config: dict[str, Any]) -> dict[str, str]:
+    """The model's templates by name. Files win over the tokenizer's configuration."""
+    paths = {
+        "default": Path(folder, "chat_template.jinja"),
+        "tool_use": Path(folder, "additional_chat_templates", "tool_use.jinja"),
+    }
+    if files := {name: path.read_text("utf-8") for name, path in paths.items() if path.is_file()}:
+        return files
+    stored = config.get("chat_template") or {}
+    if isinstance(stored, list):
+        return {entry["name"]: entry["template"] for entry in stored}
+    return {"default": stored} if isinstance(stored, str) else stored
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks text for training, and changes nothing here."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), True))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
+    """Unlike Jinja's own filter, it neither escapes HTML nor sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+def _compile(source: str | None) -> jinja2.Template | None:
+    if source is None:
+        return None
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _raise_exception
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    try:
+        return sandbox.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise StartError(f"The chat template is broken at line {error.lineno}: {error}") from None
