@@ -1,0 +1,218 @@
+"""Loads the observers, and runs them around the sampler."""
+
+import logging
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import entry_points
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from ...protocol.errors import Failure, StartError
+from ...protocol.steps import Seat
+from ..graphs import Graphs
+from ..sampling import Batch
+from ..transfer import to_host
+from .built_in import Entropy, MaskedMass
+from .contract import Commit, DeviceOutput, HostOutput, Observer
+
+ENTRY_POINT_GROUP = "stretto.observers"
+
+logger = logging.getLogger(__name__)
+
+# An observer's two graphs for one batch size; None if it skips.
+Replays = tuple[Callable[[], Any], Callable[[], DeviceOutput]] | None
+
+
+def load(paths: tuple[str, ...]) -> dict[str, Observer]:
+    """The built-in observers, the installed ones and those at `paths`, by name."""
+    observers: dict[str, Observer] = {cls.name: cls() for cls in (Entropy, MaskedMass)}
+    installed = [point.value for point in entry_points(group=ENTRY_POINT_GROUP)]
+    for path in dict.fromkeys([*installed, *paths]):
+        try:
+            observer = pkgutil.resolve_name(path)()
+        except Exception as error:
+            raise StartError(f"The observer {path!r} can't be loaded: {error!r}") from error
+        name = getattr(observer, "name", None)
+        if not (isinstance(observer, Observer) and isinstance(name, str) and name):
+            raise StartError(f"The observer {path!r} must subclass Observer and have a `name`.")
+        if type(observers.setdefault(name, observer)) is not type(observer):
+            raise StartError(f"The observer {path!r} has the name {name!r}, which is taken.")
+    return observers
+
+
+@dataclass
+class Run:
+    """One observer's part in one step."""
+
+    observer: Observer
+    asked: np.ndarray  # bool, by logit row
+    graphs: dict[int, Replays] | None  # by batch size; None runs the observer's Python instead
+    state: Any = None
+    output: HostOutput | None = None
+    failure: Failure | None = None
+
+    def before(self, logits: torch.Tensor, batch: Batch) -> None:
+        if not self.observer.is_active(batch):
+            return
+        if self.graphs is None:
+            self.state = self.observer.before_grammar(logits, batch)
+        elif replays := self.graphs[len(logits)]:
+            self.state = replays[0]()
+
+    def after(self, token_ids: torch.Tensor) -> None:
+        if self.state is not None:
+            replays = self.graphs and self.graphs[len(token_ids)]
+            output = replays[1]() if replays else _after(self.observer, self.state, token_ids)
+            self.output = output.copy_to_host(to_host)
+
+    def consume(self, commits: list[Commit | None]) -> list[Any]:
+        """One value a logit row."""
+        if self.output is None:
+            return [None] * len(commits)
+        values: list[Any] = []
+        for commit, given in zip(commits, self.output.consume(commits), strict=True):
+            if commit is not None and (given is None or len(given) != len(commit.token_ids)):
+                raise ValueError("consume() must give one value for each committed token")
+            values.append(given[0] if commit and given else None)
+        # Whatever the wire or the response can't carry must fail here, where it harms no others.
+        msgspec.json.encode(msgspec.msgpack.decode(msgspec.msgpack.encode(values)))
+        return values
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            name = self.observer.name
+            logger.exception("The observer %r failed", name)
+            self.failure = Failure(500, f"The observer {name!r} failed: {error!r}", "observers")
+            self.state = self.output = None
+
+
+@dataclass
+class Watch:
+    """The observers of one step."""
+
+    rows: np.ndarray
+    sequence_ids: list[int]
+    runs: list[Run]
+
+    def before(self, logits: torch.Tensor, batch: Batch) -> None:
+        for run in self.runs:
+            with run.guarded():
+                run.before(logits, batch)
+
+    def after(self, token_ids: torch.Tensor) -> None:
+        for run in self.runs:
+            with run.guarded():
+                run.after(token_ids)
+
+    def consume(
+        self,
+        token_ids: np.ndarray,
+        indices: np.ndarray,
+        kept: np.ndarray,
+        failures: dict[int, Failure],
+    ) -> dict[str, list[Any]]:
+        """Values for the `kept` rows. A failed observer moves its rows from there to `failures`."""
+        columns = zip(self.sequence_ids, indices.tolist(), token_ids[:, None].tolist(), strict=True)
+        commits = [Commit(*column) for column in columns]
+        values = {}
+        # Those that have already failed go first, so that no other sees their rows' tokens.
+        for run in sorted(self.runs, key=lambda run: run.failure is None):
+            shown = run.asked & kept
+            with run.guarded():
+                own = [
+                    commit if show else None for commit, show in zip(commits, shown, strict=True)
+                ]
+                values[run.observer.name] = run.consume(own)
+            if run.failure is not None:
+                values.pop(run.observer.name, None)
+                failures.update(dict.fromkeys(self.rows[shown].tolist(), run.failure))
+                kept &= ~shown
+        index = np.flatnonzero(kept).tolist()
+        return {name: [column[i] for i in index] for name, column in values.items()}
+
+
+class ObserverRunner:
+    """Every TP rank loads the observers and knows their names; only one that `runs` calls them."""
+
+    def __init__(self, paths: tuple[str, ...], graphs: Graphs, max_rows: int, runs: bool) -> None:
+        observers = load(paths)
+        self.names = tuple(observers)
+        self._observers = list(observers.values()) if runs else []
+        self._graphs = graphs
+        self._replays: list[dict[int, Replays]] = [{} for _ in self._observers]
+        self._asked = np.zeros((len(self._observers), max_rows + 1), bool)  # with the padding row
+        self._sequence_ids = np.zeros(max_rows + 1, np.int64)
+        self._watched: dict[int, list[Observer]] = {}  # by sequence id, until it ends
+
+    def capture(self, logits: torch.Tensor, batch: Batch, token_ids: torch.Tensor) -> None:
+        """Call it before capturing the sampler for this size.
+
+        Graphs may overwrite what later ones allocated, so all are captured in the order of replay.
+        """
+        original = logits.clone()
+        states = []
+        for observer in self._observers:
+            with _refusing(observer, logits, original):
+                before = self._graphs.capture(partial(observer.before_grammar, logits, batch))
+                states.append((before, before()))
+        for observer, replays, (before, state) in zip(
+            self._observers, self._replays, states, strict=True
+        ):
+            replays[len(logits)] = None
+            if state is not None:
+                with _refusing(observer, logits, original):
+                    after = self._graphs.capture(partial(_after, observer, state, token_ids))
+                    after()
+                replays[len(logits)] = before, after
+
+    def seat(self, seats: list[Seat]) -> None:
+        self._asked[:, [seat.row for seat in seats]] = False
+        for seat in seats:
+            self._sequence_ids[seat.row] = seat.sequence_id
+            if seat.observers:
+                asked = [observer.name in seat.observers for observer in self._observers]
+                self._asked[:, seat.row] = asked
+                self._watched[seat.sequence_id] = [
+                    self._observers[i] for i in np.flatnonzero(asked)
+                ]
+
+    def end(self, sequence_ids: list[int]) -> None:
+        for sequence_id in sequence_ids:
+            for observer in self._watched.pop(sequence_id, ()):
+                try:
+                    observer.on_end(sequence_id)
+                except Exception:  # there is no request left to fail
+                    logger.exception("The observer %r failed in on_end", observer.name)
+
+    def watch(self, rows: np.ndarray) -> Watch | None:
+        """None if none of these table rows is observed."""
+        if not self._watched or not (asked := self._asked[:, rows]).any():
+            return None
+        runs = [
+            Run(self._observers[i], asked[i], self._replays[i] if self._graphs.enabled else None)
+            for i in np.flatnonzero(asked.any(1))
+        ]
+        return Watch(rows, self._sequence_ids[rows].tolist(), runs)
+
+
+def _after(observer: Observer, state: Any, token_ids: torch.Tensor) -> DeviceOutput:
+    return observer.after_sample(state, token_ids.clamp(min=0).long())
+
+
+@contextmanager
+def _refusing(observer: Observer, logits: torch.Tensor, original: torch.Tensor) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise StartError(f"The observer {observer.name!r} failed its trial: {error!r}") from error
+    if not torch.equal(logits, original):
+        raise StartError(f"The observer {observer.name!r} changes the logits, which it may not.")

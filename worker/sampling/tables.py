@@ -1,0 +1,247 @@
+"""Each row's sampling options and history, kept on the device."""
+
+import enum
+from typing import NamedTuple, get_args
+
+import numpy as np
+import torch
+
+from ...protocol.model import ModelInfo
+from ...protocol.options import (
+    MAX_BAD_WORD_TOKENS,
+    MAX_LOGPROB_TOKEN_IDS,
+    MAX_STOP_TOKEN_IDS,
+    LogprobOptions,
+    LogprobsMode,
+    Sampling,
+)
+from ...protocol.steps import Seat
+from ..rows import RowTables
+from ..transfer import to_device
+from .noise import GROUP
+
+MODES: tuple[LogprobsMode, ...] = get_args(LogprobsMode)
+MODEL, MASKED, TEMPERED, SAMPLED = range(4)
+FOR_EVER = 2**31 - 1
+
+
+class Needs(enum.IntFlag):
+    """The work that a row asks for beyond an argmax."""
+
+    GRAMMAR = enum.auto()
+    ALLOWED = enum.auto()
+    BIAS = enum.auto()
+    HOLD = enum.auto()  # EOS or stop ids are held back
+    PENALTIES = enum.auto()
+    BAD_WORDS = enum.auto()
+    NOISE = enum.auto()  # not greedy
+    FILTERS = enum.auto()
+    LOGPROBS = enum.auto()
+    ADJUSTED_LOGPROBS = enum.auto()  # in the mode `tempered` or `sampled`
+
+
+EVERYTHING = ~Needs(0)
+
+
+class Tables(NamedTuple):
+    """Indexed by table row. A wide table's row is valid only if `needs` has its flag."""
+
+    # int64 [rows]
+    needs: torch.Tensor
+    seed: torch.Tensor
+    top_k: torch.Tensor  # 0 keeps all
+    prompt_len: torch.Tensor
+    held_until: torch.Tensor  # the first position that `held_ids` may take
+    mode: torch.Tensor  # of the logprobs: an index into MODES
+    top: torch.Tensor  # how many alternatives the logprobs list
+    # float32 [rows]
+    scale: torch.Tensor  # 1 / temperature, positive and finite; 1 for a greedy row
+    top_p: torch.Tensor
+    min_p_gap: torch.Tensor  # temperature * log(min_p): how far under the best logit min_p cuts
+    repetition: torch.Tensor
+    frequency: torch.Tensor
+    presence: torch.Tensor
+    # int32 [rows, a few], padded with -1
+    held_ids: torch.Tensor
+    bad_ids: torch.Tensor  # the bad words, end to end
+    # For a word's last token, minus the number of tokens before it; for another, how many follow.
+    bad_spans: torch.Tensor
+    picked_ids: torch.Tensor
+    # As wide as the vocabulary, rounded up to whole groups
+    allowed: torch.Tensor  # int32 bits
+    bias: torch.Tensor  # float32
+    counts: torch.Tensor  # int32: twice the occurrences in the output, plus 1 if in the prompt
+    # The worker's own
+    tokens: torch.Tensor  # int32 [rows, max_model_len]
+    lengths: torch.Tensor  # int32 [rows]
+
+
+INTEGERS = Tables._fields[: Tables._fields.index("scale")]
+FLOATS = Tables._fields[len(INTEGERS) : Tables._fields.index("held_ids")]
+
+
+class TableWriter:
+    """Owns the tables. `needs`, `top` and `picks` are the host's copies."""
+
+    def __init__(self, model: ModelInfo, rows: RowTables) -> None:
+        self._device = rows.device
+        self._eos_ids = model.eos_ids
+        self.token_count = min(model.token_count, model.vocab_size)
+        self.prompt_row = rows.padding_row + 1  # holds the options while a prompt is scored
+        # Rounded up, so that every column starts at an aligned address.
+        count = -(-(self.prompt_row + 1) // 4) * 4
+        width = -(-model.vocab_size // GROUP) * GROUP
+
+        def table(columns: int, fill: int = 0, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+            return torch.full((count, columns), fill, dtype=dtype, device=rows.device)
+
+        self._integers = torch.zeros(len(INTEGERS), count, dtype=torch.int64, device=rows.device)
+        self._floats = torch.ones(len(FLOATS), count, dtype=torch.float32, device=rows.device)
+        self.tables = Tables(
+            **dict(zip(INTEGERS + FLOATS, [*self._integers, *self._floats], strict=True)),
+            held_ids=table(1 << (MAX_STOP_TOKEN_IDS + len(model.eos_ids)).bit_length(), -1),
+            bad_ids=table(MAX_BAD_WORD_TOKENS, -1),
+            bad_spans=table(MAX_BAD_WORD_TOKENS, -1),
+            picked_ids=table(MAX_LOGPROB_TOKEN_IDS, -1),
+            allowed=table(width // 32),
+            bias=table(width, dtype=torch.float32),
+            counts=table(width),
+            tokens=rows.tokens,
+            lengths=rows.lengths,
+        )
+        self.needs, self.top, self.picks = np.zeros((3, count), np.int64)
+
+    def write(self, seats: list[Seat]) -> None:
+        rows = np.array([seat.row for seat in seats], np.int64)
+        options = [self._options(seat) for seat in seats]
+        integers = np.array([[row[name] for row in options] for name in INTEGERS], np.int64)
+        floats = np.array([[row[name] for row in options] for name in FLOATS], np.float64)
+        index = to_device(rows, self._device)
+        self._integers[:, index] = to_device(integers, self._device)
+        self._floats[:, index] = to_device(_to_float32(floats), self._device)
+        self.needs[rows] = integers[INTEGERS.index("needs")]
+        self.top[rows] = integers[INTEGERS.index("top")]
+        self.picks[rows] = [len(seat.logprobs.token_ids) if seat.logprobs else 0 for seat in seats]
+
+        def asking(need: Needs) -> list[Seat]:
+            return [seats[i] for i in np.flatnonzero(self.needs[rows] & need.value)]
+
+        tables = self.tables
+        self._fill(tables.held_ids, {s.row: self._held(s)[0] for s in asking(Needs.HOLD)})
+        bad = {s.row: _bad_words(s.sampling) for s in asking(Needs.BAD_WORDS)}
+        self._fill(tables.bad_ids, {row: ids for row, (ids, _) in bad.items()})
+        self._fill(tables.bad_spans, {row: spans for row, (_, spans) in bad.items()})
+        picked = {s.row: list(s.logprobs.token_ids) for s in asking(Needs.LOGPROBS) if s.logprobs}
+        self._fill(tables.picked_ids, picked)
+        self._scatter(tables.allowed, {s.row: _allowed(s.sampling) for s in asking(Needs.ALLOWED)})
+        self._scatter(tables.bias, {s.row: _bias(s.sampling) for s in asking(Needs.BIAS)})
+        self._scatter(tables.counts, {s.row: _counts(s) for s in asking(Needs.PENALTIES)})
+
+    def write_prompt_row(self, options: LogprobOptions) -> None:
+        scored = LogprobOptions(mode="model", top=options.prompt_top, token_ids=options.token_ids)
+        seat = Seat(
+            row=self.prompt_row,
+            sequence_id=-1,
+            token_ids=np.zeros(0, np.int32),
+            prompt_len=0,
+            sampling=Sampling(max_tokens=0),
+            logprobs=scored,
+        )
+        self.write([seat])
+
+    def _options(self, seat: Seat) -> dict[str, float]:
+        sampling, logprobs = seat.sampling, seat.logprobs or LogprobOptions()
+        noisy = sampling.temperature > 0
+        temperature = min(max(sampling.temperature, 1e-30), 1e30) if noisy else 1.0
+        top_k = sampling.top_k if noisy and 0 < sampling.top_k < self.token_count else 0
+        top_p, min_p = (sampling.top_p, sampling.min_p) if noisy else (1.0, 0.0)
+        penalties = (
+            sampling.repetition_penalty,
+            sampling.frequency_penalty,
+            sampling.presence_penalty,
+        )
+        held_until, mode = self._held(seat)[1], MODES.index(logprobs.mode)
+        asked = {
+            Needs.GRAMMAR: seat.grammar_id is not None,
+            Needs.ALLOWED: sampling.allowed_token_ids,
+            Needs.BIAS: sampling.logit_bias,
+            Needs.HOLD: held_until > len(seat.token_ids),
+            Needs.PENALTIES: penalties != (1, 0, 0),
+            Needs.BAD_WORDS: sampling.bad_words,
+            Needs.NOISE: noisy,
+            Needs.FILTERS: (top_k, top_p, min_p) != (0, 1, 0),
+            Needs.LOGPROBS: logprobs.top is not None,
+            Needs.ADJUSTED_LOGPROBS: logprobs.top is not None and mode >= TEMPERED,
+        }
+        return {
+            "needs": sum(need for need, wanted in asked.items() if wanted),
+            "seed": sampling.seed,
+            "top_k": top_k,
+            "prompt_len": seat.prompt_len,
+            "held_until": held_until,
+            "mode": mode,
+            "top": logprobs.top or 0,
+            "scale": 1 / temperature,
+            "top_p": top_p,
+            "min_p_gap": temperature * np.log(min_p) if min_p > 0 else -np.inf,
+            "repetition": max(sampling.repetition_penalty, 1e-30),
+            "frequency": sampling.frequency_penalty,
+            "presence": sampling.presence_penalty,
+        }
+
+    def _held(self, seat: Seat) -> tuple[list[int], int]:
+        """The ids that would end the sequence too early, and the position up to which they do."""
+        sampling, constrained = seat.sampling, seat.grammar_id is not None
+        ids = self._eos_ids if constrained else self._eos_ids + sampling.stop_token_ids
+        until = min(seat.prompt_len + sampling.min_tokens, FOR_EVER)
+        held = [token for token in ids if token < self.token_count]
+        return held, FOR_EVER if constrained and sampling.ignore_eos else until
+
+    def _fill(self, table: torch.Tensor, lists: dict[int, list[int]]) -> None:
+        if lists:
+            block = np.full((len(lists), table.shape[1]), -1, np.int32)
+            for line, values in zip(block, lists.values(), strict=True):
+                line[: len(values)] = values
+            rows = to_device(np.array(list(lists), np.int64), self._device)
+            table[rows] = to_device(block, self._device)
+
+    def _scatter(
+        self, table: torch.Tensor, cells: dict[int, tuple[np.ndarray, np.ndarray]]
+    ) -> None:
+        """Zero each row, and then give its (distinct columns, values)."""
+        if cells:
+            table.index_fill_(0, to_device(np.array(list(cells), np.int64), self._device), 0)
+            at = np.concatenate([row * table.shape[1] + ids for row, (ids, _) in cells.items()])
+            values = np.concatenate([values for _, values in cells.values()])
+            table.view(-1)[to_device(at, self._device)] = to_device(values, self._device)
+
+
+def _to_float32(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32)
+
+
+def _bad_words(sampling: Sampling) -> tuple[list[int], list[int]]:
+    words = [word for word in sampling.bad_words if word]
+    spans = [span for word in words for span in (*range(len(word) - 1, 0, -1), 1 - len(word))]
+    return [token for word in words for token in word], spans
+
+
+def _allowed(sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+    ids = np.array(sampling.allowed_token_ids, np.int64)
+    flags = np.zeros((ids.max() // 32 + 1) * 32, bool)
+    flags[ids] = True
+    words = np.packbits(flags, bitorder="little").view(np.int32)
+    return np.flatnonzero(words), words[words != 0]
+
+
+def _bias(sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+    bias = sampling.logit_bias
+    return np.array(list(bias), np.int64), _to_float32(np.array(list(bias.values())))
+
+
+def _counts(seat: Seat) -> tuple[np.ndarray, np.ndarray]:
+    ids, places = np.unique(seat.token_ids, return_inverse=True)
+    counts = 2 * np.bincount(places[seat.prompt_len :], minlength=len(ids))
+    counts[places[: seat.prompt_len]] |= 1
+    return ids.astype(np.int64), counts.astype(np.int32)
