@@ -20,6 +20,7 @@ def run(assignment: Assignment) -> None:
         vocabulary = Vocabulary(load_tokenizer(model.folder), model.vocab_size)
     replies = Replies(vocabulary, model.eos_ids)
     gc.freeze()  # so that no collection walks the vocabulary
+    gc.set_threshold(20_000)  # a step's records are many, and die without the collector
     mailbox.say_hello()
 
     front: str | None = None

@@ -48,10 +48,14 @@ class Vocabulary:
         kinds = [step["type"] for step in steps]
         to_bytes = _piece_reader(steps)
         self.pieces = [to_bytes(tokenizer.id_to_token(i) or "") for i in range(size)]
+        added = tokenizer.get_added_tokens_decoder()
+        for i, token in added.items():
+            # The byte-level decoder garbles an added "café". A grammar takes it as written.
+            if kinds == ["ByteLevel"] and i < size and "\ufffd" in tokenizer.decode([i], False):
+                self.pieces[i] = token.content.encode()
         self.errors = _EACH_BYTE if "ByteFallback" in kinds else "replace"
         self.texts = [piece.decode(errors=self.errors) for piece in self.pieces]
         self.trims_first_token = kinds[-1] in ("Strip", "Metaspace")
-        added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special and i < size)
         self.added_start: list[int] = tokenizer.encode("").ids[:1]  # BOS, if prompts are given one
         # Each of these is worked out once.

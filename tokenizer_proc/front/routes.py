@@ -10,7 +10,7 @@ from ...protocol.errors import RequestError
 from ...protocol.grammars import CheckGrammar
 from ...protocol.sdk import MAX_BODY_BYTES
 from ...protocol.sequences import FlushCaches
-from . import openai, sglang
+from . import openai, responses, sglang
 from .constraints import constraint_of
 from .exchange import Exchange, Handler, serve
 from .requests import CompileRequest, DetokenizeRequest, TokenizeRequest
@@ -142,6 +142,7 @@ async def unknown(exchange: Exchange) -> web.Response:
 ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/completions", openai.completions),
     ("POST", "/v1/chat/completions", openai.chat_completions),
+    ("POST", "/v1/responses", responses.responses),
     ("GET", "/v1/models", models),
     ("GET", "/v1/models/{id:.+}", model),
     ("POST", "/tokenize", tokenize),

@@ -42,6 +42,13 @@ def test_every_tokens_text_is_the_tokenizers(byte_level):
     assert byte_level.vocabulary.texts == byte_level.tokenizer.decode_batch(alone, False)
 
 
+def test_an_added_token_is_never_garbled():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens(["café"])
+    assert Vocabulary(tokenizer, 1).texts == ["café"]
+
+
 def test_metaspace_decoder(sentencepiece):
     tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "b": 1, "▁▁c": 2, "▁": 3}, "b"))
     tokenizer.decoder = decoders.Metaspace()
