@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 
 import msgspec
 
@@ -37,7 +38,14 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def _die_with_thread(failure: threading.ExceptHookArgs) -> None:
+    """Better a death that the supervisor sees than requests that wait for a dead thread."""
+    threading.__excepthook__(failure)
+    os._exit(1)
+
+
 def main() -> None:
+    threading.excepthook = _die_with_thread
     assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
     _die_with_parent()
     # Full collections of a heap with torch in it stall a step for tens of milliseconds.
@@ -48,6 +56,9 @@ def main() -> None:
         mailbox = Mailbox[None](f"inproc://{os.getpid()}", None)
         mailbox.send(assignment.supervisor, CannotStart(str(error)))
         signal.pause()  # so that the reason, and not our death, is what the supervisor reports
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # an orderly exit could wait for ever on a stuck thread
 
 
 if __name__ == "__main__":

@@ -112,7 +112,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise StartError(f"can't read {path}: {error}") from None
     if values is None:
         return {}
-    if not isinstance(values, dict):
+    if root is None or not isinstance(values, dict):
         raise StartError(f"{path} must map flags to values, as in `port: 8000`")
     seen = set()
     for key, value in root.value:

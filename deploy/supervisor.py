@@ -23,6 +23,7 @@ from ..protocol.control import (
     Shutdown,
 )
 from ..protocol.errors import StartError
+from ..protocol.grammars import ReplaceCompiler
 from ..protocol.mailbox import Mailbox
 from ..protocol.model import ModelInfo
 from ..protocol.settings import Settings
@@ -32,7 +33,7 @@ from .processes import Process
 
 log = logging.getLogger("stretto")
 
-Incoming = Hello | Progress | CannotStart | Listening
+Incoming = Hello | Progress | CannotStart | Listening | ReplaceCompiler
 
 
 class ProcessDied(Exception):
@@ -50,6 +51,10 @@ def serve(settings: Settings, on_ready: Callable[[Directory], None]) -> None:
         settings = msgspec.structs.replace(settings, port=listeners[0].getsockname()[1])
         log.info("Reading %s", settings.model)
         model = read_checkpoint(settings)
+        if settings.skip_tokenizer_init or not model.eos_ids:
+            if settings.grammar_backend not in ("auto", "none"):
+                raise StartError("--grammar-backend needs a tokenizer, and a model with an EOS id")
+            settings = msgspec.structs.replace(settings, grammar_backend="none")
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="stretto-"))
         Supervisor(settings, model, folder, listeners, on_ready).run()
 
@@ -99,6 +104,9 @@ class Supervisor:
             for rank, listener in enumerate(self._listeners):
                 self._start("front", rank=rank, http_fd=listener.fileno())
                 self._start("detokenizer", rank=rank)
+            if self._settings.grammar_backend != "none":
+                for rank in range(self._settings.grammar_compilers or 0):
+                    self._start("compiler", replica=0, rank=rank)
             self._watch(until_readable=signals.fileno())
         except ProcessDied as error:
             reason = f"{reason}: {error}"
@@ -128,10 +136,19 @@ class Supervisor:
             if until_readable in ready:
                 return
             for process in [p for p in self._processes if p.exit_fd in ready]:
-                self._processes.remove(process)
-                raise ProcessDied(f"{process} {process.stop(grace=1)}")
+                self._replace(process, grace=1)
             for message in self._mailbox.drain():
                 self._handle(message)
+
+    def _replace(self, process: Process, grace: float) -> None:
+        self._processes.remove(process)
+        obituary = f"{process} {process.stop(grace)}"
+        if process.assignment.role != "compiler" or process.peer is None:
+            raise ProcessDied(obituary)
+        log.warning("Replacing a process: %s", obituary)
+        self._mailbox.disconnect(process.peer.address)
+        self._processes.append(Process(process.assignment))
+        self._introduce()
 
     def _handle(self, message: Incoming) -> None:
         match message:
@@ -146,6 +163,9 @@ class Supervisor:
                     if process.pid == message.peer.pid:
                         process.peer = message.peer
                 self._introduce()
+            case ReplaceCompiler(address):
+                for process in [p for p in self._processes if p.peer and p.peer.address == address]:
+                    self._replace(process, grace=0)
             case Listening():
                 self._fronts_not_listening -= 1
                 if self._directory and not self._fronts_not_listening:
@@ -153,7 +173,7 @@ class Supervisor:
 
     def _introduce(self) -> None:
         peers = tuple(process.peer for process in self._processes if process.peer)
-        if self._engine is None or len(peers) < len(self._processes):
+        if self._engine is None or (not self._directory and len(peers) < len(self._processes)):
             return
         settings = msgspec.structs.replace(self._engine.settings, zmq_endpoint=self._zmq_endpoint)
         engine = msgspec.structs.replace(self._engine, settings=settings)

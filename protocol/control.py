@@ -36,6 +36,7 @@ class Peer(msgspec.Struct, frozen=True):
     host: str
     pid: int
     address: str  # its inbox
+    admission: str = ""  # workers only: the inbox of their admission thread
 
 
 class Engine(msgspec.Struct, frozen=True):

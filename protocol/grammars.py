@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from .control import Message
+from .errors import Failure
 from .options import Constraint
 from .sequences import Answer, Call
 
@@ -35,3 +37,48 @@ class ValidateText(Call, frozen=True):
 
     constraint: Constraint
     text: str
+
+
+class TryGrammar(Message, frozen=True):
+    """For a compiler, which answers this and `TryValidation` with one `Tried`."""
+
+    constraint: Constraint
+    samples: tuple[str, ...] = ()
+
+
+class TryValidation(Message, frozen=True):
+    constraint: Constraint
+    text: str
+
+
+class Tried(Message, frozen=True):
+    compiler: str  # its inbox
+    failure: Failure | None = None
+    recipe: Recipe | None = None
+    accepted: list[bool] = []
+
+
+class ReplaceCompiler(Message, frozen=True):
+    """To the supervisor: this one is past its deadline."""
+
+    address: str
+
+
+class Compile(Message, frozen=True):
+    """For a rank's admission thread, as is `Round`."""
+
+    grammar_id: int
+    recipe: Recipe
+
+
+class Round(Message, frozen=True):
+    """Wakes a rank for the all-gather that decides on these grammars."""
+
+    number: int
+    grammar_ids: list[int]
+
+
+class Verdicts(Message, frozen=True):
+    """From the scheduler's consensus thread to its loop."""
+
+    by_grammar: dict[int, int]  # `consensus.Status` values other than PENDING

@@ -82,9 +82,11 @@ class Member(Mailbox[Received]):
     def tell_supervisor(self, message: Message) -> None:
         self.send(self.assignment.supervisor, message)
 
-    def say_hello(self, engine: Engine | None = None, zmq_endpoint: str | None = None) -> None:
-        me = self.assignment
-        peer = Peer(me.role, me.replica, me.rank, socket.gethostname(), os.getpid(), self.address)
+    def say_hello(
+        self, engine: Engine | None = None, zmq_endpoint: str | None = None, admission: str = ""
+    ) -> None:
+        me, host = self.assignment, socket.gethostname()
+        peer = Peer(me.role, me.replica, me.rank, host, os.getpid(), self.address, admission)
         self.tell_supervisor(Hello(peer, engine, zmq_endpoint))
 
     def await_directory(self) -> tuple[Directory, list[Received]]:

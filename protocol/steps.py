@@ -42,6 +42,7 @@ class Step(Message, frozen=True):
 
     vacated_rows: list[int]
     ended_ids: list[int]  # sequences that have had a seat and will never have another
+    evicted_grammars: list[int]
     seats: list[Seat]
     new_pages: np.ndarray  # int32 [3, pages]: row, index in that row's page table, page
     decode_rows: np.ndarray  # int32: rows that run from their last token, wherever that is
@@ -51,6 +52,10 @@ class Step(Message, frozen=True):
     def runs(self) -> bool:
         """A step that runs nothing gets no report."""
         return bool(len(self.decode_rows) or self.chunks)
+
+    @property
+    def frees(self) -> bool:
+        return bool(self.vacated_rows or self.ended_ids or self.evicted_grammars)
 
     def sampled_rows(self) -> np.ndarray:
         completed = np.array([chunk.row for chunk in self.chunks if chunk.samples], np.int32)

@@ -99,11 +99,13 @@ class Batcher:
         self._fail_stalled(rows, report.counts[live], now)
 
     def end(self, job: Job, reason: Reason, failure: Failure | None = None) -> None:
-        """The one way out, for a job that waits here or is seated."""
+        """The one way out, wherever the job is."""
+        if job.ended:
+            return
         job.ended = True
-        if job.row is None:
+        if job.waiting:
             self.waiting.note_ended()
-        else:
+        elif job.row is not None:
             self._vacate(job)
         if job.opened:
             self.seating.note_ended(job)

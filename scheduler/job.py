@@ -15,6 +15,7 @@ class Job:
         self.token_ids = sequence.prompt_ids  # with the output as of its last seating
         self.grammar_id: int | None = None
         self.opened = False  # the detokenizer knows of it
+        self.waiting = False  # for a row
         self.ended = False
 
         # The first prompt position that is still to be scored; `prompt_len` when none is.
@@ -50,6 +51,7 @@ class WaitingQueue:
         return len(self._heap) - self._ended
 
     def push(self, job: Job) -> None:
+        job.waiting = True
         heapq.heappush(self._heap, job)
 
     def first(self) -> Job | None:
@@ -59,7 +61,7 @@ class WaitingQueue:
         return self._heap[0] if self._heap else None
 
     def pop(self) -> None:
-        heapq.heappop(self._heap)
+        heapq.heappop(self._heap).waiting = False
 
     def note_ended(self) -> None:
         self._ended += 1

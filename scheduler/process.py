@@ -1,9 +1,14 @@
 """The scheduler's loop."""
 
+import gc
 import itertools
 import time
 
+from torch.distributed import ProcessGroupGloo
+
+from ..protocol.collectives import join_gloo
 from ..protocol.control import Assignment, Directory, Message
+from ..protocol.grammars import CheckGrammar, Tried, ValidateText, Verdicts
 from ..protocol.mailbox import Member
 from ..protocol.sequences import (
     AbortRequests,
@@ -17,53 +22,83 @@ from ..protocol.sequences import (
     Submit,
 )
 from ..protocol.steps import StepReport
+from .admission.compilers import CompilerPool
+from .admission.desk import AdmissionDesk
+from .admission.rounds import Rounds
 from .batcher import Batcher
 from .job import Job
 
-Incoming = Directory | Submit | Drop | AbortRequests | FlushCaches | Ping | StepReport
+FromFronts = Submit | Drop | AbortRequests | FlushCaches | Ping | CheckGrammar | ValidateText
+Incoming = FromFronts | StepReport | Tried | Verdicts | Directory
 
 
 class Scheduler:
-    def __init__(self, mailbox: Member[Incoming], directory: Directory) -> None:
+    def __init__(
+        self, mailbox: Member[Incoming], directory: Directory, group: ProcessGroupGloo | None
+    ) -> None:
+        settings, assignment = directory.engine.settings, mailbox.assignment
         self._mailbox = mailbox
-        self._batcher = Batcher(directory.engine.settings, mailbox.assignment.model, self._forget)
+        self._batcher = Batcher(settings, assignment.model, self._forget)
+        compilers = CompilerPool(
+            settings.grammar_compile_timeout, mailbox.send, assignment.supervisor, time.monotonic
+        )
+        rounds = Rounds(
+            group, [peer.admission for peer in directory.find("worker")], mailbox.address
+        )
+        self._desk = AdmissionDesk(settings, self._batcher, compilers, rounds.propose, self._answer)
         self._jobs: dict[int, Job] = {}  # by sequence id
         self._arrivals = itertools.count()
         self._report_withheld = False  # the workers need one more step before they report
+        self._directory = directory
         self._meet(directory)
+
+    def serve(self) -> None:
+        compilers = self._desk.compilers
+        while True:
+            self._dispatch()
+            deadline = compilers.next_deadline()
+            self._mailbox.wait(None if deadline is None else max(deadline - time.monotonic(), 0))
+            for message in self._mailbox.drain():
+                self.handle(message)
+            compilers.expire()
 
     def handle(self, message: Incoming) -> None:
         match message:
             case StepReport():
                 self._batcher.commit(message, time.monotonic())
-                self.dispatch()
+                self._dispatch()
             case Submit():
                 for sequence in message.sequences:
                     self._accept(sequence)
             case Drop():
-                self._abort([self._jobs[i] for i in set(message.sequence_ids) if i in self._jobs])
+                self._abort([self._jobs[i] for i in message.sequence_ids if i in self._jobs])
             case AbortRequests(prefix):
-                self._abort(
-                    [
-                        job
-                        for job in self._jobs.values()
-                        if job.sequence.request_id.startswith(prefix)
-                    ]
-                )
+                jobs = self._jobs.values()
+                self._abort([job for job in jobs if job.sequence.request_id.startswith(prefix)])
             case FlushCaches():
                 if message.prefixes:
                     self._batcher.seating.pool.flush()
+                if message.grammars:
+                    self._desk.cache.flush()
                 self._answer(message, Answer(call_id=message.call_id))
             case Ping():
                 self._answer(message, self._load(message.call_id))
+            case CheckGrammar():
+                self._desk.check(message)
+            case ValidateText():
+                self._desk.validate(message)
+            case Tried():
+                self._desk.compilers.receive(message)
+            case Verdicts():
+                self._desk.cache.decide(message)
             case Directory():
                 self._meet(message)
 
-    def dispatch(self) -> None:
+    def _dispatch(self) -> None:
         """Keep the workers one step ahead, then tell the detokenizers."""
         while len(self._batcher.flights) < 2:
             step = self._batcher.plan()
-            if step.runs or self._report_withheld or step.vacated_rows or step.ended_ids:
+            if step.runs or step.frees or self._report_withheld:
                 for worker in self._workers:
                     self._mailbox.send(worker, step)
             self._report_withheld = step.runs
@@ -74,7 +109,10 @@ class Scheduler:
 
     def _accept(self, sequence: Sequence) -> None:
         job = self._jobs[sequence.id] = Job(sequence, next(self._arrivals))
-        self._batcher.waiting.push(job)
+        if sequence.constraint:
+            self._desk.hold(job)
+        else:
+            self._batcher.waiting.push(job)
 
     def _abort(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -82,14 +120,16 @@ class Scheduler:
 
     def _forget(self, job: Job) -> None:
         del self._jobs[job.sequence.id]
+        self._desk.release(job)
 
     def _load(self, call_id: int) -> Load:
         batcher, pool = self._batcher, self._batcher.seating.pool
+        running, waiting = len(batcher.seating.jobs), len(batcher.waiting)
         return Load(
             call_id=call_id,
-            running=len(batcher.seating.jobs),
-            waiting=len(batcher.waiting),
-            waiting_grammar=0,
+            running=running,
+            waiting=waiting,
+            waiting_grammar=len(self._jobs) - running - waiting,
             pages_in_use=pool.size - pool.available,
             generated_tokens=batcher.generated_tokens,
             preemptions=batcher.preemptions,
@@ -99,20 +139,24 @@ class Scheduler:
         self._mailbox.send(self._fronts[call.front], answer)
 
     def _meet(self, directory: Directory) -> None:
+        for gone in set(self._directory.peers) - set(directory.peers):
+            self._mailbox.disconnect(gone.address)
+        self._directory = directory
         self._workers = [peer.address for peer in directory.find("worker")]
         self._fronts = [peer.address for peer in directory.find("front")]
         self._detokenizers = [peer.address for peer in directory.find("detokenizer")]
+        self._desk.compilers.meet([peer.address for peer in directory.find("compiler")])
 
 
 def run(assignment: Assignment) -> None:
     mailbox = Member[Incoming](assignment, Incoming)
+    group = None
+    if assignment.settings.grammar_backend != "none":
+        group = join_gloo(assignment, "admission", member=1, size=2)
     mailbox.say_hello()
     directory, early = mailbox.await_directory()
-    scheduler = Scheduler(mailbox, directory)
+    scheduler = Scheduler(mailbox, directory, group)
+    gc.freeze()
     for message in early:
         scheduler.handle(message)
-    while True:
-        scheduler.dispatch()
-        mailbox.wait(None)
-        for message in mailbox.drain():
-            scheduler.handle(message)
+    scheduler.serve()

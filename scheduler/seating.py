@@ -35,6 +35,7 @@ class Seating:
 
         self._vacated_rows: list[int] = []
         self._ended_ids: list[int] = []
+        self._evicted: list[int] = []
         self._seats: list[Seat] = []
         self._new_pages: list[tuple[int, int, int]] = []
 
@@ -116,13 +117,16 @@ class Seating:
     def note_ended(self, job: Job) -> None:
         self._ended_ids.append(job.sequence.id)
 
+    def note_evicted(self, grammar_id: int) -> None:
+        """It travels with a step, so that it can't overtake a seat that needs the grammar."""
+        self._evicted.append(grammar_id)
+
     def make_step(self, decode_rows: np.ndarray, chunks: list[Chunk]) -> Step:
-        new_pages = np.array(self._new_pages, np.int32).reshape(-1, 3).T
-        step = Step(
-            self._vacated_rows, self._ended_ids, self._seats, new_pages, decode_rows, chunks
-        )
-        self._vacated_rows, self._ended_ids, self._seats, self._new_pages = [], [], [], []
-        return step
+        pages = np.array(self._new_pages, np.int32).reshape(-1, 3).T
+        changes = self._vacated_rows, self._ended_ids, self._evicted, self._seats
+        self._vacated_rows, self._ended_ids, self._evicted, self._seats = [], [], [], []
+        self._new_pages = []
+        return Step(*changes, pages, decode_rows, chunks)
 
     def _name_pages(self, job: Job, token_ids: np.ndarray) -> None:
         if self._caches_prefixes:

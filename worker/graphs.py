@@ -17,7 +17,7 @@ class Graphs:
         ladder = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_rows, 32)]
         self.sizes = [size for size in ladder if size < max_rows] + [max_rows]
         self._pool = torch.cuda.graph_pool_handle() if enabled else None
-        self._stream = torch.cuda.Stream() if enabled else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream() if enabled else None
 
     def padded(self, rows: int) -> int:
         return self.sizes[bisect.bisect_left(self.sizes, rows)] if self.enabled else rows

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from ..protocol.control import Assignment, Directory, Engine, Progress
 from ..protocol.mailbox import Member
 from ..protocol.options import LogprobOptions
 from ..protocol.sequences import Drawn, Logprobs
 from ..protocol.steps import Step, StepReport
+from .grammar.constraints import Constraints
+from .grammar.masks import Plan
 from .runner import Runner
 from .sampling.sampler import Draw, Sampler
 from .startup import build
@@ -24,6 +27,8 @@ Scores = list[Callable[[], Logprobs]]  # the pieces of one chunk, still on their
 
 @dataclass
 class Launched:
+    rows: np.ndarray
+    plan: Plan | None
     draw: Draw | None  # None when the step samples no row
     scores: list[Scores]
     fence: Fence
@@ -31,10 +36,15 @@ class Launched:
 
 class Worker:
     def __init__(
-        self, runner: Runner, sampler: Sampler, report: Callable[[StepReport], None]
+        self,
+        runner: Runner,
+        sampler: Sampler,
+        constraints: Constraints | None,
+        report: Callable[[StepReport], None],
     ) -> None:
         self._runner = runner
         self._sampler = sampler
+        self._constraints = constraints
         self._report = report
         self._logprob_options: dict[int, LogprobOptions | None] = {}  # by row
         self._launched: Launched | None = None
@@ -49,8 +59,9 @@ class Worker:
         scores = self._forward(step)
         self._settle()
         rows = step.sampled_rows()
-        draw = self._sampler.draw(rows, None) if len(rows) else None
-        self._launched = Launched(draw, scores, Fence(self._runner.tables.device))
+        plan = self._constraints.masks.make(rows) if self._constraints else None
+        draw = self._sampler.draw(rows, plan.masks if plan else None) if len(rows) else None
+        self._launched = Launched(rows, plan, draw, scores, Fence(self._runner.tables.device))
 
     def _reseat(self, step: Step) -> None:
         if step.vacated_rows:
@@ -61,6 +72,8 @@ class Worker:
             self._runner.tables.seat(step.seats)
             self._sampler.seat(step.seats)
             self._logprob_options |= {seat.row: seat.logprobs for seat in step.seats}
+        if self._constraints:
+            self._constraints.reseat(step)
         if step.new_pages.size:
             self._runner.tables.add_pages(step.new_pages)
 
@@ -86,7 +99,13 @@ class Worker:
             self._report(StepReport(nothing, Drawn(nothing), scores))
             return
         settled = launched.draw.settle()
-        self._report(StepReport(settled.counts, settled.drawn, scores, settled.failures))
+        counts, drawn, failures = settled.counts, settled.drawn, settled.failures
+        if plan := launched.plan:
+            drawn = replace(drawn, satisfied=np.repeat(plan.satisfied, counts))
+            failures = failures | plan.failures
+        self._report(StepReport(counts, drawn, scores, failures))
+        if plan and self._constraints:
+            self._constraints.masks.commit(np.repeat(launched.rows, counts), drawn.token_ids)
 
 
 @torch.inference_mode()
@@ -95,11 +114,15 @@ def run(assignment: Assignment) -> None:
     settings, runner, sampler = build(
         assignment.settings, assignment.model, lambda text: mailbox.tell_supervisor(Progress(text))
     )
+    constraints = None
+    if settings.grammar_backend != "none":
+        constraints = Constraints(assignment, settings, f"{mailbox.address}-admission")
     gc.freeze()
-    mailbox.say_hello(Engine(settings, sampler.features, sampler.observers))
+    engine = Engine(settings, sampler.features, sampler.observers)
+    mailbox.say_hello(engine, admission=constraints.store.address if constraints else "")
     directory, early = mailbox.await_directory()
     scheduler = directory.find("scheduler")[0].address
-    worker = Worker(runner, sampler, lambda report: mailbox.send(scheduler, report))
+    worker = Worker(runner, sampler, constraints, lambda report: mailbox.send(scheduler, report))
     while True:
         message = early.pop(0) if early else mailbox.receive()
         if isinstance(message, Step):

@@ -72,7 +72,7 @@ class Runner:
                 )
 
     def run(self, decode_rows: np.ndarray, chunks: list[Chunk], score: Score) -> None:
-        """Afterwards `logits` starts with those of the decoding rows, then of chunks that sample."""
+        """Leave in `logits` those of the decoding rows, then those of the chunks that sample."""
         if self._decode_graphs and not chunks:
             size = self.graphs.padded(len(decode_rows))
             padded = np.full(size, self.tables.padding_row, np.int32)

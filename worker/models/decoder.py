@@ -1,6 +1,7 @@
 """The decoder. Llama, Mistral, Qwen2 and Qwen3 differ only in their `Shape`."""
 
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 
@@ -20,7 +21,7 @@ class Decoder:
         self.shape = model.shape
         self.weights = load_weights(model, device, dtype)
         self._rope = rope_table(model.shape, max_len).to(device)
-        self._ops = torch_ops
+        self._ops: ModuleType = torch_ops
         if device.type == "cuda":
             from .kernels import ops as fused_ops
 
@@ -46,7 +47,8 @@ class Decoder:
             update = layer.output(attend(queries, kv).flatten(1))
             x = ops.add_norm(update, residual, layer.mlp_norm, eps)
             update = layer.down(ops.gated_silu(layer.gate_up(x)))
-        return ops.add_norm(update, residual, self.weights.final_norm, eps)
+        hidden: torch.Tensor = ops.add_norm(update, residual, self.weights.final_norm, eps)
+        return hidden
 
     def write_logits(self, hidden: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
         return torch.mm(hidden, self.weights.head.T, out=buffer[: len(hidden)])

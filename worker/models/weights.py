@@ -51,7 +51,7 @@ def load_weights(model: ModelInfo, device: torch.device, dtype: torch.dtype) -> 
 def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
     """Each tensor by name, not yet read."""
     index = folder / "model.safetensors.index.json"
-    stored = {}
+    stored: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
         try:
             files = ["model.safetensors"]
@@ -123,7 +123,8 @@ class _Reader:
                 raise StartError(f"{name} is {stored.get_dtype()}: quantisation is not supported")
             if stored.get_shape() != list(target.shape):
                 raise StartError(
-                    f"{name} has shape {stored.get_shape()}, but config.json implies {list(target.shape)}"
+                    f"{name} has shape {stored.get_shape()}, "
+                    f"but config.json implies {list(target.shape)}"
                 )
             target.copy_(stored[:])
         return fused

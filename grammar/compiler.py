@@ -1,0 +1,59 @@
+"""The compiler process. It meets each new grammar first, and is killed if that goes badly."""
+
+import logging
+import os
+import resource
+import sys
+from pathlib import Path
+
+from ..protocol.control import Assignment, Directory
+from ..protocol.errors import Failure, RequestError
+from ..protocol.grammars import Tried, TryGrammar, TryValidation
+from ..protocol.mailbox import Member
+from .engines import Engines
+from .validation import validate
+
+Incoming = Directory | TryGrammar | TryValidation
+
+_MEMORY_ALLOWANCE = 4 << 30  # beyond what the warm process has
+
+
+def _cap_memory() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+        limit = data_pages * resource.getpagesize() + _MEMORY_ALLOWANCE
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+
+
+def _try(engines: Engines, order: TryGrammar | TryValidation, me: str) -> Tried:
+    try:
+        if isinstance(order, TryValidation):
+            validate(order.constraint, order.text)
+            return Tried(me)
+        recipe, grammar = engines.choose(order.constraint)
+        return Tried(me, None, recipe, [engines.accepts(grammar, text) for text in order.samples])
+    except RequestError as error:
+        return Tried(me, error.failure)
+    except Exception as error:
+        logging.getLogger("stretto").warning("A grammar raised %s", type(error).__name__)
+        cause = f"{type(error).__name__}: {str(error)[:300]}"
+        return Tried(me, Failure(400, f"the grammar can't be processed ({cause})"))
+
+
+def run(assignment: Assignment) -> None:
+    mailbox = Member[Incoming](assignment, Incoming)
+    backend = assignment.settings.grammar_backend
+    assert backend != "none"
+    engines = Engines(assignment.model, backend)
+    _cap_memory()
+    os.nice(5)  # a runaway compile must not take a core from a step
+    mailbox.say_hello()
+    directory, early = mailbox.await_directory()
+    while True:
+        message = early.pop(0) if early else mailbox.receive()
+        if isinstance(message, Directory):
+            directory = message
+        else:
+            scheduler = directory.find("scheduler")[0].address
+            mailbox.send(scheduler, _try(engines, message, mailbox.address))

@@ -1,0 +1,81 @@
+"""The pool of compilers: processes that may stall or crash on a grammar so that no rank does."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from ...protocol.control import Message
+from ...protocol.grammars import ReplaceCompiler, Tried, TryGrammar, TryValidation
+
+Mishap = Literal["no compiler", "timeout", "crash"]
+
+
+@dataclass
+class Task:
+    order: TryGrammar | TryValidation
+    finish: Callable[["Task", Tried | Mishap], None]
+    deadline: float = 0.0  # first for the wait, then afresh for the work
+    crashed: bool = False
+
+
+class CompilerPool:
+    def __init__(
+        self,
+        timeout: float,
+        send: Callable[[str, Message], None],
+        supervisor: str,
+        clock: Callable[[], float],
+    ) -> None:
+        self._timeout = timeout
+        self._send = send
+        self._supervisor = supervisor
+        self._clock = clock
+        self._known: set[str] = set()  # compilers, by address
+        self._idle: list[str] = []
+        self._busy: dict[str, Task] = {}
+        self._queue: deque[Task] = deque()
+
+    def submit(self, task: Task) -> None:
+        task.deadline = self._clock() + self._timeout
+        self._queue.append(task)
+        self._assign()
+
+    def receive(self, tried: Tried) -> None:
+        if task := self._busy.pop(tried.compiler, None):  # otherwise it is being replaced
+            self._idle.append(tried.compiler)
+            self._assign()
+            task.finish(task, tried)
+
+    def meet(self, compilers: list[str]) -> None:
+        """These are the compilers that live now."""
+        self._idle = [c for c in compilers if c in self._idle or c not in self._known]
+        self._known = set(compilers)
+        for task in [self._busy.pop(c) for c in list(self._busy) if c not in self._known]:
+            if task.crashed:
+                task.finish(task, "crash")
+            else:  # once may not be the grammar's fault
+                task.crashed = True
+                self.submit(task)
+        self._assign()
+
+    def next_deadline(self) -> float | None:
+        tasks = [*self._busy.values(), *([self._queue[0]] if self._queue else [])]
+        return min((task.deadline for task in tasks), default=None)
+
+    def expire(self) -> None:
+        now = self._clock()
+        for compiler in [c for c, task in self._busy.items() if task.deadline <= now]:
+            task = self._busy.pop(compiler)
+            self._send(self._supervisor, ReplaceCompiler(compiler))
+            task.finish(task, "timeout")
+        while self._queue and self._queue[0].deadline <= now:
+            task = self._queue.popleft()
+            task.finish(task, "no compiler")
+
+    def _assign(self) -> None:
+        while self._idle and self._queue:
+            compiler, task = self._idle.pop(), self._queue.popleft()
+            task.deadline = self._clock() + self._timeout
+            self._busy[compiler] = task
+            self._send(compiler, task.order)

@@ -1,0 +1,148 @@
+"""The grammar cache: what every rank holds, what is on its way, and who waits for it."""
+
+import functools
+import hashlib
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from ...protocol.consensus import Status
+from ...protocol.errors import Failure
+from ...protocol.grammars import Compile, Tried, TryGrammar, Verdicts
+from ...protocol.options import Constraint
+from ...protocol.settings import Settings
+from .compilers import CompilerPool, Mishap, Task
+from .refusals import Refusals
+
+UNUSED_CAPACITY = 512  # compiled grammars that are kept though no sequence needs them
+
+
+@dataclass(eq=False)
+class Grammar:
+    id: int  # never reused
+    key: bytes
+    engine: str = ""
+    ready: bool = False
+    compile_started: float = 0.0
+    compile_seconds: float = 0.0
+    claims: dict["Claim", None] = field(default_factory=dict)  # in order of arrival
+
+
+@dataclass(eq=False)
+class Claim:
+    """Keeps a grammar from eviction. `settle` is called once, unless it is released first."""
+
+    settle: Callable[[Grammar | Failure], None]
+    grammar: Grammar | None = None
+
+
+def failure_of(outcome: Tried | Mishap, timeout: float) -> Failure | None:
+    if isinstance(outcome, Tried):
+        return outcome.failure
+    return {
+        "no compiler": Failure(503, f"no grammar compiler came free within {timeout:g} s"),
+        "timeout": Failure(400, f"the check did not finish within {timeout:g} s"),
+        "crash": Failure(400, "the grammar crashes its compiler, or needs too much memory"),
+    }[outcome]
+
+
+class GrammarCache:
+    def __init__(
+        self,
+        settings: Settings,
+        compilers: CompilerPool,
+        propose: Callable[[Compile, float], None],
+        evict: Callable[[int], None],
+        clock: Callable[[], float],
+    ) -> None:
+        self._timeout = settings.grammar_compile_timeout
+        self._compilers = compilers
+        self._propose = propose
+        self._evict = evict
+        self._clock = clock
+        self._ids = itertools.count()
+        self._by_key: dict[bytes, Grammar] = {}
+        self._undecided: dict[int, Grammar] = {}  # compiling on the ranks, by id
+        self._unused: OrderedDict[Grammar, None] = OrderedDict()
+        self._refusals = Refusals(self._timeout, settings.grammar_compile_max_retries)
+
+    def claim(self, constraint: Constraint, claim: Claim) -> None:
+        """Settled at once if the grammar is known, for better or worse."""
+        key = hashlib.sha256(msgspec.msgpack.encode(constraint)).digest()
+        if failure := self._refusals.get(key, self._clock()):
+            claim.settle(failure)
+            return
+        if (grammar := self._by_key.get(key)) is None:
+            grammar = self._by_key[key] = Grammar(next(self._ids), key)
+            finish = functools.partial(self._tried, grammar)
+            self._compilers.submit(Task(TryGrammar(constraint), finish))
+        claim.grammar = grammar
+        grammar.claims[claim] = None
+        self._unused.pop(grammar, None)
+        if grammar.ready:
+            claim.settle(grammar)
+
+    def release(self, claim: Claim) -> None:
+        """A compile goes on without its claims: whoever gave up may well ask again."""
+        grammar, claim.grammar = claim.grammar, None
+        if grammar is not None:
+            del grammar.claims[claim]
+            self._shelve_if_unused(grammar)
+
+    def decide(self, verdicts: Verdicts) -> None:
+        for grammar_id, verdict in verdicts.by_grammar.items():
+            grammar = self._undecided.pop(grammar_id)
+            if verdict == Status.READY:
+                self._admit(grammar)
+            elif verdict == Status.EXPIRED:
+                self._fail(grammar, self._refusals.add_timeout(grammar.key, self._clock()))
+            else:  # it compiled in the compiler, so the fault is not held against it
+                self._fail(grammar, Failure(500, "a worker failed to compile the grammar"))
+
+    def flush(self) -> None:
+        """Forget all that no sequence is using."""
+        self._refusals.flush()
+        self._trim(0)
+
+    def _tried(self, grammar: Grammar, task: Task, outcome: Tried | Mishap) -> None:
+        if outcome == "timeout":
+            self._fail(grammar, self._refusals.add_timeout(grammar.key, self._clock()))
+        elif isinstance(outcome, Tried) and outcome.recipe:
+            grammar.engine = outcome.recipe.engine
+            grammar.compile_started = task.deadline - self._timeout
+            self._undecided[grammar.id] = grammar
+            self._propose(Compile(grammar.id, outcome.recipe), task.deadline)
+        else:
+            failure = failure_of(outcome, self._timeout)
+            assert failure
+            if failure.status < 500:
+                self._refusals.add_invalid(grammar.key, failure)
+            self._fail(grammar, failure)
+
+    def _admit(self, grammar: Grammar) -> None:
+        grammar.ready = True
+        grammar.compile_seconds = self._clock() - grammar.compile_started
+        self._refusals.forget(grammar.key)
+        for claim in list(grammar.claims):
+            claim.settle(grammar)
+        self._shelve_if_unused(grammar)
+
+    def _fail(self, grammar: Grammar, failure: Failure) -> None:
+        del self._by_key[grammar.key]
+        for claim in list(grammar.claims):
+            self.release(claim)
+            claim.settle(failure)
+
+    def _shelve_if_unused(self, grammar: Grammar) -> None:
+        if grammar.ready and not grammar.claims:
+            self._unused[grammar] = None
+            self._trim(UNUSED_CAPACITY)
+
+    def _trim(self, capacity: int) -> None:
+        while len(self._unused) > capacity:
+            grammar, _ = self._unused.popitem(last=False)
+            del self._by_key[grammar.key]
+            self._evict(grammar.id)

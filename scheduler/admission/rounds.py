@@ -1,0 +1,59 @@
+"""The scheduler's side of the consensus, on a thread of its own so that no step waits for it."""
+
+import itertools
+import queue
+import threading
+import time
+
+from torch.distributed import ProcessGroupGloo
+
+from ...protocol.consensus import ROUND_SLOTS, Status, agree
+from ...protocol.grammars import Compile, Round, Verdicts
+from ...protocol.mailbox import Mailbox
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
+
+
+class Rounds:
+    """Sends `Verdicts` to `report_to`. Runs rounds only while some grammar is undecided."""
+
+    def __init__(self, group: ProcessGroupGloo | None, ranks: list[str], report_to: str) -> None:
+        """`group` is None on a server that takes no grammars."""
+        self._group = group
+        self._ranks = ranks
+        self._report_to = report_to
+        self._proposals: queue.SimpleQueue[tuple[Compile, float]] = queue.SimpleQueue()
+        self._deadlines: dict[int, float] = {}  # of undecided grammars, by id
+        self._mailbox = Mailbox[None](f"inproc://{id(self)}", None)
+        threading.Thread(target=self._run, name="admission", daemon=True).start()
+
+    def propose(self, order: Compile, deadline: float) -> None:
+        self._proposals.put((order, deadline))
+
+    def _run(self) -> None:
+        pause = _FIRST_PAUSE
+        for number in itertools.count():
+            while not self._deadlines or not self._proposals.empty():
+                order, deadline = self._proposals.get()
+                self._deadlines[order.grammar_id] = deadline
+                self._tell_ranks(order)
+                pause = _FIRST_PAUSE
+            time.sleep(pause)
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+            self._hold_round(number)
+
+    def _hold_round(self, number: int) -> None:
+        assert self._group
+        ids = list(itertools.islice(self._deadlines, ROUND_SLOTS))
+        self._tell_ranks(Round(number, ids))
+        now = time.monotonic()
+        own = [Status.EXPIRED if self._deadlines[i] < now else Status.READY for i in ids]
+        verdicts = zip(ids, agree(self._group, number, own), strict=True)
+        if decided := {i: int(verdict) for i, verdict in verdicts if verdict != Status.PENDING}:
+            for grammar_id in decided:
+                del self._deadlines[grammar_id]
+            self._mailbox.send(self._report_to, Verdicts(decided))
+
+    def _tell_ranks(self, message: Compile | Round) -> None:
+        for rank in self._ranks:
+            self._mailbox.send(rank, message)

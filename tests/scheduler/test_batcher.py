@@ -1,0 +1,226 @@
+"""The batcher against a worker whose every token depends on what its KV pages really hold."""
+
+import itertools
+import random
+import zlib
+from collections import defaultdict, deque
+
+import numpy as np
+import pytest
+from fake_engine import FAKE_EOS, FAKE_MODEL, FAKE_VOCAB, make_sequence
+
+from stretto.protocol.options import LogprobOptions
+from stretto.protocol.sequences import Drawn, Logprobs
+from stretto.protocol.settings import Settings
+from stretto.protocol.steps import StepReport
+from stretto.scheduler.batcher import Batcher
+from stretto.scheduler.job import Job
+
+MAX_LEN = 64
+
+
+def next_token(context):
+    return zlib.crc32(bytes(context)) % FAKE_VOCAB
+
+
+def expected_output(sequence):
+    sampling, tokens = sequence.sampling, sequence.prompt_ids.tolist()
+    stops = {*sampling.stop_token_ids, *([] if sampling.ignore_eos else [FAKE_EOS])}
+    for _ in range(sampling.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in stops:
+            return tokens[len(sequence.prompt_ids) :], "stop"
+    return tokens[len(sequence.prompt_ids) :], "length"
+
+
+class PagedWorker:
+    """A slot's KV is the prefix that it was computed from, so any stale or shared page shows."""
+
+    def __init__(self, settings, draw_count):
+        self.settings, self.draw_count = settings, draw_count
+        self.tokens, self.limits, self.pages, self.kv = {}, {}, {}, {}
+
+    def slot(self, row, position):
+        size = self.settings.block_size
+        return self.pages[row][position // size], position % size
+
+    def compute(self, row, positions):
+        for position in positions:
+            self.kv[self.slot(row, position)] = self.tokens[row][: position + 1]
+        for position in range(positions[-1] + 1):
+            assert self.kv[self.slot(row, position)] == self.tokens[row][: position + 1]
+
+    def run(self, step):
+        for seat in step.seats:
+            self.tokens[seat.row], self.pages[seat.row] = seat.token_ids.tolist(), {}
+            self.limits[seat.row] = seat.prompt_len + seat.sampling.max_tokens
+        for row, index, page in step.new_pages.T.tolist():
+            self.pages[row][index] = page
+        size = len(step.decode_rows) + sum(chunk.count for chunk in step.chunks)
+        assert size <= self.settings.max_num_batched_tokens
+        drawn, scores = [], []
+        for row in step.decode_rows.tolist():
+            count = min(self.draw_count(), self.limits[row] - len(self.tokens[row]))
+            drawn.append([self.decode(row) for _ in range(count)])
+        for chunk in step.chunks:
+            self.compute(chunk.row, range(chunk.start, chunk.start + chunk.count))
+            if chunk.scored:
+                assert (
+                    chunk.start < chunk.scored[0] < chunk.scored[1] <= chunk.start + chunk.count + 1
+                )
+                scores.append(Logprobs(*[np.arange(*chunk.scored)] * 5))
+            if chunk.samples:
+                drawn.append([self.decode(chunk.row) for _ in range(min(self.draw_count(), 1))])
+        counts = np.array([len(run) for run in drawn], np.int32)
+        return StepReport(counts, Drawn(np.array([*itertools.chain(*drawn)], np.int32)), scores)
+
+    def decode(self, row):
+        self.compute(row, [len(self.tokens[row]) - 1])
+        self.tokens[row].append(next_token(self.tokens[row]))
+        return self.tokens[row][-1]
+
+
+class Simulation:
+    def __init__(self, draw_count=lambda: 1, lookahead=0, **overrides):
+        defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
+        settings = Settings(max_model_len=MAX_LEN, **defaults | {"kv_cache_tokens": 80} | overrides)
+        self.batcher = Batcher(settings, FAKE_MODEL, lambda job: None, lookahead)
+        self.worker = PagedWorker(settings, draw_count)
+        self.jobs, self.reports, self.now = [], deque(), 0.0
+        self.cached, self.endings = {}, {}
+        self.outputs, self.scored = defaultdict(list), defaultdict(list)
+
+    def submit(self, *arguments, **fields):
+        self.jobs.append(Job(make_sequence(len(self.jobs), *arguments, **fields), len(self.jobs)))
+        self.batcher.waiting.push(self.jobs[-1])
+        return self.jobs[-1]
+
+    def tick(self):
+        while len(self.batcher.flights) < 2 and (step := self.batcher.plan()).runs:
+            self.reports.append(self.worker.run(step))
+        if self.reports:
+            self.batcher.commit(self.reports.popleft(), self.now)
+        for front, committed in self.batcher.outbox.take().items():
+            self.receive(front, committed)
+
+    def receive(self, front, committed):
+        for opening in committed.openings:
+            assert opening.sequence.id not in self.cached
+            self.cached[opening.sequence.id] = opening.cached_tokens
+        for scores in committed.prompt_scores:
+            assert not self.outputs[scores.sequence_id]
+            self.scored[scores.sequence_id] += scores.logprobs.chosen.tolist()
+        for i, token in zip(committed.sequence_ids, committed.drawn.token_ids, strict=True):
+            assert i in self.cached and i not in self.endings
+            assert self.jobs[i].sequence.front == front
+            self.outputs[i].append(token)
+        for ending in committed.endings:
+            assert ending.sequence_id in self.cached and ending.sequence_id not in self.endings
+            self.endings[ending.sequence_id] = ending
+
+    def finish(self):
+        for _ in range(20_000):
+            self.tick()
+            if len(self.endings) == len(self.jobs) and not self.reports:
+                return
+        pytest.fail("a request starved")
+
+
+def submit_random(simulation, rng, stems):
+    prompt = rng.choice(stems)[: rng.randint(0, 40)]
+    prompt += rng.choices(range(FAKE_VOCAB), k=rng.randint(not prompt, 8))
+    simulation.submit(
+        prompt,
+        rng.choice([0, 1, MAX_LEN - len(prompt), rng.randint(1, MAX_LEN - len(prompt))]),
+        {"ignore_eos": rng.random() < 0.5, "stop_token_ids": rng.choice([(), (7,), (7, 9)])},
+        priority=rng.choice([0, 0, 0, -1, 3]),
+        front=rng.randrange(2),
+        cache_salt=rng.choice(["", "", "pepper"]),
+        logprobs=rng.choice([None, None, LogprobOptions(prompt_start=rng.randint(1, 20))]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
+    rng = random.Random(seed)
+    lookahead = rng.choice([0, 0, 3])
+    simulation = Simulation(
+        lambda: rng.choice([0, 1, 1, 1, rng.randint(1, lookahead + 1)]),
+        lookahead,
+        max_num_seqs=rng.randint(1, 6),
+        max_num_batched_tokens=rng.choice([6, 17, 100]),
+        block_size=rng.choice([1, 4, 16]),
+        kv_cache_tokens=rng.choice([64, 96, 400]),
+        enable_prefix_caching=rng.random() < 0.8,
+    )
+    batcher, seating = simulation.batcher, simulation.batcher.seating
+    stems = [rng.choices(range(FAKE_VOCAB), k=40) for _ in range(3)]
+    while len(simulation.jobs) < 40:
+        while rng.random() < 0.2:
+            submit_random(simulation, rng, stems)
+        if (live := [job for job in simulation.jobs if not job.ended]) and rng.random() < 0.03:
+            batcher.end(rng.choice(live), "abort")
+        if rng.random() < 0.01:
+            seating.pool.flush()
+        simulation.tick()
+        held = {page for job in seating.jobs.values() for page in job.pages}
+        assert len(held) + seating.pool.available == seating.pool.size
+    simulation.finish()
+
+    for i, job in enumerate(simulation.jobs):
+        tokens, reason = expected_output(job.sequence)
+        if simulation.endings[i].reason == "abort":
+            assert simulation.outputs[i] == tokens[: len(simulation.outputs[i])]
+            continue
+        assert (simulation.outputs[i], simulation.endings[i].reason) == (tokens, reason)
+        start = job.sequence.logprobs.prompt_start if job.sequence.logprobs else MAX_LEN
+        assert simulation.scored[i] == [*range(start, job.prompt_len)]
+    assert not seating.jobs and not len(batcher.waiting)
+    every_page = [seating.pool.allocate() for _ in range(seating.pool.available)]
+    assert sorted(every_page) == [*range(1, seating.pool.size + 1)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_endless_stream_of_small_requests_does_not_starve_a_large_one(seed):
+    rng, simulation = random.Random(seed), Simulation(kv_cache_tokens=MAX_LEN)
+    for tick in range(200):
+        simulation.submit([rng.randrange(FAKE_VOCAB)], rng.randint(1, 9), {"ignore_eos": True})
+        if tick == 10:
+            large = simulation.submit([1] * 50, 14, {"ignore_eos": True})
+        simulation.tick()
+    assert simulation.outputs[large.sequence.id] == expected_output(large.sequence)[0]
+
+
+def test_a_more_urgent_request_takes_the_place_of_a_running_one():
+    simulation = Simulation(max_num_seqs=1)
+    simulation.submit([1], 30, {"ignore_eos": True})
+    for _ in range(3):
+        simulation.tick()
+    simulation.submit([2], 2, priority=1)
+    simulation.submit([3], 2, priority=-1)
+    simulation.finish()
+    assert list(simulation.endings) == [2, 0, 1]
+    assert simulation.batcher.preemptions == 1
+
+
+def test_prompts_and_outputs_are_reused_only_under_the_same_salt():
+    simulation = Simulation(kv_cache_tokens=400)
+    prompt = [*range(1, 11)]
+    for _ in range(2):  # the second shares pages that the first computes in the same step
+        simulation.submit(prompt, 12, {"ignore_eos": True})
+    simulation.finish()
+    for salt in ("", "other"):
+        simulation.submit(prompt + simulation.outputs[0], 1, cache_salt=salt)
+        simulation.finish()
+    assert simulation.cached == {0: 0, 1: 8, 2: 20, 3: 0}
+
+
+def test_a_row_that_sits_out_every_step_fails_at_its_deadline():
+    simulation = Simulation(lambda: 0, grammar_compile_timeout=5)
+    simulation.submit([1], 5)
+    for simulation.now in (0, 2, 4.9):
+        simulation.tick()
+    assert not simulation.endings
+    simulation.now = 5.1
+    simulation.tick()
+    assert "over 5 s" in simulation.endings[0].failure.message

@@ -1,0 +1,32 @@
+"""Settings and a model description for tests that need no weights."""
+
+import numpy as np
+
+from stretto.protocol.model import ModelInfo
+from stretto.protocol.options import Sampling
+from stretto.protocol.sequences import Sequence
+
+FAKE_VOCAB, FAKE_EOS = 50, 0
+
+FAKE_MODEL = ModelInfo(
+    folder="",
+    architecture="",
+    model_type="",
+    shape=None,
+    stored_dtype="float32",
+    context=64,
+    vocab_size=FAKE_VOCAB,
+    token_count=FAKE_VOCAB,
+    eos_ids=(FAKE_EOS,),
+    generation_defaults={},
+)
+
+
+def make_sequence(sequence_id, prompt, max_tokens, sampling=None, **fields):
+    return Sequence(
+        id=sequence_id,
+        request_id=str(sequence_id),
+        prompt_ids=np.array(prompt, np.int32),
+        sampling=Sampling(max_tokens=max_tokens, **sampling or {}),
+        **{"front": 0} | fields,
+    )

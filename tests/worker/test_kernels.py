@@ -1,0 +1,97 @@
+"""The Triton kernels against plain float64 torch: on the GPU if there is one, else interpreted."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from stretto.worker.attention.kernels.decode import DecodeAttention
+from stretto.worker.models import ops as plain
+from stretto.worker.models.kernels import ops as fused
+from stretto.worker.rows import RowTables
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DTYPES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def randn(request):
+    torch.manual_seed(0)
+    return lambda *shape: torch.randn(shape, device=DEVICE).to(request.param)
+
+
+def assert_close(ours, exact):
+    tolerance = 4 * torch.finfo(ours.dtype).eps
+    torch.testing.assert_close(ours.double(), exact, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("width", [576, 4096])
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_norm(randn, width, adds):
+    update, residual, weight = randn(3, width), randn(3, width), randn(width)
+    exact_residual = residual.double()
+    exact = plain.add_norm(update.double() if adds else None, exact_residual, weight.double(), 1e-5)
+    assert_close(fused.add_norm(update if adds else None, residual, weight, 1e-5), exact)
+    assert_close(residual, exact_residual)
+
+
+def test_gated_silu(randn):
+    gate_up = randn(3, 2 * 1536)
+    assert_close(fused.gated_silu(gate_up), plain.gated_silu(gate_up.double()))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (32, 8, 128)])
+@pytest.mark.parametrize("normalises", [False, True])
+def test_rotate_and_store(randn, heads, kv_heads, dim, normalises):
+    qkv, norm, kv = randn(3, heads + 2 * kv_heads, dim), randn(2, dim), randn(2, 8, kv_heads, dim)
+    rotations = randn(3, dim).float()
+    slots = torch.tensor([5, 0, 7], dtype=torch.int32, device=DEVICE)
+    exact_kv = kv.double()
+    exact = plain.rotate_and_store(
+        qkv.double(),
+        norm.double() if normalises else None,
+        1e-6,
+        rotations.double(),
+        slots,
+        exact_kv,
+    )
+    ours = fused.rotate_and_store(qkv, norm if normalises else None, 1e-6, rotations, slots, kv)
+    assert_close(ours, exact)
+    assert_close(kv, exact_kv)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "page", "lengths"),
+    [
+        (9, 3, 64, 16, [1, 64, 65, 200]),
+        (8, 1, 128, 5, [700, 3]),  # more pieces than are merged at once
+        pytest.param(32, 8, 128, 16, [8000, *range(1, 1000, 7)], marks=pytest.mark.gpu),
+        pytest.param(28, 4, 128, 1, [5000], marks=pytest.mark.gpu),
+        pytest.param(32, 1, 256, 32, [100, 3000], marks=pytest.mark.gpu),
+    ],
+)
+def test_decode_attention(randn, monkeypatch, heads, kv_heads, dim, page, lengths):
+    if not ON_GPU:
+        monkeypatch.setattr(DecodeAttention, "PROGRAMS", 16)  # the interpreter is slow
+    count = len(lengths)
+    tables = RowTables(count, max(lengths), page, DEVICE)
+    tables.pages[:] = torch.randperm(tables.pages.numel()).view_as(tables.pages)
+    rows = torch.randperm(count).to(DEVICE, torch.int32)
+    tables.lengths[rows] = torch.tensor(lengths, dtype=torch.int32, device=DEVICE)
+    kv = randn(1).new_full((2, tables.pages.numel() * page, kv_heads, dim), torch.nan)
+    queries = randn(count, heads, dim)
+    exact = []
+    for query, row, length in zip(queries, rows, lengths, strict=True):
+        slots = tables.slots(row[None], torch.arange(length, device=DEVICE))
+        kv[:, slots] = randn(2, length, kv_heads, dim)
+        keys, values = kv[:, slots].double().repeat_interleave(heads // kv_heads, dim=2)
+        weights = (torch.einsum("hd,nhd->hn", query.double(), keys) / dim**0.5).softmax(-1)
+        exact.append(torch.einsum("hn,nhd->hd", weights, values))
+
+    attention = DecodeAttention(tables, heads, kv_heads, dim)
+    attention.plan(rows)
+    for _ in range(200 if ON_GPU else 2):  # every layer reuses the plan and the arrival counts
+        out = torch.full_like(queries, torch.nan)
+        attention.run(count, queries, kv, out)
+        assert_close(out, torch.stack(exact))

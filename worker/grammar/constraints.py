@@ -1,0 +1,30 @@
+"""Puts this rank's grammar store and mask maker together."""
+
+import torch
+
+from ...grammar.engines import Engines
+from ...protocol.collectives import join_gloo
+from ...protocol.control import Assignment
+from ...protocol.settings import Settings
+from ...protocol.steps import Step
+from .masks import MaskMaker
+from .store import GrammarStore
+
+
+class Constraints:
+    def __init__(self, assignment: Assignment, settings: Settings, address: str) -> None:
+        assert settings.grammar_backend != "none" and settings.max_num_seqs
+        engines = Engines(assignment.model, settings.grammar_backend)
+        group = join_gloo(assignment, "admission", assignment.rank, 2)
+        self.store = GrammarStore(engines.compile, group, address)
+        threads = min(max(torch.get_num_threads() * 3 // 4, 1), 32)
+        on_gpu = settings.device == "cuda"
+        self.masks = MaskMaker(engines, assignment.model, settings.max_num_seqs, threads, on_gpu)
+
+    def reseat(self, step: Step) -> None:
+        self.masks.vacate(step.vacated_rows)
+        for grammar_id in step.evicted_grammars:
+            self.store.evict(grammar_id)
+        for seat in step.seats:
+            if seat.grammar_id is not None:
+                self.masks.seat(seat, self.store[seat.grammar_id])
