@@ -19,7 +19,7 @@ from .errors import (
     error_for,
 )
 
-_replies = msgspec.json.Decoder(Reply[msgspec.Raw])
+_replies = msgspec.json.Decoder(Reply)
 
 
 class Connection:
@@ -29,7 +29,7 @@ class Connection:
         self._endpoint = endpoint
         self._connect_timeout = connect_timeout
         self._ids = itertools.count()
-        self._calls: dict[int, asyncio.Queue[Reply[msgspec.Raw] | StrettoError]] = {}
+        self._calls: dict[int, asyncio.Queue[Reply | StrettoError]] = {}
         self._settled = asyncio.Event()  # connected, or closed for good
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.DEALER)
@@ -73,7 +73,7 @@ class Connection:
                 more = reply.more
                 if reply.error:
                     raise error_for(reply.error)
-                yield msgspec.json.decode(reply.data or b"null", type=answer)
+                yield msgspec.convert(reply.data, answer, str_keys=True)
         finally:
             if self._calls.pop(call_id, None) and more:
                 self._send(Header(call_id, "cancel"), b"{}")
@@ -102,7 +102,10 @@ class Connection:
         self._socket.send_multipart([msgspec.json.encode(header), body])
 
     def _deliver(self, frame: bytes) -> None:
-        reply = _replies.decode(frame)
+        try:
+            reply = _replies.decode(frame)
+        except ValueError as error:
+            return self._fail_calls(f"{self._endpoint} sent what is no Stretto reply: {error}")
         if reply.id is not None and (replies := self._calls.get(reply.id)):
             replies.put_nowait(reply)
 

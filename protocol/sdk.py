@@ -3,7 +3,7 @@
 A DEALER sends two JSON frames, a `Header` and a body, and gets one-frame JSON `Reply`s.
 """
 
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
@@ -11,19 +11,17 @@ from .errors import Failure
 
 MAX_BODY_BYTES = 32 * 2**20  # over HTTP too
 
-Data = TypeVar("Data")
-
 
 class Header(msgspec.Struct, frozen=True):
     id: int  # chosen by the client, and unique among its open calls
     method: str  # generate, chat, abort, server_info, or cancel, which takes the id of its target
 
 
-class Reply(msgspec.Struct, Generic[Data], frozen=True, omit_defaults=True):
+class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     """One with no id and no error only probes the connection."""
 
     id: int | None = None
-    data: Data | None = None  # for generate and chat, a list of `Result`
+    data: Any = None  # for generate and chat, a list of `Result`
     more: bool = False  # further replies to this call follow
     error: Failure | None = None
 

@@ -34,9 +34,7 @@ def run(assignment: Assignment) -> None:
         bound = None if door is None else door.getsockopt_string(zmq.LAST_ENDPOINT)
         mailbox.say_hello(zmq_endpoint=bound)
         if isinstance(directory := mailbox.receive(), Directory):
-            # Thousands of live requests would make the collector's default pace costly.
-            gc.freeze()
-            gc.set_threshold(20_000, 10, 10)
+            gc.freeze()  # collections then skip all that was loaded
             uvloop.run(serve(mailbox, directory, prompter, door))
     finally:
         mailbox.close()

@@ -157,7 +157,7 @@ class SdkDoor:
     ) -> None:
         opened: set[Choice] = set()
 
-        def reply(updates: list[tuple[Choice, Delta]]) -> Reply[Any]:
+        def reply(updates: list[tuple[Choice, Delta]]) -> Reply:
             results = [
                 self._result(request, *update, update[0] not in opened) for update in updates
             ]
@@ -180,7 +180,9 @@ class SdkDoor:
             "text": delta.text,
             "token_ids": delta.token_ids,
             "finish_reason": choice.finish_reason(delta),
-            "stop_reason": self._service.stop_reason(delta.finish and delta.finish.matched),
+            "stop_reason": self._service.stop_reason(
+                delta.finish.matched if delta.finish else None
+            ),
             "prompt_tokens": len(sequence.prompt_ids),
             "cached_tokens": choice.cached_tokens,
             **native_columns(choice, delta),
@@ -198,7 +200,7 @@ class SdkDoor:
             result["observations"] = choice.observations(delta)
         return result
 
-    async def _send(self, caller: _Caller, reply: Reply[Any]) -> None:
+    async def _send(self, caller: _Caller, reply: Reply) -> None:
         """Wait for room in the client's queue. Meanwhile its deltas merge."""
         frame = msgspec.json.encode(reply)
         deadline = self._service.link.loop.time() + STALL_SECONDS
@@ -207,7 +209,7 @@ class SdkDoor:
                 self._drop(caller.identity)
             await asyncio.sleep(PROBE_SECONDS)
 
-    def _try_send(self, identity: bytes, reply: Reply[Any] | bytes) -> bool:
+    def _try_send(self, identity: bytes, reply: Reply | bytes) -> bool:
         frame = reply if isinstance(reply, bytes) else msgspec.json.encode(reply)
         with suppress(zmq.Again):
             try:

@@ -1,0 +1,131 @@
+"""A real front on real sockets, with the test in the place of scheduler and detokenizer."""
+
+import socket
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import uvloop
+import zmq
+from http_calls import http
+from tiny_models import EOS, VOCAB, smollm2_folder
+
+from stretto.protocol.control import Assignment, Directory, Engine, Listening, Peer, Shutdown
+from stretto.protocol.grammars import CheckGrammar, ValidateText
+from stretto.protocol.mailbox import Mailbox, Member
+from stretto.protocol.model import ModelInfo, Shape
+from stretto.protocol.options import FEATURES
+from stretto.protocol.sequences import (
+    AbortRequests,
+    Delta,
+    Deltas,
+    Drop,
+    Finish,
+    FlushCaches,
+    Ping,
+    Submit,
+)
+from stretto.protocol.settings import Settings
+from stretto.tokenizer_proc.front import process, sdk_door
+from stretto.tokenizer_proc.front.prompts import Prompter
+
+Heard = Listening | Submit | Drop | AbortRequests | FlushCaches | Ping | CheckGrammar | ValidateText
+
+
+def model_info(generation_defaults=None):
+    return ModelInfo(
+        folder=str(smollm2_folder()),
+        architecture="LlamaForCausalLM",
+        model_type="llama",
+        shape=Shape(**dict.fromkeys(Shape.__struct_fields__, 1)),
+        stored_dtype="float32",
+        context=8192,
+        vocab_size=VOCAB,
+        token_count=VOCAB,
+        eos_ids=(EOS,),
+        generation_defaults=generation_defaults or {},
+    )
+
+
+class Front:
+    def __init__(self, features=FEATURES, defaults=None, **settings):
+        self._folder = tempfile.TemporaryDirectory()
+        self._callers = ThreadPoolExecutor(4)
+        self._engine = Mailbox(f"ipc://{self._folder.name}/engine", Heard)
+        listener = socket.socket()
+        listener.bind(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        door = sdk_door.bind("tcp://127.0.0.1:*")
+        self.endpoint = door.getsockopt_string(zmq.LAST_ENDPOINT)
+
+        settings, model = Settings(served_model_name="m", **settings), model_info(defaults)
+        address, fd = self._engine.address, listener.detach()
+        assignment = Assignment("front", None, 0, settings, model, address, self._folder.name, fd)
+        self._mailbox = Member(assignment, process.Inbound)
+        scheduler = Peer("scheduler", 0, 0, "here", 1, address)
+        directory = Directory((scheduler,), Engine(settings, features, ("entropy",)), self.url)
+        serving = process.serve(self._mailbox, directory, Prompter(settings, model), door)
+        self._thread = threading.Thread(target=uvloop.run, args=[serving], daemon=True)
+        self._thread.start()
+        self.hear(Listening)
+
+    def hear(self, kind):
+        assert self._engine.wait(20), f"no {kind.__name__} came"
+        message = self._engine.receive()
+        assert isinstance(message, kind)
+        return message
+
+    def says_nothing(self):
+        return not self._engine.wait(0.05)
+
+    def tell(self, message):
+        self._engine.send(self._mailbox.address, message)
+
+    def call(self, function, *args, **kwargs):
+        return self._callers.submit(function, *args, **kwargs)
+
+    def begin(self, path, **body):
+        """Return the future response, and the sequences that the request became."""
+        response = self.call(http.post, self.url + path, json=body)
+        assert self._engine.wait(20), response.result(0).text
+        return response, self.hear(Submit).sequences
+
+    def submitted(self, path, **body):
+        response, sequences = self.begin(path, **body)
+        self.tell(Deltas([Delta(each.id, finish=Finish("length")) for each in sequences]))
+        assert response.result(20).status_code == 200
+        return sequences
+
+    def stop(self):
+        if self._thread.is_alive():
+            self.tell(Shutdown("The test is over."))
+            self._thread.join(20)
+        assert not self._thread.is_alive()
+
+    def close(self):
+        self.stop()
+        self._mailbox.close()
+        self._engine.close()
+        self._callers.shutdown()
+        self._folder.cleanup()
+
+
+@pytest.fixture(scope="module")
+def front():
+    front = Front()
+    yield front
+    front.close()
+
+
+@pytest.fixture
+def start_front():
+    started = []
+    yield lambda **settings: started.append(Front(**settings)) or started[-1]
+    for front in started:
+        front.close()
+
+
+@pytest.fixture(scope="module")
+def prompter():
+    return Prompter(Settings(), model_info())
