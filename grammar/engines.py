@@ -1,18 +1,27 @@
 """Both engines behind one interface."""
 
-import json
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Literal
 
+import msgspec
+import numpy as np
+
+from ..protocol.errors import RequestError
 from ..protocol.grammars import Recipe
 from ..protocol.model import ModelInfo
 from ..protocol.options import Constraint
+from .ebnf import PREFERRED, UTMOST
 from .interface import Batch, Grammar, Masks, Matcher
 from .llguidance_engine import Llguidance
+from .syntax import EngineRefusal, Unenforceable
+from .translation import Translation
 from .vocabulary import Vocabulary
 from .xgrammar_engine import XGrammar
 
 __all__ = ["Engines", "Filler", "Grammar", "Matcher"]
+
+FIRST_MASKS = 4
 
 
 class Filler:
@@ -51,31 +60,62 @@ class Engines:
             self._engines["llguidance"] = Llguidance(self._vocabulary)
 
     def choose(self, constraint: Constraint) -> tuple[Recipe, Grammar]:
-        from ..protocol.errors import RequestError
+        """Compile for the engine that suits best. It may stall or crash: use a helper process."""
+        try:
+            return self._first_exact(constraint, relaxed=False)
+        except Unenforceable:
+            if not constraint.lenient or constraint.kind != "json_schema":
+                raise
+        try:
+            return self._first_exact(constraint, relaxed=True)
+        except Unenforceable:
+            return self._first_exact(msgspec.structs.replace(constraint, text="{}"), relaxed=True)
 
-        if constraint.kind == "ebnf" and "xgrammar" in self._engines:
-            recipe = Recipe("xgrammar", constraint.text)
-            return recipe, self.compile(recipe)
-        if constraint.think_end or "llguidance" not in self._engines:
-            raise RequestError("this constraint is not supported yet")
-        if constraint.kind == "json_schema":
-            options = {"x-guidance": {"whitespace_pattern": " "}}
-            body = "%json " + json.dumps(json.loads(constraint.text) | options)
-        elif constraint.kind == "regex":
-            body = "/" + constraint.text.replace("/", "\\/") + "/"
-        elif constraint.kind == "choice":
-            body = " | ".join(map(json.dumps, json.loads(constraint.text)))
-        else:
-            raise RequestError("this constraint is not supported yet")
-        recipe = Recipe("llguidance", '%llguidance {"no_forcing": true}\nstart: ' + body)
-        return recipe, self.compile(recipe)
+    def _first_exact(self, constraint: Constraint, relaxed: bool) -> tuple[Recipe, Grammar]:
+        """XGrammar where it compiles quickly, then llguidance, then XGrammar at any fair cost."""
+        translation = Translation(constraint, self._vocabulary, relaxed)
+        attempts: list[tuple[Literal["xgrammar", "llguidance"], Callable[[], str]]] = [
+            ("xgrammar", lambda: translation.ebnf(PREFERRED)),
+            ("llguidance", translation.lark),
+            ("xgrammar", lambda: translation.ebnf(UTMOST, any_order=False)),
+        ]
+        refusals = {}
+        for engine, write in attempts:
+            if engine in self._engines:
+                try:
+                    recipe = Recipe(engine, write(), exact=not relaxed)
+                    return recipe, self._tried(self.compile(recipe))
+                except EngineRefusal as refusal:
+                    refusals[engine] = str(refusal)
+                except RecursionError:
+                    raise RequestError("the constraint is nested too deeply") from None
+        raise Unenforceable("; ".join(refusals.values()))
+
+    def _tried(self, grammar: Grammar) -> Grammar:
+        """Walk a few masks, so that a grammar that starts badly fails here and not in a batch."""
+        matcher, mask = grammar.matcher(), np.zeros((1, self._vocabulary.mask_words), np.int32)
+        for _ in range(FIRST_MASKS):
+            if self._filler.fill([matcher], mask) or not mask.any():
+                raise EngineRefusal(f"{matcher.engine} found no way on: {matcher.error()}")
+            word = int(np.flatnonzero(mask[0])[-1])
+            token_id = 32 * word + (int(mask[0, word]) & 0xFFFFFFFF).bit_length() - 1
+            if token_id in self._vocabulary.eos_ids or not matcher.advance([token_id]):
+                break
+        return grammar
+
+    @functools.cached_property
+    def _filler(self) -> Filler:
+        return self.filler(1)
 
     def compile(self, recipe: Recipe) -> Grammar:
         return self._engines[recipe.engine].compile(recipe.source)
 
     def accepts(self, grammar: Grammar, text: str) -> bool:
-        token_ids = self._vocabulary.encode(text.encode())
-        return grammar.matcher().advance([*token_ids, self._vocabulary.eos_ids[0]])
+        """Special tokens that `text` names are spelled out, as every grammar also allows."""
+        spelled = text.encode(errors="surrogatepass")
+        token_ids = self._vocabulary.encode(spelled)
+        whole = sum(len(self._vocabulary.tokens[token]) for token in token_ids) == len(spelled)
+        return whole and grammar.matcher().advance([*token_ids, self._vocabulary.eos_ids[0]])
 
     def filler(self, threads: int) -> Filler:
         return Filler({name: engine.batch(threads) for name, engine in self._engines.items()})

@@ -1,13 +1,14 @@
 """The adapter for llguidance. A recipe's source is its JSON list of Lark grammars."""
 
+import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from ..protocol.errors import RequestError
 from .interface import Masks, Matcher
+from .syntax import EngineRefusal
 from .vocabulary import Vocabulary
 
 # Verbose errors would quote the output so far.
@@ -24,6 +25,18 @@ def tokenizer_of(tokens: list[bytes], eos_ids: list[int]) -> LLTokenizer:
     spelled = [token or b"\xff<[%d]>" % index for index, token in enumerate(tokens)]
     source = _Tokens(tokens=spelled, eos_token_id=eos_ids[0], bos_token_id=None)
     return LLTokenizer(TokenizerWrapper(source), eos_token=eos_ids)
+
+
+@functools.cache
+def _byte_tokenizer() -> LLTokenizer:
+    return tokenizer_of([bytes([byte]) for byte in range(255)] + [b""], [255])
+
+
+def has_text(source: str) -> bool:
+    """Whether a grammar of one lexeme matches anything; True if that is too hard to tell."""
+    matcher = LLMatcher(_byte_tokenizer(), source, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()
+    return not matcher.get_error().startswith("NoExtension")
 
 
 class LlguidanceMatcher:
@@ -43,8 +56,9 @@ class LlguidanceMatcher:
         self.native.rollback(count)
 
     def forced_tokens(self) -> list[int]:
-        # The last token might merge with the free text after it.
-        return self._vocabulary.encode(self.native.compute_ff_bytes())[:-1]
+        # On a copy, since asking moves the parser. 0xFF starts a special token.
+        forced = self.native.deep_copy().compute_ff_bytes().partition(b"\xff")[0]
+        return self._vocabulary.encode(forced)[:-1]  # the last might merge with what follows
 
 
 class LlguidanceGrammar:
@@ -83,5 +97,5 @@ class Llguidance:
     def compile(self, source: str) -> LlguidanceGrammar:
         start = LLMatcher(self._tokenizer, source, log_level=0, limits=LIMITS)
         if start.is_error():
-            raise RequestError(f"llguidance can't compile the grammar: {start.get_error()[:300]}")
+            raise EngineRefusal(f"llguidance can't compile the grammar: {start.get_error()[:300]}")
         return LlguidanceGrammar(start, self._vocabulary)

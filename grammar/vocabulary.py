@@ -22,7 +22,8 @@ class Vocabulary:
         self.markers: dict[str, int] = {}  # the special tokens that a tag may name
         for added in tokenizer.get("added_tokens") or ():
             texts[added["id"]] = b"" if added["special"] else added["content"].encode()
-            if added["special"] and added["id"] not in self.eos_ids:
+            nameable = added["id"] not in self.eos_ids and added["id"] < model.vocab_size
+            if added["special"] and nameable:
                 self.markers[added["content"]] = added["id"]
         texts.update(dict.fromkeys(self.eos_ids, b""))
         # Empty for special tokens and for embedding padding: they never match text.

@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..protocol.errors import RequestError
 from .interface import Masks, Matcher
+from .syntax import EngineRefusal
 from .vocabulary import Vocabulary
 
 CACHE_BYTES = 512 << 20  # of masks, shared between grammars rule by rule
 RAW_VOCABULARY = 0
+# XGrammar never allows a token without bytes, even by its id. So a special token is spelled 0xFF,
+# which no character matches, and then this, which all free text excludes.
+SPECIAL_MARK = "\x00\x01\x02\x03"
 
 
 @functools.cache
@@ -93,7 +96,9 @@ class XGrammar:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        tokens, native = vocabulary.tokens, _bindings()
+        tokens, native = list(vocabulary.tokens), _bindings()
+        for token_id in vocabulary.markers.values():
+            tokens[token_id] = b"\xff%b%d" % (SPECIAL_MARK.encode(), token_id)
         info = native.TokenizerInfo(tokens, RAW_VOCABULARY, len(tokens), vocabulary.eos_ids, False)
         threads = min(8, os.cpu_count() or 1)
         self._compiler = native.GrammarCompiler(info, threads, True, CACHE_BYTES, False)
@@ -102,5 +107,5 @@ class XGrammar:
         try:
             compiled = self._compiler.compile_grammar_from_strings(source, "root")
         except RuntimeError as error:
-            raise RequestError(f"XGrammar can't compile the grammar: {str(error)[:300]}") from None
+            raise EngineRefusal(f"XGrammar can't compile the grammar: {str(error)[:300]}") from None
         return XGrammarGrammar(compiled, self._vocabulary)

@@ -1,0 +1,206 @@
+"""Prints the common grammar in XGrammar's EBNF, if XGrammar would compile it in good time."""
+
+import json
+from typing import NoReturn
+
+import msgspec
+
+from .syntax import (
+    MAX_INDENT,
+    Alt,
+    Chars,
+    EngineRefusal,
+    Expr,
+    FreeText,
+    JsonMark,
+    JsonMultiple,
+    JsonString,
+    Lexeme,
+    Literal,
+    Ref,
+    Repeat,
+    Seq,
+    Token,
+    UserLark,
+    chars,
+    points,
+)
+from .xgrammar_engine import SPECIAL_MARK
+
+MAX_LITERAL = 2000  # a much longer one overflows XGrammar's stack
+UNROLLED = 128  # XGrammar writes out a count up to this, and keeps a counter beyond it
+LETTERS = (*range(0x41, 0x5B), *range(0x61, 0x7B))
+PLAIN = r'[^"\\\x00-\x1f]'
+HEX = "[0-9a-fA-F]"
+ESCAPE = (
+    rf'["\\/bfnrt] | "u" ([0-9a-ce-fA-CE-F] {HEX} | [dD] [0-7]) {HEX} {HEX}'
+    rf' | "u" [dD] [89abAB] {HEX} {HEX} "\\u" [dD] [c-fC-F] {HEX} {HEX}'
+)
+KEY_ESCAPES = {json.dumps(char)[1:-1] for char in map(chr, [*range(0x20), 0x22, 0x5C])}
+AFTER_STRING = r" (=[ \t\n]* [,:\]}])"  # lets XGrammar settle most tokens with a quote in advance
+AFTER_SPACE = r' (=["\[\]{}0-9tfn\-])'  # and most tokens that start with a space
+SPACES = {
+    "gap": '"" | " "' + AFTER_SPACE,
+    "space": rf'"" | " " | "\n" indent{MAX_INDENT}' + AFTER_SPACE,
+    "indent0": '""',
+    **{f"indent{n + 1}": rf'"" | [ \t] indent{n}' + AFTER_SPACE for n in range(MAX_INDENT)},
+}
+
+
+class Budget(msgspec.Struct, frozen=True):
+    """XGrammar works out a mask for every position in a grammar when it compiles it."""
+
+    positions: int
+    # Where most words may come next, that walks the whole vocabulary.
+    wide_positions: int
+    # The positions of bounded strings are wide too, but compiled once for all grammars.
+    string_length: int
+
+
+PREFERRED = Budget(positions=3000, wide_positions=24, string_length=48)
+UTMOST = Budget(positions=100_000, wide_positions=400, string_length=256)
+
+
+def write_ebnf(rules: dict[int, Expr], places: list[str], budget: Budget) -> str:
+    printer, lines = _Printer(budget), []
+    for rule, body in rules.items():
+        try:
+            lines.append(f"r{rule} ::= {printer.write(body)}")
+        except EngineRefusal as error:
+            raise EngineRefusal(f"{error} (at {places[rule]})") if places[rule] else error from None
+    shared = [f"{name} ::= {body}" for name, body in printer.shared.items()]
+    return "\n".join([f"root ::= r{next(iter(rules))}", *lines, *shared])
+
+
+class _Printer:
+    def __init__(self, budget: Budget) -> None:
+        self.shared: dict[str, str] = {}
+        self._names: dict[Expr, str] = {}
+        self._budget = budget
+        self._positions = self._wide_positions = 0
+
+    def write(self, expr: Expr, copies: int = 1) -> str:
+        match expr:
+            case Literal(text):
+                if len(text) > MAX_LITERAL:
+                    _refuse(f"a fixed text of {len(text)} characters")
+                self._spend(copies * len(text))
+                return _quote(text)
+            case Chars(ranges):
+                letters = sum(low <= code <= high for low, high in ranges for code in LETTERS)
+                self._spend(copies, wide=letters > 20)
+                return _class(expr)
+            case JsonMark(mark):
+                self.shared |= SPACES
+                self._spend(copies)
+                space = "gap" if mark == ":" else "space"
+                return f'{space} "{mark}"' if mark in "]}" else f'"{mark}" {space}'
+            case Ref(rule):
+                return f"r{rule}"
+            case Token(token_id):
+                return f"Token({token_id})"
+            case Seq(parts):
+                return " ".join(self.write(part, copies) for part in parts)
+            case Alt(parts):
+                return f"({' | '.join(self.write(part, copies) for part in parts)})"
+            case Repeat(part, low, high):
+                return self._repeat(part, low, high, copies)
+        if expr not in self._names:
+            self._names[expr] = name = f"part{len(self._names)}"
+            self.shared[name] = self._define(name, expr)
+        return self._names[expr]
+
+    def _repeat(self, part: Expr, low: int, high: int | None, copies: int) -> str:
+        wide_before = self._wide_positions
+        body = self.write(part, copies * min(UNROLLED, high or low + 1))
+        if self._wide_positions > wide_before and not isinstance(part, Chars) and (high or 0) > 1:
+            self._spend(self._budget.wide_positions // 2, wide=True)  # its masks are slow too
+        suffix = {(0, None): "*", (1, None): "+", (0, 1): "?"}.get((low, high))
+        suffix = suffix or f"{{{low},{'' if high is None else high}}}"
+        return f"{body}{suffix}" if isinstance(part, Chars) else f"({body}){suffix}"
+
+    def _define(self, name: str, expr: Expr) -> str:
+        match expr:
+            case Lexeme(part):
+                return self.write(part)
+            case JsonString(unless=names) if names:
+                spelled = [json.dumps(key, ensure_ascii=False)[1:-1] for key in names]
+                if any("\\" in key for key in spelled):
+                    _refuse("other keys beside one that needs an escape")
+                return f'"\\"" {self._other_key(name, spelled)}'
+            case JsonString(low, high, _, nested):
+                return f'"\\"" {self._string_rest(low, high, nested)}'
+            case FreeText(excludes, tail):
+                listed = ", ".join(map(_quote, (*excludes, SPECIAL_MARK)))
+                self._spend(sum(map(len, excludes)))
+                body = f"TagDispatch(loop_after_dispatch=false, excludes=({listed}))"
+                self.shared[f"{name}_text"] = body
+                return f"{name}_text {self.write(Literal(tail))}"
+            case JsonMultiple():
+                _refuse("multipleOf")
+            case UserLark():
+                _refuse("a Lark grammar")
+        _refuse("a string or a number with several conditions, or items in any order")
+
+    def _string_rest(self, low: int, high: int | None, nested: bool) -> str:
+        """A rule for each count of characters left: a counted repeat's masks take 100 ms."""
+        if max(low, high or 0) > self._budget.string_length:
+            _refuse(f"a string length beyond {self._budget.string_length}")
+        name = f"string_{low}_{high}_{nested}"
+        if name not in self.shared:
+            self.shared[name] = ""
+            self.shared["escape"] = ESCAPE
+            branches = [] if low else ['"\\""']
+            if high != 0:
+                self._spend(1, wide=low > 0 and high is not None)
+                rest = self._string_rest(max(low - 1, 0), high and high - 1, nested)
+                branches += [f"{PLAIN} {rest}", f'"\\\\" escape {rest}']
+            self.shared[name] = " | ".join(branches) + (AFTER_STRING if nested else "")
+        return name
+
+    def _other_key(self, name: str, keys: list[str]) -> str:
+        """The rest of a string that is none of `keys`: it leaves their trie at some character."""
+        self._spend(1, wide=True)
+        firsts = sorted({key[0] for key in keys if key})
+        rest = self._string_rest(0, None, True)
+        other = chars([(0, 0x1F), *points('"\\' + "".join(firsts))], negated=True)
+        self.shared["key_escape"] = " | ".join(map(_quote, sorted(KEY_ESCAPES)))
+        branches = [f"{_class(other)} {rest}", f"key_escape {rest}"]
+        if "" not in keys:
+            branches.append('"\\""')
+        for first in firsts:
+            rests = [key[1:] for key in keys if key[:1] == first]
+            branches.append(f"{_quote(first)} {self._other_key(f'{name}_{ord(first)}', rests)}")
+        self.shared[f"{name}_rest"] = " | ".join(branches) + AFTER_STRING
+        return f"{name}_rest"
+
+    def _spend(self, positions: int, wide: bool = False) -> None:
+        self._positions += positions
+        self._wide_positions += positions * wide
+        if (
+            self._positions > self._budget.positions
+            or self._wide_positions > self._budget.wide_positions
+        ):
+            _refuse("a grammar this large: it would take too long to compile")
+
+
+def _refuse(what: str) -> NoReturn:
+    raise EngineRefusal(f"XGrammar can't enforce {what}")
+
+
+def _class(expr: Chars) -> str:
+    negated = expr.ranges[-1][1] > 0xFFFF and expr.ranges[-1][0] <= 0xE000
+    ranges = expr.ranges
+    if negated and (outside := chars(ranges, negated=True).ranges) and outside[-1][1] < 0x80:
+        return "[^" + "".join(f"{_escape(a)}-{_escape(z)}" for a, z in outside) + "]"
+    return "[" + "".join(f"{_escape(a)}-{_escape(z)}" for a, z in ranges) + "]"
+
+
+def _quote(text: str) -> str:
+    return '"' + "".join(_escape(ord(char)) for char in text) + '"'
+
+
+def _escape(code: int) -> str:
+    if code < 0x80 and chr(code).isalnum():
+        return chr(code)
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"

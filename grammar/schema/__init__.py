@@ -1,0 +1,1 @@
+"""JSON Schema, rewritten into plain alternatives and then spelled as a grammar."""

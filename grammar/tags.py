@@ -1,0 +1,264 @@
+"""Structural tags, in the old form and the new, read into the common grammar."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+
+from ..protocol.errors import RequestError
+from .regexes import parse_regex
+from .syntax import (
+    EMPTY,
+    NOTHING,
+    Expr,
+    FreeText,
+    Literal,
+    Rules,
+    Token,
+    alt,
+    lexeme,
+    optional,
+    repeat,
+    seq,
+)
+from .vocabulary import Vocabulary
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=100_000)]
+Marker = Annotated[str, msgspec.Meta(min_length=1)]
+Raw = dict[str, Any]  # a format, read when its turn comes so that errors have its pointer
+# The strings of which one comes next, and is part of what is read: "" is the end of the output.
+# None when something else follows.
+Ends = tuple[str, ...] | None
+THE_END: Ends = ("",)
+
+
+class _Format(msgspec.Struct, tag_field="type", forbid_unknown_fields=True):
+    pass
+
+
+class _Const(_Format, tag="const_string"):
+    value: str
+
+
+class _Schema(_Format, tag="json_schema"):
+    json_schema: Raw | bool
+    style: Annotated[str, msgspec.Meta(pattern="^json$")] = "json"
+
+
+class _Regex(_Format, tag="regex"):
+    pattern: str
+
+
+class _Grammar(_Format, tag="grammar"):
+    grammar: str
+
+
+class _AnyText(_Format, tag="any_text"):
+    excludes: list[Marker] = []
+
+
+class _Sequence(_Format, tag="sequence"):
+    elements: list[Raw]
+
+
+class _Or(_Format, tag="or"):
+    elements: list[Raw]
+
+
+class _Repeat(_Format, tag="repeat"):
+    content: Raw
+    min: Count
+    max: Annotated[int, msgspec.Meta(ge=-1, le=100_000)]  # -1 for no limit
+
+
+class _Tag(_Format, tag="tag"):
+    begin: str
+    content: Raw
+    end: str | Annotated[list[str], msgspec.Meta(min_length=1)]
+
+
+class _Tags(_Format, kw_only=True):
+    tags: Annotated[list[_Tag], msgspec.Meta(min_length=1)]
+    at_least_one: bool = False
+    stop_after_first: bool = False
+
+
+class _Triggered(_Tags, tag="triggered_tags"):
+    triggers: list[Marker]
+    excludes: list[Marker] = []
+
+
+class _Separated(_Tags, tag="tags_with_separator"):
+    separator: str
+
+
+class _Structure(msgspec.Struct, forbid_unknown_fields=True):
+    begin: str
+    schema: Raw | bool
+    end: str
+
+
+class _Root(msgspec.Struct, tag_field="type", tag="structural_tag", forbid_unknown_fields=True):
+    format: Raw | None = None
+    structures: list[_Structure] = []
+    triggers: list[str] = []
+    at_least_one: bool = False
+
+
+Format = (
+    _Const | _Schema | _Regex | _Grammar | _AnyText | _Sequence | _Or | _Repeat | _Tag | _Triggered
+) | _Separated
+COUNTS = {"optional": (0, 1), "star": (0, -1), "plus": (1, -1)}
+
+
+def _read(raw: Any, kind: Any, pointer: str) -> Any:
+    try:
+        return msgspec.convert(raw, kind)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"invalid or unsupported structural tag at {pointer}: {error}") from None
+
+
+def _format(raw: Raw, pointer: str) -> Format:
+    if counts := COUNTS.get(str(raw.get("type"))):
+        raw = raw | {"type": "repeat", "min": counts[0], "max": counts[1]}
+    found: Format = _read(raw, Format, pointer)
+    return found
+
+
+class TagReader:
+    def __init__(
+        self,
+        rules: Rules,
+        vocabulary: Vocabulary,
+        schema: Callable[[Any, str], Expr],
+        grammar: Callable[[str], Expr],
+    ) -> None:
+        self._rules = rules
+        self._vocabulary = vocabulary
+        self._schema = schema
+        self._grammar = grammar
+        self._old_form = False
+
+    def structural_tag(self, raw: Any) -> Expr:
+        root: _Root = _read(raw, _Root, "#")
+        if (root.format is None) == (not root.structures):
+            raise RequestError("a structural tag takes either 'format' or 'structures'")
+        if root.format is not None:
+            return self._part(root.format, "#/format", THE_END)
+        self._old_form = True
+        tags = [
+            {
+                "begin": s.begin,
+                "content": {"type": "json_schema", "json_schema": s.schema},
+                "end": s.end,
+            }
+            for s in root.structures
+        ]
+        shared = {"triggers": root.triggers, "at_least_one": root.at_least_one}
+        return self._part({"type": "triggered_tags", "tags": tags, **shared}, "#", THE_END)
+
+    def marker(self, text: str) -> Expr:
+        """Fixed text. A special token that it names may be that token, or be spelled out."""
+        names = {token_id: name for name, token_id in self._vocabulary.markers.items()}
+        parts = self._vocabulary.split(text)
+        return seq(*(p if isinstance(p, str) else alt(Token(p), Literal(names[p])) for p in parts))
+
+    def text_until(self, stop: str, excludes: tuple[str, ...], then: str = "") -> Expr:
+        """Free text up to the first `stop`, which is one of `excludes`, and `then` after it."""
+        spelled = seq(FreeText(excludes, stop), self.marker(then))
+        parts = self._vocabulary.split(stop + then)
+        lead = parts.pop(0) if isinstance(parts[0], str) else ""
+        if len(lead := str(lead)) >= len(stop):
+            return spelled
+        name = next(n for n, token_id in self._vocabulary.markers.items() if token_id == parts[0])
+        after = self.marker((stop + then)[len(lead + name) :])
+        return alt(spelled, seq(FreeText(excludes, lead), Token(int(parts[0])), after))
+
+    def _ends(self, ends: Ends) -> Expr:
+        return EMPTY if ends is None else alt(*map(self.marker, ends))
+
+    def _free_text(self, excludes: tuple[str, ...], ends: Ends) -> Expr:
+        if ends is None:
+            return FreeText(excludes, delimited=False)
+        return alt(*(self.text_until(end, excludes) if end else FreeText(excludes) for end in ends))
+
+    def _part(self, raw: Raw, at: str, ends: Ends) -> Expr:
+        match part := _format(raw, at):
+            case _Const(value):
+                body = self.marker(value)
+            case _Schema(schema):
+                old = at.replace("/tags/", "/structures/").removesuffix("content") + "schema"
+                body = self._schema(schema, old if self._old_form else f"{at}/json_schema")
+            case _Grammar(source):
+                body = self._grammar(source)
+            case _Regex(pattern):
+                # As one lexeme with its end, which a greedy lexer would otherwise swallow.
+                body = parse_regex(pattern)
+                joined = [lexeme(seq(body, end)) for end in ends or ()]
+                return alt(*joined, seq(lexeme(body), self._ends(ends)))
+            case _AnyText(excludes):
+                return self._free_text((*excludes, *filter(None, ends or ())), ends)
+            case _Sequence(elements):
+                return self._sequence(elements, at, ends)
+            case _Or(elements):
+                return alt(
+                    *(self._part(e, f"{at}/elements/{i}", ends) for i, e in enumerate(elements))
+                )
+            case _Repeat(content, low, high):
+                inner = self._rules.add(self._part(content, f"{at}/content", None))
+                body = repeat(inner, low, None if high < 0 else high)
+            case _Tag():
+                body = seq(self.marker(part.begin), self._after_begin(part, at, ends))
+            case _Separated(separator):
+                tags = zip(part.tags, self._tag_bodies(part, at), strict=True)
+                one = self._rules.add(alt(*(seq(self.marker(t.begin), rest) for t, rest in tags)))
+                more = EMPTY if part.stop_after_first else repeat(seq(self.marker(separator), one))
+                body = seq(one, more) if part.at_least_one else optional(seq(one, more))
+            case _Triggered():
+                return self._triggered(part, at, ends)
+        return seq(body, self._ends(ends))
+
+    def _sequence(self, elements: list[Raw], at: str, ends: Ends) -> Expr:
+        """A fixed string after an element is its end, and so delimits any free text in it."""
+        parts: list[Expr] = []
+        for index, raw in reversed(list(enumerate(elements))):
+            place = f"{at}/elements/{index}"
+            match element := _format(raw, place):
+                case _Const(value):
+                    parts.append(self._ends(ends) if value else EMPTY)
+                    ends = (value,) if value else ends
+                case _Tag(begin) if begin:
+                    parts += [self._ends(ends), self._after_begin(element, place, ends)]
+                    ends = (begin,)
+                case _:
+                    parts.append(self._part(raw, place, ends))
+                    ends = None
+        return seq(self._ends(ends), *reversed(parts))
+
+    def _after_begin(self, tag: _Tag, at: str, outer: Ends) -> Expr:
+        ends = (tag.end,) if isinstance(tag.end, str) else tuple(tag.end)
+        if "" not in ends or outer == THE_END:
+            return self._part(tag.content, f"{at}/content", ends)
+        return seq(self._part(tag.content, f"{at}/content", None), self._ends(ends))
+
+    def _tag_bodies(self, part: _Tags, at: str) -> list[Expr]:
+        bodies = (self._after_begin(t, f"{at}/tags/{i}", None) for i, t in enumerate(part.tags))
+        return [self._rules.add(body) for body in bodies]
+
+    def _triggered(self, part: _Triggered, at: str, ends: Ends) -> Expr:
+        excludes = (*part.triggers, *part.excludes, *filter(None, ends or ()))
+        at_once, after_text = [], []
+        for tag, rest in zip(part.tags, self._tag_bodies(part, at), strict=True):
+            triggers = [trigger for trigger in part.triggers if tag.begin.startswith(trigger)]
+            if len(triggers) != 1:
+                begin = tag.begin[:80]
+                raise RequestError(f"invalid structural tag at {at}: {begin!r} needs one trigger")
+            opening = self.text_until(triggers[0], excludes, tag.begin[len(triggers[0]) :])
+            at_once.append(seq(self.marker(tag.begin), rest))
+            after_text.append(seq(opening, rest))
+        first = alt(*at_once) if part.at_least_one else EMPTY
+        if part.stop_after_first:
+            none = NOTHING if part.at_least_one else self._free_text(excludes, ends)
+            one = first if part.at_least_one else alt(*after_text)
+            return alt(none, seq(one, self._ends(ends)))
+        return seq(first, repeat(alt(*after_text)), self._free_text(excludes, ends))

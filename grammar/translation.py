@@ -1,0 +1,69 @@
+"""From a constraint to the source that an engine compiles."""
+
+import functools
+from typing import Any
+
+import msgspec
+
+from ..protocol.errors import RequestError
+from ..protocol.options import Constraint
+from .ebnf import Budget, write_ebnf
+from .gbnf import parse_grammar
+from .lark import write_lark
+from .regexes import parse_regex
+from .schema.speller import Speller
+from .syntax import Expr, Literal, Rules, alt, lexeme, optional, seq
+from .tags import TagReader
+from .vocabulary import Vocabulary
+
+AFTER_THINKING = optional(lexeme(parse_regex(r"[ \n]{1,4}")))
+
+
+def decode_json(constraint: Constraint, kind: Any = Any) -> Any:
+    try:
+        return msgspec.json.decode(constraint.text, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"invalid {constraint.kind}: {error}") from None
+
+
+class Translation:
+    """With `relaxed`, the keywords of a schema that can't be enforced are left out."""
+
+    def __init__(self, constraint: Constraint, vocabulary: Vocabulary, relaxed: bool) -> None:
+        self._constraint = constraint
+        self._vocabulary = vocabulary
+        self._relaxed = relaxed
+        self._read = functools.cache(self._read_anew)
+
+    def ebnf(self, budget: Budget, any_order: bool = True) -> str:
+        """With `any_order`, keys whose order the schema leaves open rule XGrammar out."""
+        return write_ebnf(*self._read(any_order, False), budget)
+
+    def lark(self) -> str:
+        may_hold_gbnf = self._constraint.kind in ("ebnf", "structural_tag")
+        return write_lark(self._read(True, may_hold_gbnf)[0])
+
+    def _read_anew(self, any_order: bool, greedy_lexer: bool) -> tuple[dict[int, Expr], list[str]]:
+        constraint, rules = self._constraint, Rules()
+        speller = Speller(
+            rules, compact=constraint.compact, lenient=self._relaxed, any_order=any_order
+        )
+        grammar = functools.partial(parse_grammar, rules=rules, greedy_lexer=greedy_lexer)
+        tags = TagReader(rules, self._vocabulary, speller.schema, grammar)
+        match constraint.kind:
+            case "json_schema":
+                body = speller.schema(decode_json(constraint))
+            case "regex":
+                body = lexeme(parse_regex(constraint.text))
+            case "choice":
+                body = lexeme(alt(*map(Literal, decode_json(constraint, list[str]))))
+            case "ebnf":
+                body = grammar(constraint.text)
+            case "structural_tag":
+                body = tags.structural_tag(decode_json(constraint))
+        if end := constraint.think_end:
+            thought = seq(tags.text_until(end, (end,)), AFTER_THINKING)
+            if constraint.think_start:
+                thought = optional(seq(tags.marker(constraint.think_start), thought))
+            body = seq(thought, rules.add(body))
+        return rules.trimmed(body), rules.places

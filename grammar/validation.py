@@ -1,0 +1,69 @@
+"""Checks the finished text of a lenient constraint. A pattern can stall it: use a helper process."""
+
+import json
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, NoReturn
+
+import jsonschema
+import referencing
+
+from ..protocol.errors import RequestError
+from ..protocol.options import Constraint
+from .regexes import matches, parse_regex
+from .schema.document import pointer_to
+from .schema.formats import FORMATS
+from .syntax import Unenforceable
+from .translation import decode_json
+
+_FORMATS = jsonschema.FormatChecker(formats=())
+for _name, _regex in FORMATS.items():
+    _FORMATS.checks(_name)(
+        lambda value, regex=_regex: not isinstance(value, str) or matches(parse_regex(regex), value)
+    )
+
+
+def validate(constraint: Constraint, text: str) -> None:
+    """Only a schema is ever enforced in part, so the other kinds always pass."""
+    if constraint.kind != "json_schema":
+        return
+    schema = decode_json(constraint)
+    try:
+        instance = json.loads(text, parse_constant=_not_json)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"the output is not JSON: {error}") from None
+    draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    validator = jsonschema.validators.extend(draft, {"pattern": _pattern, "multipleOf": _multiple})
+    # An empty registry knows the drafts' own schemas, and fetches nothing.
+    checker = validator(schema, registry=referencing.Registry(), format_checker=_FORMATS)
+    try:
+        error = next(checker.iter_errors(instance), None)
+    except Exception as cause:  # a malformed schema fails in whatever way it likes
+        raise RequestError(f"the schema can't be checked: {str(cause)[:200]}") from None
+    if error:
+        raise RequestError(
+            f"the output at {pointer_to('#', *error.absolute_path)} fails the keyword"
+            f" {error.validator!r} at {pointer_to('#', *error.absolute_schema_path)}"
+        )
+
+
+def _not_json(name: str) -> NoReturn:
+    raise ValueError(name)
+
+
+def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[jsonschema.ValidationError]:
+    """As the grammar reads it, with ECMAScript's classes; by Python where the grammar can't."""
+    if isinstance(value, str):
+        try:
+            found = matches(parse_regex(pattern, search=True), value)
+        except Unenforceable:
+            found = re.search(pattern, value, re.ASCII) is not None
+        if not found:
+            yield jsonschema.ValidationError("pattern")
+
+
+def _multiple(_: Any, step: float, value: Any, __: Any) -> Iterator[jsonschema.ValidationError]:
+    """In decimal: with floats, 0.07 is no multiple of 0.01."""
+    if type(value) in (int, float) and Fraction(repr(value)) % Fraction(repr(step)):
+        yield jsonschema.ValidationError("multipleOf")
