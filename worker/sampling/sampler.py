@@ -126,7 +126,7 @@ class Sampler:
             batch = self._batch(size, EVERYTHING)
             self._observers.capture(self._logits[:size], batch, self._token_ids[:size])
             self._replays[size] = [
-                (~int(needs), self._graphs.capture(partial(self._run, size, needs)))
+                (~int(needs), self._graphs.capture(partial(self.compute, size, needs)))
                 for needs in self._provider.variants
             ]
         for _, replay in self._replays[size]:
@@ -175,7 +175,7 @@ class Sampler:
         if self._graphs.enabled:
             next(replay for lacks, replay in self._replays[size] if not needs & lacks)()
         else:
-            self._run(size, Needs(needs))
+            self.compute(size, Needs(needs))
         if watch is not None:
             watch.after(self._token_ids[:size])
         logprobs = self._fetch_scores(count, live) if needs & Needs.LOGPROBS.value else None
@@ -196,7 +196,8 @@ class Sampler:
         self._provider.score(logits[:, : batch.token_count], batch, token_ids, out)
         return self._fetch_scores(count, np.array([self._writer.prompt_row]))
 
-    def _run(self, size: int, needs: Needs) -> None:
+    def compute(self, size: int, needs: Needs) -> None:
+        """The provider's work for the rows last sent: what a graph holds, and benchmarks time."""
         logits, batch = self._logits[:size], self._batch(size, needs)
         token_ids = self._token_ids[:size]
         self._provider.draw(logits, batch, token_ids)

@@ -328,3 +328,20 @@ def test_draws_follow_the_distribution(sampling_rig, filters):
     bins = np.where(expected > 10, np.arange(len(seen)) + 1, 0)  # the rare ones pooled
     seen, expected = np.bincount(bins, seen), np.bincount(bins, expected)
     assert stats.chisquare(seen[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+@pytest.mark.gpu
+def test_triton_gives_a_row_the_same_bits_alone_and_in_a_full_batch():
+    rig, rng = Rig("triton", rows=256, **LARGE), np.random.default_rng(7)
+    logits = np.concatenate([rig.random_logits(rng, 128, spread) for spread in (4.0, 0.5)])
+    likely = rng.choice(rig.token_count, 12)
+    seats = [random_seat(rng, rig, row, likely) for row in range(256)]
+    rig.seat(seats)
+    crowd = rig.draw(range(256), logits).settle().drawn
+    for row in range(0, 256, 3):
+        rig.seat([seats[row]])
+        alone = rig.draw([row], logits[row : row + 1]).settle().drawn
+        assert alone.token_ids[0] == crowd.token_ids[row]
+        if asked := seats[row].logprobs:
+            assert alone.logprobs.chosen[0] == crowd.logprobs.chosen[row]
+            assert alone.logprobs.top[0].tolist() == crowd.logprobs.top[row, : asked.top].tolist()
