@@ -146,15 +146,13 @@ class Parser:
 
     def _thinking(self, think: ThinkFormat) -> Reading[None]:
         reader = self._reader
-        # Under a constraint, whitespace outside the markers belongs to the answer.
-        loose = not self._constrained
+        loose = not self._constrained  # to a grammar, whitespace here has begun the answer
         if not self._starts_thinking and not (yield from reader.accept(think.start, loose)):
             return
         reader.take()
         yield from reader.pass_until(think.end, self._add_reasoning)
         yield from reader.accept(think.end)
-        if loose:
-            yield from reader.skip_space()
+        yield from reader.skip_space()  # a grammar allows some here, before the answer
         reader.take()
 
     def _text_and_calls(self, tools: ToolFormat) -> Reading[None]:

@@ -257,7 +257,7 @@ def _constrain(
     if forced:
         reply = only_calls
     elif answer:
-        reply = _either(only_calls, {"type": "json_schema", "json_schema": json.loads(answer.text)})
+        reply = _either(only_calls, {"type": "json_schema", "json_schema": _schema_of(answer)})
     else:
         reply = {
             "type": "triggered_tags",
@@ -269,6 +269,13 @@ def _constrain(
             reply = _either(only_calls, _sequence(_regex(r"[^\s{<]|<[^|]"), reply))
     tag = _dumps({"type": "structural_tag", "format": reply})
     return Constraint("structural_tag", tag, compact=bool(answer and answer.compact))
+
+
+def _schema_of(constraint: Constraint) -> Any:
+    try:
+        return msgspec.json.decode(constraint.text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"The schema is not valid JSON: {error}.", "response_format") from None
 
 
 def _call_tag(tool_format: ToolFormat, function: Function, enforced: bool) -> Json:

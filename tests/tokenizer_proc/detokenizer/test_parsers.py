@@ -95,12 +95,13 @@ def test_thinking(byte_level, output, opened, reasoning, text):
     assert (reply.reasoning, reply.text) == (reasoning, text)
 
 
-def test_a_constrained_answer_keeps_its_whitespace(byte_level):
-    sequence = {
-        "constraint": Constraint("regex", " a", think_start="[THINK]", think_end="[/THINK]")
-    }
-    reply = byte_level.run("[THINK]hm[/THINK] a", reasoning_format="mistral", sequence=sequence)
-    assert (reply.reasoning, reply.text) == ("hm", " a")
+@pytest.mark.parametrize(
+    "output, reasoning, text", [("[THINK]hm[/THINK]\n\na", "hm", "a"), (" [THINK]", "", " [THINK]")]
+)
+def test_thinking_ends_and_starts_where_the_grammar_has_it(byte_level, output, reasoning, text):
+    constraint = Constraint("regex", ".*", think_start="[THINK]", think_end="[/THINK]")
+    reply = byte_level.run(output, reasoning_format="mistral", sequence={"constraint": constraint})
+    assert (reply.reasoning, reply.text) == (reasoning, text)
 
 
 def test_a_call_within_thinking_is_only_thought(byte_level):

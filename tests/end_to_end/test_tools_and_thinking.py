@@ -1,0 +1,125 @@
+"""What only a willing model shows: calls of its own choosing, and thinking."""
+
+import json
+
+import openai
+import pytest
+from tiny_models import EOS, write_tiny_model
+from tokenizers import Tokenizer
+
+from stretto.deploy import launch
+
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+CALL = ['\n{"name": "f", "arguments": {"k":', " 12345}}\n"]
+THOUGHT = ["<think>", "Snow", " falls", "</think>"]
+TEMPLATE = """{{ tools | tojson }}
+{% for message in messages %}{{ message | tojson }}{% endfor %}{{ opening }}"""
+K = {
+    "type": "object",
+    "properties": {"k": {"type": "boolean"}},
+    "required": ["k"],
+    "additionalProperties": False,
+}
+FUNCTION = {"name": "f", "parameters": K}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = write_tiny_model(tmp_path_factory.mktemp("thinker"), "qwen3")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(MARKERS)
+    tokenizer.add_tokens(CALL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def client(folder):
+    parsers = {"tool_call_parser": "qwen25", "reasoning_parser": "qwen3"}
+    with launch(
+        folder, device="cpu", served_model_name="m", chat_template=TEMPLATE, **parsers
+    ) as sdk:
+        url = sdk.server_info()["url"]
+        with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
+            yield client
+
+
+@pytest.fixture(scope="module")
+def saying(folder):
+    """Options that make the model say these tokens, as far as it may: each wins until used."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def options(*tokens, **extra):
+        ids = [tokenizer.encode(token).ids[0] for token in tokens] + [EOS]
+        bias = {token_id: 1000 - 50 * i for i, token_id in enumerate(ids)}
+        body = {"logit_bias": bias, "repetition_penalty": 1000, "max_tokens": 99, **extra}
+        return {"model": "m", "temperature": 0, "extra_body": body}
+
+    return options
+
+
+def chat(client, **fields):
+    """The unstreamed choice, once its stream has been seen to say the same."""
+    fields["messages"] = [{"role": "user", "content": "Hi"}]
+    whole = client.chat.completions.create(**fields).choices[0]
+    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**fields, stream=True)]
+    for key in ("content", "reasoning", "reasoning_content"):
+        joined = "".join(getattr(chunk.delta, key, None) or "" for chunk in chunks)
+        assert joined == (getattr(whole.message, key, None) or "")
+    pieces = [call.function.arguments for chunk in chunks for call in chunk.delta.tool_calls or ()]
+    assert "".join(pieces) == "".join(c.function.arguments for c in whole.message.tool_calls or ())
+    assert chunks[-1].finish_reason == whole.finish_reason
+    return whole
+
+
+def test_auto_parses_thinking_text_and_a_call(client, saying):
+    script = saying(*THOUGHT, "Well", "<tool_call>", *CALL, "</tool_call>")
+    choice = chat(client, tools=[{"type": "function", "function": FUNCTION}], **script)
+    message, (call,) = choice.message, choice.message.tool_calls
+    assert (message.reasoning, message.content) == ("Snow falls", "Well")
+    assert (call.function.arguments, choice.finish_reason) == ('{"k": 12345}', "tool_calls")
+
+
+def test_auto_enforces_a_strict_tool(client, saying):
+    tools = [{"type": "function", "function": FUNCTION | {"strict": True}}]
+    assert chat(client, tools=tools, **saying("Well")).message.content == "Well"
+    script = saying(*THOUGHT, "Well", "<tool_call>", *CALL, "</tool_call>")
+    message = chat(client, tools=tools, parallel_tool_calls=False, **script).message
+    assert (message.reasoning, message.content) == ("Snow falls", "Well")
+    assert isinstance(json.loads(message.tool_calls[0].function.arguments)["k"], bool)
+
+
+def test_with_tool_choice_none_nothing_is_a_call(client, saying):
+    tools = [{"type": "function", "function": FUNCTION}]
+    choice = chat(client, tools=tools, tool_choice="none", **saying("<tool_call>", *CALL))
+    assert (choice.message.tool_calls, choice.message.content) == (None, "".join(CALL))
+
+
+@pytest.mark.parametrize(
+    "tokens, opening, reasoning",
+    [
+        ([*THOUGHT, "\n"], "", "Snow falls"),
+        (THOUGHT[1:], "<think>\n", "Snow falls"),
+        (["a"], "", None),
+    ],
+)
+def test_the_constraint_starts_after_the_thinking(client, saying, tokens, opening, reasoning):
+    script = saying(*tokens, regex="ab[cd]", chat_template_kwargs={"opening": opening})
+    choice = chat(client, **script)
+    assert getattr(choice.message, "reasoning", None) == reasoning
+    assert (choice.message.content in ("abc", "abd"), choice.finish_reason) == (True, "stop")
+
+
+def test_a_response_has_an_item_for_each_part(client, saying):
+    script = saying(*THOUGHT, "Well", "<tool_call>", *CALL, "</tool_call>")
+    fields = {"input": "Hi", "tools": [{"type": "function", **FUNCTION}], **script}
+    whole = client.responses.create(**fields)
+    with client.responses.stream(**fields) as stream:
+        thought = [event.delta for event in stream if event.type == "response.reasoning_text.delta"]
+        streamed = stream.get_final_response()
+    assert "".join(thought) == "Snow falls"
+    for response in (whole, streamed):
+        reasoning, message, call = response.output
+        assert (reasoning.content[0].text, message.content[0].text) == ("Snow falls", "Well")
+        assert (call.name, call.arguments, response.status) == ("f", '{"k": 12345}', "completed")
+        assert response.usage.output_tokens_details.reasoning_tokens == 2
