@@ -88,6 +88,14 @@ def test_tools_are_described_after_the_system_text_or_before_the_users():
     assert (only["role"], only["content"][-4:]) == ("user", "\n\nHi")
 
 
+def test_llama_gets_one_call_a_message():
+    both = HISTORY[1] | {"tool_calls": HISTORY[1]["tool_calls"] * 2}
+    plan = formats("{{ tools }}", tool_call_parser="llama3").plan(
+        [HI, both], TOOLS, None, True, None
+    )
+    assert plan.messages == [HI, HISTORY[1], HISTORY[1]]
+
+
 def test_mistral_gets_ids_of_nine_characters():
     messages = formats("{{ tools }}[TOOL_CALLS]").plan(HISTORY, TOOLS, None, True, None).messages
     assert messages[1]["tool_calls"][0]["id"] == messages[2]["tool_call_id"]

@@ -91,6 +91,8 @@ class ChatFormats:
         name = self._tool_format
         if name == "mistral":
             messages = list(map(_with_mistral_ids, messages))
+        if name == "llama3" and self._template_has_tools:
+            messages = [single for message in messages for single in _one_call_each(message)]
         if not self._template_has_tools:
             messages = _history_as_text(messages, TOOL_FORMATS[name])
             messages = self._with_tools_described(messages, shown) if shown else messages
@@ -200,6 +202,11 @@ def _with_mistral_ids(message: Json) -> Json:
     if calls := message.get("tool_calls"):
         fitted["tool_calls"] = [call | {"id": _mistral_id(call.get("id", ""))} for call in calls]
     return fitted
+
+
+def _one_call_each(message: Json) -> list[Json]:
+    """Llama 3's templates refuse a message with several calls."""
+    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
 
 
 def _history_as_text(messages: list[Json], tool_format: ToolFormat) -> list[Json]:
