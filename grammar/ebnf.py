@@ -28,9 +28,10 @@ from .syntax import (
 from .xgrammar_engine import SPECIAL_MARK
 
 MAX_LITERAL = 2000  # a much longer one overflows XGrammar's stack
+MAX_ROUNDS = 256
 UNROLLED = 128  # XGrammar writes out a count up to this, and keeps a counter beyond it
 LETTERS = (*range(0x41, 0x5B), *range(0x61, 0x7B))
-PLAIN = r'[^"\\\x00-\x1f]'
+PLAIN = r"[ !#-\[\]-\ud7ff\ue000-\U0010ffff]"
 HEX = "[0-9a-fA-F]"
 ESCAPE = (
     rf'["\\/bfnrt] | "u" ([0-9a-ce-fA-CE-F] {HEX} | [dD] [0-7]) {HEX} {HEX}'
@@ -95,6 +96,8 @@ class _Printer:
                 self._spend(copies)
                 space = "gap" if mark == ":" else "space"
                 return f'{space} "{mark}"' if mark in "]}" else f'"{mark}" {space}'
+            case Lexeme(Literal() as text):
+                return self.write(text, copies)
             case Ref(rule):
                 return f"r{rule}"
             case Token(token_id):
@@ -111,18 +114,48 @@ class _Printer:
         return self._names[expr]
 
     def _repeat(self, part: Expr, low: int, high: int | None, copies: int) -> str:
-        wide_before = self._wide_positions
         body = self.write(part, copies * min(UNROLLED, high or low + 1))
-        if self._wide_positions > wide_before and not isinstance(part, Chars) and (high or 0) > 1:
-            self._spend(self._budget.wide_positions // 2, wide=True)  # its masks are slow too
         suffix = {(0, None): "*", (1, None): "+", (0, 1): "?"}.get((low, high))
         suffix = suffix or f"{{{low},{'' if high is None else high}}}"
         return f"{body}{suffix}" if isinstance(part, Chars) else f"({body}){suffix}"
 
+    def _chain(self, expr: Expr, then: str) -> str:
+        """A regular part and `then`, in rules that each end with the rule for all the rest.
+
+        XGrammar leaves a token that runs past the end of a rule to be tried at every step.
+        """
+        match expr:
+            case Seq(parts):
+                for part in reversed(parts):
+                    then = self._chain(part, then)
+                return then
+            case Alt(parts):
+                rest = self._link(then)
+                return self._link(" | ".join(self._chain(part, rest) for part in parts))
+            case Repeat(part, low, high):
+                if (high or low) > MAX_ROUNDS:
+                    _refuse(f"a count beyond {MAX_ROUNDS}")
+                rest = then = self._link(then)
+                if high is None:
+                    then = self._link("")
+                    self.shared[then] = f"{rest} | {self._chain(part, then)}"
+                for _ in range((high or low) - low):
+                    then = self._link(f"{rest} | {self._chain(part, then)}")
+                for _ in range(low):
+                    then = self._chain(part, then)
+                return then
+        return f"{self.write(expr)} {then}"
+
+    def _link(self, body: str) -> str:
+        if body == '""' or body in self.shared:
+            return body
+        self.shared[name := f"link{len(self.shared)}"] = body
+        return name
+
     def _define(self, name: str, expr: Expr) -> str:
         match expr:
             case Lexeme(part):
-                return self.write(part)
+                return self._chain(part, '""')
             case JsonString(unless=names) if names:
                 spelled = [json.dumps(key, ensure_ascii=False)[1:-1] for key in names]
                 if any("\\" in key for key in spelled):
@@ -189,11 +222,8 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _class(expr: Chars) -> str:
-    negated = expr.ranges[-1][1] > 0xFFFF and expr.ranges[-1][0] <= 0xE000
-    ranges = expr.ranges
-    if negated and (outside := chars(ranges, negated=True).ranges) and outside[-1][1] < 0x80:
-        return "[^" + "".join(f"{_escape(a)}-{_escape(z)}" for a, z in outside) + "]"
-    return "[" + "".join(f"{_escape(a)}-{_escape(z)}" for a, z in ranges) + "]"
+    """Never negated, since that would let in surrogates."""
+    return "[" + "".join(f"{_escape(a)}-{_escape(z)}" for a, z in expr.ranges) + "]"
 
 
 def _quote(text: str) -> str:

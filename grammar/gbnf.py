@@ -37,7 +37,7 @@ def parse_grammar(source: str, rules: Rules, greedy_lexer: bool) -> Expr:
     if re.match(f"{SPACE}{NAME}{SPACE}::=", source):
         root = _Reader(source, rules, greedy_lexer).grammar()
         with contextlib.suppress(_Recursive):
-            return lexeme(_inlined(root, rules, ())) if greedy_lexer else root
+            return lexeme(_inlined(root, rules, ()))
         return root
     if found := LARK_REFUSED.search(LARK_TEXT.sub('""', source)):
         raise RequestError(f"a Lark grammar may not use {found[0][:40]!r}")

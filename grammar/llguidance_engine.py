@@ -11,8 +11,10 @@ from .interface import Masks, Matcher
 from .syntax import EngineRefusal
 from .vocabulary import Vocabulary
 
-# Verbose errors would quote the output so far.
-LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
+# Above the defaults, at which ordinary patterns fail in mid-text. Verbose errors would quote it.
+LIMITS = LLParserLimits(
+    max_items_in_row=20_000, step_max_items=200_000, step_lexer_fuel=2_000_000, verbose_errors=False
+)
 
 
 class _Tokens(SimpleNamespace):

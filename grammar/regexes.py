@@ -1,4 +1,4 @@
-"""Regular expressions, in ECMAScript's syntax and with its classes, read into the common grammar."""
+"""Regular expressions, with ECMAScript's syntax and classes, read into the common grammar."""
 
 import functools
 import itertools

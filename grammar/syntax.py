@@ -1,4 +1,4 @@
-"""The grammar that every constraint is translated to, and that each engine's dialect is printed from.
+"""The common grammar: every constraint is read into it, and printed from it for an engine.
 
 The engines' own translators are not used: they ignore or refuse too much, and differently.
 """
@@ -55,7 +55,7 @@ class Token(Expr):
 
 
 class Lexeme(Expr):
-    """A regular part. llguidance reads it in one piece, as long as possible, which is far faster."""
+    """A regular part. llguidance reads it in one piece, the longest it can, which is fast."""
 
     part: Expr
 

@@ -1,4 +1,4 @@
-"""Checks the finished text of a lenient constraint. A pattern can stall it: use a helper process."""
+"""Checks a lenient constraint's finished text. A pattern can stall it: use a helper process."""
 
 import json
 import re

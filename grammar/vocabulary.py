@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from ..protocol.model import ModelInfo
 
@@ -29,6 +30,8 @@ class Vocabulary:
         # Empty for special tokens and for embedding padding: they never match text.
         self.tokens = [texts.get(token_id, b"") for token_id in range(model.vocab_size)]
         self.mask_words = -(-model.vocab_size // 32)
+        ends = np.isin(np.arange(32 * self.mask_words), self.eos_ids)
+        self.end_mask = np.packbits(ends, bitorder="little").view(np.int32)
 
     def split(self, text: str) -> list[str | int]:
         """Plain stretches of `text`, and the ids of the special tokens that it names."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .interface import Masks, Matcher
+from .interface import Masks
 from .syntax import EngineRefusal
 from .vocabulary import Vocabulary
 
@@ -46,22 +46,33 @@ class XGrammarMatcher:
 
     def __init__(self, native: Any, vocabulary: Vocabulary) -> None:
         self.native = native
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
+        # End tokens are only counted: once it has taken one, XGrammar aborts if asked for a mask.
+        self.ends = 0
 
     def advance(self, token_ids: list[int]) -> bool:
-        return all(self.native.accept_token(token_id, False) for token_id in token_ids)
+        return all(map(self.take, token_ids))
+
+    def take(self, token_id: int) -> bool:
+        if token_id not in self.vocabulary.eos_ids:
+            return not self.ends and bool(self.native.accept_token(token_id, False))
+        self.ends += bool(self.native.is_completed())
+        return self.ends > 0
 
     def error(self) -> str:
         return "the grammar allows no such token"  # XGrammar has no limits to give up at
 
     def rollback(self, count: int) -> None:
-        self.native.rollback(count)
+        if count > self.ends:
+            self.native.rollback(count - self.ends)
+        self.ends = max(self.ends - count, 0)
 
     def forced_tokens(self) -> list[int]:
-        if self.native.is_terminated():
+        try:
+            forced = "" if self.ends else self.native.find_jump_forward_string()
+        except UnicodeDecodeError:  # it starts or stops inside a character
             return []
-        # The last token might merge with the free text after it.
-        return self._vocabulary.encode(self.native.find_jump_forward_string().encode())[:-1]
+        return self.vocabulary.encode(forced.encode())[:-1]  # the last might merge with the next
 
 
 class XGrammarGrammar:
@@ -78,17 +89,26 @@ class XGrammarBatch:
     def __init__(self, threads: int) -> None:
         self._batch = _bindings().BatchGrammarMatcher(threads)
 
-    def fill(self, matchers: Sequence[Matcher], rows: list[int], out: Masks) -> list[int]:
+    def fill(self, matchers: Sequence[Any], rows: list[int], out: Masks) -> list[int]:
         natives = [matchers[row].native for row in rows]
         self._batch.batch_fill_next_token_bitmask(natives, out, rows, False)
+        for row in rows:
+            if matchers[row].ends:
+                out[row] = matchers[row].vocabulary.end_mask
         return []
 
     def advance(
-        self, matchers: Sequence[Matcher], rows: list[int], token_ids: Sequence[int]
+        self, matchers: Sequence[Any], rows: list[int], token_ids: Sequence[int]
     ) -> list[int]:
+        eos_ids = matchers[rows[0]].vocabulary.eos_ids
+        ending = {row for row in rows if matchers[row].ends or token_ids[row] in eos_ids}
+        failed = [row for row in ending if not matchers[row].take(token_ids[row])]
+        rows = [row for row in rows if row not in ending]
         natives = [matchers[row].native for row in rows]
         accepted = self._batch.batch_accept_token(natives, [token_ids[row] for row in rows], False)
-        return [row for row, ok in zip(rows, accepted, strict=True) if not ok]
+        if 0 not in accepted:  # one native call; reading the results is one for each
+            return failed
+        return failed + [row for row, ok in zip(rows, accepted, strict=True) if not ok]
 
 
 class XGrammar:
@@ -96,7 +116,8 @@ class XGrammar:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        tokens, native = list(vocabulary.tokens), _bindings()
+        # Whole words, or the bits past the last token would be left set.
+        tokens, native = vocabulary.tokens + [b""] * (-len(vocabulary.tokens) % 32), _bindings()
         for token_id in vocabulary.markers.values():
             tokens[token_id] = b"\xff%b%d" % (SPECIAL_MARK.encode(), token_id)
         info = native.TokenizerInfo(tokens, RAW_VOCABULARY, len(tokens), vocabulary.eos_ids, False)

@@ -130,9 +130,13 @@ def named_conditions(node: Node) -> Object:
     own = node.keywords
     properties = {name: term_of(node, "properties", name) for name in own.properties}
     properties |= {name: ANY for name in own.required if name not in properties}
+    required = frozenset(own.required)
+    two_orders = own.required != [name for name in properties if name in required]
+    strict = own.additional_properties is False and len(required) == len(properties)
     return Object(
         tuple(properties.items()),
-        frozenset(own.required),
+        required,
+        any_order=two_orders and not strict,
         low_at=f"{node.pointer}/minProperties" if own.min_properties else "",
         low=own.min_properties,
         high=own.max_properties,

@@ -1,4 +1,4 @@
-"""Rewrites a term as a union of shapes: references, allOf, anyOf, oneOf, not, if and dependencies."""
+"""Rewrites a term as a union of shapes, doing away with the keywords that combine schemas."""
 
 import contextlib
 import functools
@@ -96,7 +96,7 @@ class Solver:
         return shapes
 
     def _rewrites(self, term: Term) -> Iterator[tuple[str, Rewrite]]:
-        """Each keyword's pointer and its effect: first those that narrow, then those that branch."""
+        """Each keyword's pointer and effect: first those that narrow, then those that branch."""
         if len(term) == 1 and isinstance(node := term[0], Node):
             for keyword, rewrite in (*self._plain(node), *self._combining(node)):
                 yield f"{node.pointer}/{keyword}", rewrite
@@ -194,13 +194,12 @@ class Solver:
     def _dependency(self, node: Node, keyword: str, name: str, shapes: Shapes) -> Shapes:
         """The property is absent, or it is present with what it depends on."""
         needs = node.asserted[keyword][name]
-        present: Shapes = [having(name)]
+        present: Shapes
         if isinstance(needs, list):
-            present = [
-                Object(tuple(dict.fromkeys([name, *needs], ANY).items()), frozenset([name, *needs]))
-            ]
+            names = dict.fromkeys([name, *needs], ANY)
+            present = [Object(tuple(names.items()), frozenset(names), any_order=True)]
         else:
-            present = self._inside(term_of(node, keyword, name), present)
+            present = self._inside(term_of(node, keyword, name), [having(name)])
         return self._narrow(shapes, Object, lambda: [lacking(name), *present])
 
     def _property_names(self, node: Node) -> Object:

@@ -10,6 +10,7 @@ from pathlib import Path
 import jsonschema
 import numpy as np
 import referencing
+import regex
 from tokenizers import Tokenizer
 
 from stretto.protocol.model import ModelInfo
@@ -96,11 +97,13 @@ class Walker:
 
 def _ascii_pattern(_, pattern, value, __):
     """Python's classes and its $ differ from those of ECMAScript, which JSON Schema uses."""
-    spaces = "\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
+    spaces = "\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
     pattern = re.sub(r"(?<!\\)\$(?=[)|]|$)", r"\\Z", pattern)
-    if isinstance(value, str) and not any(
-        re.search(pattern, text, re.ASCII) for text in (value, re.sub(f"[{spaces}]", " ", value))
-    ):
+    flags = regex.UNICODE if "\\p{" in pattern else regex.ASCII
+    if not isinstance(value, str):
+        return
+    text = re.sub(f"[{spaces}]", " ", value) if "\\s" in pattern.lower() else value
+    if not regex.search(pattern, text, flags):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
 
@@ -118,7 +121,8 @@ def schema_errors(schema, text):
     own = {"pattern": _ascii_pattern, "multipleOf": _decimal_multiple}
     if isinstance(schema, dict):  # or a $ref to the root would switch back to the stock validator
         schema = {key: value for key, value in schema.items() if key != "$schema"}
+    formats = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
     validator = jsonschema.validators.extend(draft, own)(
-        schema, registry=referencing.Registry(), format_checker=jsonschema.FormatChecker()
+        schema, registry=referencing.Registry(), format_checker=formats
     )
     return [error.message for error in validator.iter_errors(instance)]

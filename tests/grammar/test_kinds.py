@@ -1,0 +1,181 @@
+"""Regexes, choices, users' grammars, structural tags and thinking, on both engines."""
+
+import itertools
+import random
+import re
+
+import pytest
+
+from stretto.protocol.errors import RequestError
+
+TEXTS = ["".join(text) for size in range(5) for text in itertools.product("ab1", repeat=size)]
+
+
+def random_regex(rng, depth=3):
+    if not depth:
+        return rng.choice(["a", "b", ".", r"\d", r"\D", "[a1]", "[^a]", "", "^", "$"])
+    left, right = random_regex(rng, depth - 1), random_regex(rng, rng.randrange(depth))
+    count = rng.choice(["*", "+", "?", "{2}", "{1,2}", "{2,}", "{2,3}", "*?"])
+    return rng.choice([left + right, left + right, f"({left}|{right})", f"(?:{left}){count}"])
+
+
+def test_random_regexes_agree_with_python(each):
+    for seed in range(150):
+        pattern = random_regex(random.Random(seed))
+        whole = [text for text in TEXTS if re.fullmatch(pattern, text)]
+        found = [f'"{text}"' for text in TEXTS if re.search(pattern, text)]
+        if whole:
+            assert each.accepted(each.grammar("regex", pattern), TEXTS) == whole, pattern
+        if found:
+            grammar = each.grammar("json_schema", {"type": "string", "pattern": pattern})
+            assert each.accepted(grammar, [f'"{text}"' for text in TEXTS]) == found, pattern
+
+
+def tag(begin, content, end):
+    return {"type": "tag", "begin": begin, "content": content, "end": end}
+
+
+def schema(value):
+    return {"type": "json_schema", "json_schema": value}
+
+
+def const(value):
+    return {"type": "const_string", "value": value}
+
+
+def new_form(kind, **fields):
+    return {"type": "structural_tag", "format": {"type": kind, **fields}}
+
+
+def own_defs(kind):
+    return schema({"$ref": "#/$defs/x", "$defs": {"x": {"type": kind}}})
+
+
+TEXT = {"type": "any_text"}
+TAGS = [tag("<f=a>", own_defs("integer"), "</f>"), tag("<f=b>", own_defs("null"), "</f>")]
+A, B = "<f=a>1</f>", "<f=b>null</f>"
+OLD_FORM = {
+    "type": "structural_tag",
+    "structures": [{"begin": "<f=a>", "schema": {"type": "integer"}, "end": "</f>"}],
+    "triggers": ["<f"],
+}
+SUMS = 'root ::= term ("+" term)*  # sums\nterm ::= [0-9]+ "0" |\n  "(" root ")"'
+CASES = [
+    ("regex", r"a 🦉 \p{Lu}[é-雪]/\x41", ["a 🦉 Éü/A"], ["a 🦉 éü/A", "a 🦉 Éa/A"]),
+    ("regex", "(?i)ok", ["Ok"], ["ok ", ""]),
+    ("choice", ["a", "a|b", "", 'x"\\\n'], ["a", "a|b", "", 'x"\\\n'], ["b", "a|"]),
+    ("ebnf", SUMS, ["100+(20)"], ["0", "(10"]),
+    ("ebnf", 'root ::= word "s" [^a-z]?\nword ::= [a-z]{1,3}', ["ass", "as雪"], ["s", "abcds"]),
+    ("structural_tag", OLD_FORM, ["", f"hi {A} <e {A}."], ["<f=b>", "<f=a>x</f>", "<f=a>1"]),
+    (
+        "structural_tag",
+        new_form("triggered_tags", triggers=["<f"], tags=TAGS, at_least_one=True, excludes=["no"]),
+        [A, f"{B} and {A}!"],
+        ["", f"x{A}", f"{A} no", f"{A} no {A}", "<f=b>1</f>"],
+    ),
+    (
+        "structural_tag",
+        new_form("triggered_tags", triggers=["<f=a", "<f=b"], tags=TAGS, stop_after_first=True),
+        ["x", f"x{B}"],
+        [A + "x", A + A, f"<f=a {B}"],
+    ),
+    (
+        "structural_tag",
+        new_form("tags_with_separator", tags=TAGS, separator=", ", at_least_one=True),
+        [A, f"{A}, {B}"],
+        ["", A + B, f"{A}, "],
+    ),
+    (
+        "structural_tag",
+        new_form("sequence", elements=[tag("<t>", TEXT, ["</t>", "END"]), TEXT, const("="), schema(True)]),
+        ["<t>a<b</t>x=[]", "<t>END=1"],
+        ["<t>a=1", "<t></t>="],
+    ),
+    (
+        "structural_tag",
+        new_form("or", elements=[tag("[", {"type": "regex", "pattern": ".+"}, "]"), {"type": "plus", "content": const("ab")}]),
+        ["[x]", "abab"],
+        ["[]", "", "aba"],
+    ),
+    ("structural_tag", new_form("tag", begin="(", content={"type": "grammar", "grammar": SUMS}, end=")"), ["(10)"], ["10"]),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("kind", "body", "good", "bad"), CASES)
+def test_language(each, kind, body, good, bad):
+    assert each.accepted(each.grammar(kind, body), good + bad) == good
+
+
+@pytest.mark.parametrize(("kind", "body", "good", "bad"), CASES)
+@pytest.mark.parametrize("end", ["</think>", "[/THINK]", "</over>"])  # added, special and plain
+def test_the_constraint_starts_after_the_thinking(each, kind, body, good, bad, end):
+    grammar = each.grammar(kind, body, think_end=end)
+    stop = each.model.eos_ids[0]
+    for text, fits in [(good[-1], True), (bad[-1], False)]:
+        tokens = each.ids(f"<f=? maybe {end}\n\n{text}")
+        assert grammar.matcher().advance([*tokens, stop]) == fits
+    assert not grammar.matcher().advance([*each.ids(good[-1]), stop])
+
+
+def test_thinking_is_optional_when_the_model_opens_it(each):
+    grammar = each.grammar("regex", "ok", think_start="<think>", think_end="</think>")
+    good = ["ok", "<think>no</think>\nok"]
+    bad = ["no</think>ok", "<think>ok", "<think></think></think>ok", "<think></think>     ok"]
+    assert each.accepted(grammar, good + bad) == good
+
+
+@pytest.mark.parametrize("marker", ["[CALLS]", "<call>", "<plain>"])
+def test_a_trigger_works_as_a_token_and_spelled_out(each, marker):
+    tags = [tag(marker + "\n", schema({"type": "string"}), "\n" + marker)]
+    grammar = each.grammar(
+        "structural_tag", new_form("triggered_tags", triggers=[marker], tags=tags)
+    )
+    stop = each.model.eos_ids[0]
+    for opening in (each.ids(marker), each.ids(*marker)):
+        assert grammar.matcher().advance(
+            [*each.ids("hi"), *opening, *each.ids(f'\n"a"\n{marker}.'), stop]
+        )
+        assert not grammar.matcher().advance([*each.ids("hi"), *opening, *each.ids("\n1")])
+    assert not grammar.matcher().advance(each.ids("hi<s>"))
+
+
+def test_a_tag_whose_schema_xgrammar_cannot_enforce_is_served(auto):
+    body = new_form(
+        "triggered_tags", triggers=["<f"], tags=[tag("<f>", schema({"multipleOf": 7}), "</f>")]
+    )
+    recipe, grammar = auto.choose("structural_tag", body)
+    assert recipe.engine == "llguidance"
+    assert auto.accepted(grammar, ["x<f>14</f>", "x<f>15</f>"]) == ["x<f>14</f>"]
+
+
+def test_lark(auto):
+    source = 'start: WORD ("," WORD)*\nWORD: /[a-z<>]+/\n%ignore " "'
+    assert auto.accepted(auto.grammar("ebnf", source), ["a, b", "a,"]) == ["a, b"]
+    thinking = auto.grammar("ebnf", source, think_end="</think>")
+    assert auto.accepted(thinking, ["1</think>a, b", "a"]) == ["1</think>a, b"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "message"),
+    [
+        ("regex", "[a-", "missing ]"),
+        ("regex", r"\bx", "word boundary"),
+        ("choice", [], "no text can satisfy"),
+        ("choice", [1], "invalid choice"),
+        ("ebnf", "root ::= other", "'other' is not defined"),
+        ("ebnf", 'root ::= "a" root', "no text can satisfy"),
+        ("ebnf", "start: <[*]>", "may not use"),
+        ("ebnf", "start: missing", "llguidance can't compile"),
+        ("structural_tag", new_form("token", token=1), "unsupported structural tag at #/format"),
+        ("structural_tag", OLD_FORM | {"triggers": ["<g"]}, "needs one trigger"),
+        (
+            "structural_tag",
+            OLD_FORM
+            | {"structures": [{"begin": "<f", "schema": {"uniqueItems": True}, "end": ""}]},
+            "'uniqueItems' at #/structures/0/schema/uniqueItems",
+        ),
+    ],
+)
+def test_refusals_name_the_cause(auto, kind, body, message):
+    with pytest.raises(RequestError, match=re.escape(message)):
+        auto.grammar(kind, body)

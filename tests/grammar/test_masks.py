@@ -1,0 +1,165 @@
+"""What the sampler sees: masks, end tokens, special tokens, and batches of matchers."""
+
+import json
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from grammar_walks import schema_errors
+
+RECORD = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "pattern": "^[A-Z][a-z]{2,11}$"},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "note": {"type": "string", "maxLength": 4},
+    },
+    "required": ["name", "age", "note"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(params=[False, True], ids=["sentencepiece", "byte-level"])
+def bench(request, each, bench_of):
+    return bench_of(each.backend, byte_level=request.param)
+
+
+def test_end_tokens_are_allowed_exactly_when_satisfied(bench):
+    matcher, ends = bench.grammar("regex", "ab?").matcher(), set(bench.model.eos_ids)
+    assert len(ends) == 2
+    assert not ends & set(bench.walker.allowed(matcher))
+    assert matcher.advance(bench.ids("a"))
+    assert ends < set(bench.walker.allowed(matcher))
+    assert matcher.advance(bench.ids("b"))
+    assert ends == set(bench.walker.allowed(matcher))
+
+
+@pytest.mark.parametrize("pattern", ["a", "a+"])
+def test_a_matcher_that_has_ended_still_gives_masks(each, pattern):
+    matcher, end = each.grammar("regex", pattern).matcher(), each.model.eos_ids[1]
+    start = list(each.walker.allowed(matcher))
+    assert matcher.advance([*each.ids("a"), end])
+    assert set(each.walker.allowed(matcher)) == set(each.model.eos_ids)
+    matcher.rollback(2)
+    assert list(each.walker.allowed(matcher)) == start
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "options", "prefix"),
+    [
+        ("json_schema", {"type": "string"}, {}, '"'),
+        ("regex", r"[\s\S]*!", {}, "a"),
+        ("regex", "a", {"think_end": "</over>"}, "a"),
+    ],
+)
+def test_text_never_takes_special_tokens_or_padding(bench, kind, body, options, prefix):
+    matcher = bench.grammar(kind, body, **options).matcher()
+    assert matcher.advance(bench.ids(prefix))
+    allowed = set(bench.walker.allowed(matcher))
+    added = bench.walker.tokenizer.get_added_tokens_decoder()
+    assert allowed & added.keys() == {i for i, token in added.items() if not token.special}
+    assert max(allowed) < bench.model.token_count
+
+
+@pytest.mark.parametrize(
+    "broken", [b"\xed\xa0\x80", b"\xc0\x80", b"\xe0\x80\x80", b"\xf4\x90\x80\x80", b"\x80"]
+)
+@pytest.mark.parametrize("body", [{"maxLength": 1}, {"pattern": "^[^a]$"}])
+def test_strings_are_valid_utf8(each, body, broken):
+    tokens = [each.walker.tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in b'"%b"' % broken]
+    assert not each.grammar("json_schema", body).matcher().advance(tokens)
+
+
+def test_walks_on_a_real_vocabulary_are_valid(bench):
+    grammar = bench.grammar("json_schema", RECORD)
+    for seed in range(20):
+        walk = bench.walker.walk(grammar, seed)
+        assert walk.finished
+        assert not schema_errors(RECORD, walk.text)
+
+
+def test_forced_tokens_start_the_only_continuation(bench):
+    matcher = bench.grammar("regex", "the quick brown fox[0-9]").matcher()
+    forced = matcher.forced_tokens()
+    assert len(forced) >= 3
+    assert "the quick brown fox".startswith(bench.walker.tokenizer.decode(forced))
+    assert matcher.advance(forced)
+    matcher.rollback(len(forced))
+    assert matcher.forced_tokens() == forced
+
+
+def test_a_batch_mixes_engines_and_a_failure_stays_in_its_row(auto):
+    chosen = [
+        auto.choose("json_schema", s) for s in ({"const": 1}, {"multipleOf": 7, "type": "integer"})
+    ]
+    assert [recipe.engine for recipe, _ in chosen] == ["xgrammar", "llguidance"]
+    matchers = [auto.engines.compile(recipe).matcher() for recipe, _ in chosen * 2]
+    filler, out = auto.engines.filler(2), np.zeros((5, auto.walker.mask.shape[1]), np.int32)
+    assert filler.advance(matchers, auto.ids("1", "7", "x", "x")) == [2, 3]
+    assert all(matcher.error() for matcher in matchers[2:])
+    assert filler.fill(matchers, out) == [3]
+    for row in (0, 1):
+        auto.walker.allowed(matchers[row])
+        assert (out[row] == auto.walker.mask[0]).all()
+    assert not out[4].any()
+
+
+def test_filling_lets_other_threads_run(bench_of, each):
+    bench = bench_of(each.backend, byte_level=True)
+    grammar = bench.grammar("regex", "[a-z ]{1,12}")
+    matchers = [grammar.matcher() for _ in range(2000)]
+    out = np.zeros((len(matchers), bench.walker.mask.shape[1]), np.int32)
+    seen_half_done = False
+    for _ in range(50):
+        out[:] = 0
+        thread = threading.Thread(target=bench.engines.filler(1).fill, args=(matchers, out))
+        thread.start()
+        while thread.is_alive():
+            seen_half_done |= bool(out[0].any() != out[-1].any())
+        if seen_half_done:
+            break
+    assert seen_half_done
+
+
+HARD = [  # each stalls or crashes an engine that is given it directly
+    ("json_schema", {"type": "string", "pattern": "^.{1,120}$"}, '"ok"', True),
+    ("json_schema", {"properties": {"k" * 20_000: {"type": "null"}}}, f'{{"{"k" * 20_000}":null}}', True),
+    ("regex", "((.{1,30}){1,30}){1,30}", "ok", True),
+    ("json_schema", {"type": "integer", "multipleOf": 1_000_003}, "0", False),
+    ("regex", "(((a{100}){100}){100}){100}", "", False),
+    ("regex", "(" * 5000 + ")" * 5000, "", False),
+    ("json_schema", {"dependentRequired": {f"a{n}": [f"b{n}"] for n in range(40)}}, "{}", False),
+    ("json_schema", {"enum": [f"value {n}" for n in range(3000)]}, '"value 2999"', True),
+]  # fmt: skip
+CHILD = """
+import json, resource, sys
+from grammar_walks import model_info
+from stretto.grammar.engines import Engines
+from stretto.protocol.errors import RequestError
+from stretto.protocol.options import Constraint
+
+engines = Engines(model_info(sys.argv[1]), "auto")
+resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
+for kind, body, sample, _ in json.load(sys.stdin):
+    try:
+        _, grammar = engines.choose(Constraint(kind, body if kind == "regex" else json.dumps(body)))
+        print(engines.accepts(grammar, sample))
+    except RequestError:
+        print("refused")
+print("transformers" in sys.modules)
+"""
+
+
+def test_hard_inputs_are_served_or_refused(bench_of, pytestconfig):
+    child = subprocess.run(
+        [sys.executable, "-c", CHILD, bench_of("llguidance", byte_level=True).model.folder],
+        input=json.dumps(HARD),
+        cwd=pytestconfig.rootpath / "tests" / "support",
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    answers = ["True" if served else "refused" for *_, served in HARD]
+    assert child.stdout.split() == [*answers, "False"], child.stderr
