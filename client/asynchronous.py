@@ -1,5 +1,6 @@
 """The SDK for asyncio."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -9,7 +10,7 @@ import msgspec
 
 from ..protocol.sdk import Result
 from .connection import Connection
-from .errors import BadRequestError, ServerUnavailableError
+from .errors import BadRequestError, ServerUnavailableError, StrettoError
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 Messages = Sequence[dict[str, Any]]
@@ -55,7 +56,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Calls that are still open raise `ServerUnavailableError`."""
-        if self._connection and not self._closed:
+        if self._connection:
             self._connection.close()
         self._closed = True
 
@@ -68,7 +69,10 @@ class AsyncClient:
     def _call(self, method: str, answer: Any, body: dict[str, Any]) -> AsyncGenerator[Any]:
         if self._closed:
             raise ServerUnavailableError("The client was closed.")
-        self._connection = self._connection or Connection(self.endpoint, self._connect_timeout)
+        if self._connection is None or self._connection.closed:
+            self._connection = Connection(self.endpoint, self._connect_timeout)
+        if self._connection.loop is not asyncio.get_running_loop():
+            raise StrettoError("This AsyncClient is in use on another event loop.")
         timeout = body.pop("timeout", self._timeout)
         return self._connection.call(method, _encode(body), answer, timeout)
 

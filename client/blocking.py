@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from ..protocol.sdk import Result
 from .asynchronous import AsyncClient, Messages, Prompt
-from .errors import ServerUnavailableError
+from .errors import ServerUnavailableError, StrettoError
 
 Value = TypeVar("Value")
 
@@ -46,7 +46,7 @@ class Client:
 
     def close(self) -> None:
         with self._lock:
-            if self._closed:
+            if self._closed or not self._thread.is_alive():
                 return
             self._closed = True
         asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
@@ -71,6 +71,9 @@ class Client:
             if self._closed:
                 work.close()
                 raise ServerUnavailableError("The client was closed.")
+            if not self._thread.is_alive():
+                work.close()
+                raise StrettoError("A Client does not survive a fork. Make one in each process.")
             future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result()

@@ -26,6 +26,8 @@ class Connection:
     """Belongs to the event loop that makes it. Reconnects by itself for later calls."""
 
     def __init__(self, endpoint: str, connect_timeout: float) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.closed = False
         self._endpoint = endpoint
         self._connect_timeout = connect_timeout
         self._ids = itertools.count()
@@ -48,6 +50,8 @@ class Connection:
                 f"{endpoint!r} is not a ZeroMQ endpoint such as tcp://127.0.0.1:5555: {error}"
             ) from None
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]
+        for task in self._tasks:  # `asyncio.run` cancels them when it ends
+            task.add_done_callback(lambda _: self.close())
 
     async def call(
         self, method: str, body: bytes, answer: Any, timeout: float | None
@@ -55,7 +59,7 @@ class Connection:
         """Yield the data of each reply as an `answer`. Leaving early cancels the call."""
         if len(body) > MAX_BODY_BYTES:
             raise BadRequestError(f"The request is over the limit of {MAX_BODY_BYTES} bytes.", 413)
-        deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+        deadline = None if timeout is None else self.loop.time() + timeout
         await self._wait_connected(timeout)
         call_id = next(self._ids)
         replies = self._calls[call_id] = asyncio.Queue()
@@ -79,6 +83,9 @@ class Connection:
                 self._send(Header(call_id, "cancel"), b"{}")
 
     def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
         self._fail_calls("The client was closed.")
         for task in self._tasks:
             task.cancel()
@@ -94,7 +101,7 @@ class Connection:
                 raise ServerUnavailableError(
                     f"No server answered at {self._endpoint} within {seconds} s."
                 ) from None
-        if self._socket.closed:
+        if self.closed:
             raise ServerUnavailableError("The client was closed.")
 
     def _send(self, header: Header, body: bytes) -> None:

@@ -113,6 +113,20 @@ def test_cancelling_a_task_cancels_its_call(endpoint, listen):
     asyncio.run(main())
 
 
+def test_an_async_client_outlives_an_event_loop(endpoint, listen, in_thread):
+    router, client = listen(), AsyncClient(endpoint)
+    for run in range(2):
+        in_thread(answer, router, {"run": run})
+        assert asyncio.run(client.server_info()) == {"run": run}
+
+
+def test_a_forked_client_says_so_and_does_not_hang(endpoint):
+    code = f"import os, stretto.client as s; c = s.Client({endpoint!r})\n"
+    code += "os.wait() if os.fork() else c.server_info()"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert "does not survive a fork" in ended.stderr
+
+
 class Model(pydantic.BaseModel):
     age: int
 

@@ -39,12 +39,12 @@ UNBUILT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """
         audio audio_data chat_template custom_logit_processor custom_params
-        disable_additional_properties dry_multiplier dynatemp_range early_stopping functions grammar
-        guided_whitespace_pattern image_data input_embeds logits_processors lora_path lora_request
-        mirostat mm_processor_kwargs n_predict no_repeat_ngram_size prompt_embeds repeat_penalty
-        repetition_detection return_hidden_states return_routed_experts session_params stop_regex
-        suffix thinking_token_budget top_a use_beam_search video_data vllm_xargs web_search_options
-        whitespace_pattern xtc_probability
+        disable_additional_properties dry_multiplier dynatemp_range early_stopping echo functions
+        grammar guided_whitespace_pattern image_data input_embeds logits_processors lora_path
+        lora_request max_output_tokens mirostat mm_processor_kwargs n_predict no_repeat_ngram_size
+        prompt_embeds repeat_penalty repetition_detection return_hidden_states return_routed_experts
+        session_params stop_regex stop_sequences suffix thinking_token_budget top_a top_n_sigma
+        use_beam_search video_data vllm_xargs web_search_options whitespace_pattern xtc_probability
         """.split(),  # noqa: SIM905
         (False, "", [], {}),
     ),

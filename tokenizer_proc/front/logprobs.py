@@ -8,7 +8,7 @@ from ...protocol.errors import RequestError
 from ...protocol.options import LogprobOptions, LogprobsMode, TextOptions
 from ...protocol.sequences import Delta
 from .engine import Choice
-from .requests import ChatRequest, CompletionRequest, NativeLogprobs
+from .requests import ChatRequest, CompletionRequest, GenerateRequest, NativeLogprobs
 
 
 class Scoring(NamedTuple):
@@ -21,6 +21,12 @@ def check_counts(request: Any, limit: int) -> None:
         count = getattr(request, field, None)
         if type(count) is int and count > limit:
             raise RequestError(f"`{field}` must be at most {limit} (--max-logprobs).", field)
+
+
+def check_switched_on(asked: NativeLogprobs | GenerateRequest) -> None:
+    for field in ("top_logprobs_num", "token_ids_logprob"):
+        if getattr(asked, field) and not asked.return_logprob:
+            raise RequestError(f"`{field}` needs `return_logprob` to be true.", field)
 
 
 def openai_scoring(request: CompletionRequest | ChatRequest) -> Scoring:
@@ -88,6 +94,7 @@ def sdk_scoring(request: CompletionRequest | ChatRequest, native: NativeLogprobs
             return_text_in_logprobs=native.return_text_in_logprobs,
             logprob_format=native.logprob_format,
         )
+    check_switched_on(native)
     return native_scoring(native, request.logprobs_mode, prompt_top)
 
 

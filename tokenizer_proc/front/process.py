@@ -48,7 +48,7 @@ async def serve(
 ) -> None:
     link = EngineLink(mailbox, directory)
     service = Service(link, mailbox.assignment.model, prompter)
-    stopping = asyncio.Event()
+    stopping: asyncio.Future[None] = link.loop.create_future()
     inbox: Any = mailbox.inbox.get(zmq.FD)
     link.loop.add_reader(inbox, _read_inbox, mailbox, link, stopping)
     _read_inbox(mailbox, link, stopping)  # the descriptor signals only changes
@@ -62,20 +62,23 @@ async def serve(
     sdk = None if door is None else sdk_door.SdkDoor(door, service)
     mailbox.tell_supervisor(Listening())
 
-    await stopping.wait()
+    await stopping
     link.loop.remove_reader(inbox)
     await asyncio.gather(runner.cleanup(), *([sdk.close()] if sdk else []))
 
 
-def _read_inbox(mailbox: Member[Inbound], link: EngineLink, stopping: asyncio.Event) -> None:
-    for message in mailbox.drain():
-        match message:
-            case Deltas():
-                link.on_deltas(message.deltas)
-            case Answer():
-                link.on_answer(message)
-            case Directory():
-                link.directory = message
-            case Shutdown():
-                link.close(message.reason)
-                stopping.set()
+def _read_inbox(mailbox: Member[Inbound], link: EngineLink, stopping: asyncio.Future[None]) -> None:
+    try:
+        for message in mailbox.drain():
+            match message:
+                case Deltas():
+                    link.on_deltas(message.deltas)
+                case Answer():
+                    link.on_answer(message)
+                case Directory():
+                    link.directory = message
+                case Shutdown() if not stopping.done():
+                    link.close(message.reason)
+                    stopping.set_result(None)
+    except Exception as error:  # the loop would only log it, and requests would hang
+        stopping.set_exception(error)

@@ -30,8 +30,6 @@ def bind(endpoint: str) -> zmq.asyncio.Socket:
     socket.maxmsgsize = MAX_BODY_BYTES
     socket.rcvhwm = 16
     socket.sndhwm = 256
-    socket.heartbeat_ivl = 10_000
-    socket.heartbeat_timeout = int(STALL_SECONDS * 1000)
     socket.ipv6 = "[" in endpoint
     try:
         socket.bind(endpoint)

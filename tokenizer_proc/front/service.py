@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -82,7 +82,8 @@ class Service:
         return await self._start(request, lambda: [self._chat(request, request_id, native)])
 
     async def generate(self, request: GenerateRequest, prompts: list[NativePrompt]) -> Generation:
-        return await self._start(request, lambda: [self._native(request, one) for one in prompts])
+        logprobs.check_switched_on(request)
+        return await self._start(request, lambda: (self._native(request, one) for one in prompts))
 
     async def off_loop(self, size: int, work: Callable[[], Value]) -> Value:
         """Do work on `size` bytes of a request, without keeping other clients waiting."""
@@ -138,7 +139,7 @@ class Service:
         return None if matched in self.model.eos_ids[:1] else matched
 
     async def _start(
-        self, request: OpenAIRequest | GenerateRequest, prepare: Callable[[], list[Job]]
+        self, request: OpenAIRequest | GenerateRequest, prepare: Callable[[], Iterable[Job]]
     ) -> Generation:
         self.check_model(request.model)
         size = len(msgspec.json.encode(request))
@@ -155,14 +156,12 @@ class Service:
 
     def _completion(
         self, request: CompletionRequest, request_id: str, native: NativeLogprobs | None
-    ) -> list[Job]:
+    ) -> Iterator[Job]:
         options, text = self._scoring(request, native)
         scoring = Scoring(options, replace(text, continues_prompt=True, echo=request.echo))
         blank = self._blank(request, request, request_id, scoring, constraint_of(request))
-        return [
-            self._job(blank, request, self._prompt_ids(request, prompt, "prompt"), 16)
-            for prompt in split_prompts(request.prompt, "prompt")
-        ]
+        for prompt in split_prompts(request.prompt, "prompt"):
+            yield self._job(blank, request, self._prompt_ids(request, prompt, "prompt"), 16)
 
     def _chat(self, request: ChatRequest, request_id: str, native: NativeLogprobs | None) -> Job:
         options, text = self._scoring(request, native)
@@ -312,13 +311,15 @@ def _check_text_can_satisfy(constraint: Constraint, text: TextOptions) -> None:
         raise RequestError('`echo` does not go with "unenforceable": "validate".', "echo")
 
 
-def _within_limits(jobs: list[Job]) -> list[Job]:
-    choices = sum(job.n for job in jobs)
-    if choices > MAX_CHOICES:
-        raise RequestError(f"Prompts times `n` must be at most {MAX_CHOICES}, not {choices}.", "n")
-    size = 0
-    for job in jobs if choices > 1 else ():
-        size += job.n * len(encode(Submit([job.sequence])))
+def _within_limits(prepared: Iterable[Job]) -> list[Job]:
+    """Stop preparing as soon as the request is too large."""
+    jobs, choices, size = [], 0, 0
+    for job in prepared:
+        jobs.append(job)
+        choices += job.n
+        size += job.n * len(encode(Submit([job.sequence]))) if choices > 1 else 0
+        if choices > MAX_CHOICES:
+            raise RequestError(f"Prompts times `n` must be at most {MAX_CHOICES}.", "n")
         if size > MAX_SUBMIT_BYTES:
             raise RequestError(
                 f"With a copy of its prompt and options for each choice, the request is over "
