@@ -1,6 +1,7 @@
 """Settings from flags, a YAML file or keywords: three spellings of `Settings`."""
 
 import argparse
+import contextlib
 import difflib
 import re
 from collections.abc import Mapping
@@ -96,6 +97,9 @@ def _canonical(values: Mapping[str, Any]) -> dict[str, Any]:
         flag = _BY_NAME[name]
         if flag.setting in settings:
             raise StartError(f"the setting {flag.names[0]} is given twice")
+        if isinstance(value, str) and isinstance(flag.type, inspect.FloatType):
+            with contextlib.suppress(ValueError):
+                value = float(value)  # msgspec would take only JSON's spellings, and not .5
         if value is not None:
             value = str(value) if isinstance(value, Path) else value
             settings[flag.setting] = (

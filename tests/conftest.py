@@ -4,6 +4,8 @@ import pytest
 import torch
 from tiny_models import smollm2_folder, write_tiny_model
 
+# For the servers that tests start: on a busy machine, threads that spin are slower than one.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 

@@ -149,7 +149,7 @@ def _attend(
 class DecodeAttention:
     TILE = 64
     PROGRAMS = 512  # how many the KV is shared out to, beyond one for each row and KV head
-    WARPS = 4
+    WARPS = 2
     STAGES = 3
     _CUT_BLOCK = 8
 

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+# The cuda extra comes along wherever there is an NVIDIA GPU.
+CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda)
+EXTRAS ?= $(CUDA)
+
+empty :=
+comma := ,
+extras = $(subst $(empty) ,$(comma),$(strip $(EXTRAS)))
+stamp = .venv/installed-$(extras)
+
+.PHONY: install serve test lint
+
+install: $(stamp)
+
+$(stamp): pyproject.toml constraints.txt
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --constraint constraints.txt --editable '.$(if $(extras),[$(extras)])'
+	touch $@
+
+serve: install
+	.venv/bin/stretto serve $(ARGS)
+
+test:
+	$(MAKE) install EXTRAS='dev $(CUDA)'
+	.venv/bin/pytest $(ARGS)
+
+lint:
+	$(MAKE) install EXTRAS='dev $(CUDA)'
+	.ci/lint

@@ -1,0 +1,64 @@
+"""Where a step's time goes on a GPU: the worker and the batcher in one process, under a profiler.
+
+python bench/step_profile.py MODEL_FOLDER ROWS,PROMPT,OUTPUT [...]
+"""
+
+import sys
+import time
+from collections import deque
+
+import numpy as np
+import torch
+
+from stretto.deploy.checkpoint import read_checkpoint
+from stretto.protocol.options import Sampling
+from stretto.protocol.sequences import Sequence
+from stretto.protocol.settings import Settings
+from stretto.scheduler.batcher import Batcher
+from stretto.scheduler.job import Job
+from stretto.worker.process import Worker
+from stretto.worker.startup import build
+
+
+def generate(batcher, worker, reports, rows, prompt_len, output_len):
+    """Run the requests to their end, and return the number of steps."""
+    sampling = Sampling(max_tokens=output_len, ignore_eos=True, temperature=0.8 * (rows > 1))
+    for i in range(rows):
+        prompt = np.random.randint(1000, 40_000, prompt_len, np.int32)
+        sequence = Sequence(id=i, request_id="", front=0, prompt_ids=prompt, sampling=sampling)
+        batcher.waiting.push(Job(sequence, i))
+    steps = 0
+    while len(batcher.waiting) or batcher.seating.jobs or batcher.flights:
+        worker.step(step := batcher.plan())
+        steps += step.runs
+        while reports:
+            batcher.commit(reports.popleft(), 0)
+            batcher.outbox.take()
+    return steps
+
+
+@torch.inference_mode()
+def main():
+    asked = Settings(model=sys.argv[1], kv_cache_tokens=200_000, max_model_len=8192)
+    model = read_checkpoint(asked)
+    settings, runner, sampler = build(asked, model, print)
+    reports = deque()
+    engine = Batcher(settings, model, lambda _: None), Worker(runner, sampler, None, reports.append)
+    for case in sys.argv[2:]:
+        sizes = [int(size) for size in case.split(",")]
+        generate(*engine, reports, *sizes)
+        start = time.perf_counter()
+        steps = generate(*engine, reports, *sizes)
+        wall = (time.perf_counter() - start) * 1e6 / steps
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            generate(*engine, reports, *sizes)
+        kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
+        busy = sum(kernel.device_time_total for kernel in kernels) / steps
+        print(f"\n{case}: {steps} steps of {wall:.0f} µs, of which kernels take {busy:.0f}")
+        for kernel in kernels[:14]:
+            micros, calls = kernel.device_time_total / steps, kernel.count / steps
+            print(f"{micros:9.1f} µs {calls:6.1f} calls  {kernel.key[:60]}")
+
+
+if __name__ == "__main__":
+    main()

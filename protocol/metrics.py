@@ -1,0 +1,137 @@
+"""Every metric, and the meter in which a process collects them until the supervisor asks."""
+
+import bisect
+from collections import defaultdict
+from typing import Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from .control import Message
+
+PREFIX = "stretto_"
+
+
+class Metric(NamedTuple):
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+    labels: dict[str, tuple[str, ...]] = {}  # beside model_name and replica, with all their values
+    buckets: tuple[float, ...] = ()
+
+
+_SECONDS = (*(m * 10.0**e for e in range(-4, 2) for m in (1, 2.5, 5)), 100, 250, 1000)
+_SIZES = tuple(2**e for e in range(18))
+_ENGINES = ("xgrammar", "llguidance")
+_KINDS = ("json_schema", "regex", "choice", "ebnf", "structural_tag")
+
+
+def _timing(text: str, **labels: tuple[str, ...]) -> Metric:
+    return Metric("histogram", text, labels, tuple(round(bound, 5) for bound in _SECONDS))
+
+
+METRICS = {
+    "replica_up": Metric("gauge", "1 while the replica serves."),
+    "requests_running": Metric("gauge", "Sequences that hold a row."),
+    "requests_waiting": Metric("gauge", "Sequences that wait for a row or for KV pages."),
+    "requests_waiting_grammar": Metric("gauge", "Sequences whose grammar is compiling."),
+    "kv_cache_usage_ratio": Metric("gauge", "Share of the KV pages that live sequences hold."),
+    "prompt_tokens_total": Metric("counter", "Prompt tokens, as in `usage`."),
+    "generation_tokens_total": Metric("counter", "Output tokens, as in `usage`."),
+    "requests_total": Metric(
+        "counter",
+        "Finished sequences: one for each choice of a request.",
+        {"finish_reason": ("stop", "length", "tool_calls", "abort", "error")},
+    ),
+    "refusals_total": Metric(
+        "counter",
+        "Requests refused at a door. They reached no replica, so that label is empty.",
+        {"status": ("400", "401", "404", "413", "429", "503", "other")},
+    ),
+    "prefix_cache_queried_tokens_total": Metric("counter", "Prompt tokens looked up in the cache."),
+    "prefix_cache_hit_tokens_total": Metric("counter", "Prompt tokens found in the cache."),
+    "preemptions_total": Metric("counter", "Sequences that lost their row, to resume later."),
+    "resumed_requests_total": Metric("counter", "Sequences sent again after a process died."),
+    "replica_restarts_total": Metric("counter", "Times that the replica died or hung."),
+    "grammar_compiles_total": Metric(
+        "counter",
+        "Compiles, however many sequences waited for each.",
+        {
+            "engine": (*_ENGINES, "none"),
+            "outcome": ("ready", "invalid", "timeout", "busy", "error"),
+        },
+    ),
+    "grammar_cache_hits_total": Metric("counter", "Requests for a grammar that was ready."),
+    "drafts_total": Metric("counter", "Drafts verified: one for each row and step."),
+    "draft_tokens_total": Metric("counter", "Drafted tokens."),
+    "accepted_draft_tokens_total": Metric("counter", "Drafted tokens that were accepted."),
+    "queue_wait_seconds": _timing("From joining the waiting queue to the first row."),
+    "grammar_wait_seconds": _timing("From arrival to the verdict on the sequence's grammar."),
+    "grammar_compile_seconds": _timing(
+        "From the start of a compile until every rank has it.", engine=_ENGINES, kind=_KINDS
+    ),
+    "time_to_first_token_seconds": _timing("From arrival at the scheduler to the first token."),
+    "inter_token_latency_seconds": _timing("Between two steps in which a sequence commits."),
+    "request_seconds": _timing("From a sequence's submission to its end."),
+    "consensus_round_seconds": _timing("One all-gather of grammar admission."),
+    "mask_seconds": _timing("Advancing the matchers and filling the masks of one step."),
+    "step_seconds": _timing("From a step's sending, or the report before it, to its report."),
+    "batch_size": Metric("histogram", "Sequences in a step.", buckets=_SIZES[:12]),
+    "step_tokens": Metric("histogram", "Tokens in a step.", buckets=_SIZES),
+}
+
+
+class Series(msgspec.Struct, frozen=True, array_like=True):
+    name: str  # a key of METRICS
+    replica: int | None
+    labels: tuple[str, ...]  # in the order of `Metric.labels`
+    value: float  # a gauge's value; otherwise what a counter, or a histogram's sum, has gained
+    counts: list[int] = []  # what each bucket has gained, not cumulative; the last has no bound
+
+
+class Poll(Message, frozen=True):
+    """From the supervisor. The answer, `Samples`, also shows that the process hasn't hung."""
+
+    number: int
+
+
+class Samples(Message, frozen=True):
+    sender: int  # its `Peer.id`
+    poll: int
+    series: list[Series]
+
+
+class Meter:
+    """What a replica's metrics have gained since they were last taken."""
+
+    def __init__(self, replica: int | None) -> None:
+        self._replica = replica
+        self._values: defaultdict[tuple[str, ...], float] = defaultdict(float)
+        self._counts: dict[tuple[str, ...], np.ndarray] = {}
+
+    def add(self, name: str, amount: float = 1, *labels: str) -> None:
+        """For a counter; or for a gauge, once, just before `take`."""
+        self._values[name, *labels] += amount
+
+    def observe(self, name: str, value: float, *labels: str) -> None:
+        self.add(name, value, *labels)
+        self._buckets(name, *labels)[bisect.bisect_left(METRICS[name].buckets, value)] += 1
+
+    def observe_all(self, name: str, values: np.ndarray) -> None:
+        self.add(name, float(values.sum()))
+        counts = self._buckets(name)
+        counts += np.bincount(np.searchsorted(METRICS[name].buckets, values), minlength=len(counts))
+
+    def take(self) -> list[Series]:
+        counts = {key: array.tolist() for key, array in self._counts.items()}
+        series = [
+            Series(key[0], self._replica, key[1:], value, counts.get(key, []))
+            for key, value in self._values.items()
+        ]
+        self._values.clear()
+        self._counts.clear()
+        return series
+
+    def _buckets(self, *key: str) -> np.ndarray:
+        if key not in self._counts:
+            self._counts[key] = np.zeros(len(METRICS[key[0]].buckets) + 1, np.int64)
+        return self._counts[key]

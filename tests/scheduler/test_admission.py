@@ -1,0 +1,121 @@
+"""The grammar cache and the compiler pool, on a clock that the test turns."""
+
+import pytest
+
+from stretto.protocol.consensus import Status
+from stretto.protocol.errors import Failure
+from stretto.protocol.grammars import Recipe, ReplaceCompiler, Tried, Verdicts
+from stretto.protocol.options import Constraint
+from stretto.protocol.settings import Settings
+from stretto.scheduler.admission import grammars, refusals
+from stretto.scheduler.admission.compilers import CompilerPool
+from stretto.scheduler.admission.grammars import Claim, GrammarCache
+
+
+class Rig:
+    def __init__(self):
+        self.now, self.sent, self.proposed, self.evicted = 0.0, [], [], []
+        self.pool = CompilerPool(10, lambda *sent: self.sent.append(sent), "boss", lambda: self.now)
+        self.cache = GrammarCache(
+            Settings(),
+            self.pool,
+            lambda *p: self.proposed.append(p),
+            self.evicted.append,
+            lambda: self.now,
+        )
+        self.compiler = "0"
+        self.pool.meet([self.compiler])
+
+    def ask(self, regex):
+        outcomes = []
+        claim = Claim(outcomes.append)
+        self.cache.claim(Constraint("regex", regex), claim)
+        return claim, outcomes
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.pool.expire()
+
+    def replace_compiler(self):
+        self.compiler += "'"
+        self.pool.meet([self.compiler])
+
+    def compile(self, verdict=Status.READY):
+        self.pool.receive(Tried(self.compiler, recipe=Recipe("llguidance", "")))
+        self.cache.decide(Verdicts({self.proposed[-1][0].grammar_id: verdict}))
+
+
+@pytest.fixture
+def rig():
+    return Rig()
+
+
+def test_waiters_share_one_compile_which_outlives_them(rig):
+    (first, gave_up), (_, waited) = rig.ask("a"), rig.ask("a")
+    rig.cache.release(first)
+    rig.cache.release(rig.ask("b")[0])
+    rig.compile()
+    rig.compile()
+    assert not gave_up and waited[0].ready
+    assert rig.ask("a")[1] == waited and rig.ask("b")[1][0].ready
+    assert len(rig.sent) == 2
+
+
+def test_the_wait_and_the_compile_have_a_clock_each(rig):
+    rig.ask("first")
+    (_, second), (_, third) = rig.ask("second"), rig.ask("third")
+    rig.wait(9)
+    rig.compile()
+    rig.wait(9)
+    assert third[0].status == 503 and not second
+    rig.compile()
+    assert second[0].ready
+    assert rig.proposed[-1][1] == 19  # the ranks get what is left of the compile's time
+    assert not rig.ask("third")[1]  # it is tried, not refused
+
+
+def test_timeouts_are_remembered_and_counted_per_compile(rig):
+    waiters = [rig.ask("slow")[1] for _ in range(3)]
+    rig.wait(10)
+    assert [outcomes[0].status for outcomes in waiters] == [400] * 3
+    assert rig.sent[-1] == ("boss", ReplaceCompiler("0"))
+    rig.pool.receive(Tried("0", recipe=Recipe("llguidance", "")))  # too late
+    rig.replace_compiler()
+    rig.wait(9)
+    assert rig.ask("slow")[1] == waiters[0] and not rig.proposed
+    rig.wait(1)
+    _, retried = rig.ask("slow")
+    assert not retried
+    rig.compile(Status.EXPIRED)
+    rig.wait(1e6)
+    assert "stays refused" in rig.ask("slow")[1][0].message
+    rig.cache.flush()
+    assert not rig.ask("slow")[1]
+
+
+def test_a_crash_is_held_against_the_grammar_only_the_second_time(rig):
+    _, innocent = rig.ask("a")
+    rig.replace_compiler()
+    rig.compile()
+    assert innocent[0].ready
+    _, guilty = rig.ask("b")
+    rig.replace_compiler()
+    rig.replace_compiler()
+    assert "crashes" in guilty[0].message and rig.ask("b")[1] == guilty
+
+
+def test_the_caches_are_bounded_and_spare_what_is_in_use(rig, monkeypatch):
+    monkeypatch.setattr(grammars, "UNUSED_CAPACITY", 2)
+    monkeypatch.setattr(refusals, "_CAPACITY", 2)
+    for regex in "abcd":
+        claim, _ = rig.ask(regex)
+        rig.compile()
+        if regex != "a":
+            rig.cache.release(claim)
+    assert rig.evicted == [1]
+    rig.cache.flush()
+    assert rig.evicted == [1, 2, 3]
+    for regex in "([{":
+        rig.ask(regex)
+        rig.pool.receive(Tried(rig.compiler, Failure(400, regex)))
+    assert [rig.ask(regex)[1] for regex in "(["] == [[], [Failure(400, "[")]]

@@ -1,0 +1,40 @@
+"""A real rank of the admission consensus, whose compiles wait for a file or fail on cue."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from stretto.protocol.collectives import join_gloo
+from stretto.worker.grammar import store
+
+folder, rank, ranks = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+
+
+def compile_on_cue(recipe):
+    cue = json.loads(recipe.source).get(str(rank))
+    if cue == "fail":
+        raise ValueError(cue)
+    while cue and not Path(folder, cue).exists():
+        time.sleep(0.001)
+    return recipe.source
+
+
+def agree_aloud(group, number, statuses, agree=store.agree):
+    verdicts = agree(group, number, statuses)
+    print(json.dumps([number, verdicts]), flush=True)
+    return verdicts
+
+
+store.agree = agree_aloud
+group = join_gloo(
+    SimpleNamespace(folder=folder, replica=0, rendezvous=None), "admission", rank, ranks + 1
+)
+grammars = store.GrammarStore(compile_on_cue, group, f"ipc://{folder}/{rank}")
+for line in sys.stdin:
+    try:
+        held = bool(grammars[int(line)])
+    except KeyError:
+        held = False
+    print(json.dumps({"holds": held}), flush=True)
