@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 from http_calls import CHAT, COMPLETIONS, GENERATE, HELLO, load, post, wait_until
 
@@ -60,6 +61,16 @@ def test_bad_options(tiny_server, options):
     with pytest.raises(BadRequestError) as caught:
         tiny_server.generate("a", **options)
     assert (caught.value.status, caught.value.param) == (400, *options)
+
+
+class Verdict(msgspec.Struct, forbid_unknown_fields=True):
+    guilty: bool
+
+
+def test_a_struct_is_a_constraint(tiny_server):
+    result = tiny_server.chat(HELLO, response_format=Verdict, max_tokens=200)
+    assert result.finish_reason == "stop"
+    assert isinstance(msgspec.json.decode(result.text, type=Verdict), Verdict)
 
 
 def test_abort_ends_only_that_request(tiny_server, tiny_url):

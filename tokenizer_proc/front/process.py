@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import socket
+import time
 from typing import Any
 
 import uvloop
@@ -22,6 +23,9 @@ from .routes import application
 from .service import Service
 
 Inbound = Deltas | Answer | Load | GrammarChecked | Directory | Shutdown
+
+# A front that is behind reads on, so that more deltas share a write; but clients get their turn.
+READ_SECONDS = 0.02
 
 
 def run(assignment: Assignment) -> None:
@@ -68,6 +72,7 @@ async def serve(
 
 
 def _read_inbox(mailbox: Member[Inbound], link: EngineLink, stopping: asyncio.Future[None]) -> None:
+    deadline = time.monotonic() + READ_SECONDS
     try:
         for message in mailbox.drain():
             match message:
@@ -80,5 +85,8 @@ def _read_inbox(mailbox: Member[Inbound], link: EngineLink, stopping: asyncio.Fu
                 case Shutdown() if not stopping.done():
                     link.close(message.reason)
                     stopping.set_result(None)
+            if time.monotonic() > deadline and not stopping.done():
+                link.loop.call_soon(_read_inbox, mailbox, link, stopping)
+                return
     except Exception as error:  # the loop would only log it, and requests would hang
         stopping.set_exception(error)

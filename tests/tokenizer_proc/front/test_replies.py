@@ -29,7 +29,7 @@ from stretto.protocol.sequences import (
     Submit,
     ToolCallDelta,
 )
-from stretto.tokenizer_proc.front import exchange, sdk_door
+from stretto.tokenizer_proc.front import exchange, process, sdk_door
 
 STOP = Finish("stop", EOS)
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
@@ -56,6 +56,15 @@ def test_waiting_deltas_become_one_event(front):
     (choice,) = event["choices"]
     assert (choice["text"], choice["logprobs"]["tokens"]) == ("012", ["0", "1", "2"])
     assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", "3")
+
+
+def test_an_inbox_that_is_read_in_turns_loses_nothing(front, monkeypatch):
+    monkeypatch.setattr(process, "READ_SECONDS", 0)
+    response, (sequence,) = front.begin(COMPLETIONS, prompt="a", stream=True)
+    for i in range(500):
+        front.tell(Deltas([Delta(sequence.id, [i], f"{i} ", finish=STOP if i == 499 else None)]))
+    text = "".join(event["choices"][0]["text"] for event in parse_events(response.result(20).text))
+    assert text.split() == list(map(str, range(500)))
 
 
 def test_a_failure_before_the_first_token_is_an_http_error_and_drops_the_other_choices(front):
