@@ -11,7 +11,6 @@ from ..protocol.errors import RequestError
 from ..protocol.grammars import Recipe
 from ..protocol.model import ModelInfo
 from ..protocol.options import Constraint
-from .ebnf import PREFERRED, UTMOST
 from .interface import Batch, Grammar, Masks, Matcher
 from .llguidance_engine import Llguidance
 from .syntax import EngineRefusal, Unenforceable
@@ -75,9 +74,9 @@ class Engines:
         """XGrammar where it compiles quickly, then llguidance, then XGrammar at any fair cost."""
         translation = Translation(constraint, self._vocabulary, relaxed)
         attempts: list[tuple[Literal["xgrammar", "llguidance"], Callable[[], str]]] = [
-            ("xgrammar", lambda: translation.ebnf(PREFERRED)),
+            ("xgrammar", lambda: translation.ebnf(last_resort=False)),
             ("llguidance", translation.lark),
-            ("xgrammar", lambda: translation.ebnf(UTMOST, any_order=False)),
+            ("xgrammar", lambda: translation.ebnf(last_resort=True)),
         ]
         refusals = {}
         for engine, write in attempts:

@@ -1,6 +1,5 @@
 """Users' own grammars: GBNF is read into the common grammar, and Lark is checked and passed on."""
 
-import contextlib
 import re
 from typing import NoReturn
 
@@ -20,6 +19,7 @@ from .syntax import (
     UserLark,
     alt,
     chars,
+    children,
     lexeme,
     points,
     repeat,
@@ -34,33 +34,46 @@ LARK_REFUSED = re.compile(r"<[^<>\s]+>|\b(?:stop|max_tokens|temperature)\s*=")
 
 
 def parse_grammar(source: str, rules: Rules, greedy_lexer: bool) -> Expr:
-    if re.match(f"{SPACE}{NAME}{SPACE}::=", source):
-        root = _Reader(source, rules, greedy_lexer).grammar()
-        with contextlib.suppress(_Recursive):
-            return lexeme(_inlined(root, rules, ()))
-        return root
-    if found := LARK_REFUSED.search(LARK_TEXT.sub('""', source)):
-        raise RequestError(f"a Lark grammar may not use {found[0][:40]!r}")
-    return UserLark(source)
+    """A lexeme if the grammar has no recursion, and otherwise a reference or a Lark grammar."""
+    if not re.match(f"{SPACE}{NAME}{SPACE}::=", source):
+        if found := LARK_REFUSED.search(LARK_TEXT.sub('""', source)):
+            raise RequestError(f"a Lark grammar may not use {found[0][:40]!r}")
+        return UserLark(source)
+    root, inliner = _Reader(source, rules, greedy_lexer).grammar(), _Inliner(rules)
+    if (whole := inliner.regular(root)) is not None:
+        return lexeme(whole)
+    if not greedy_lexer:
+        own = slice(root.rule, None)
+        rules.bodies[own] = map(inliner.with_lexemes, rules.bodies[own])
+    return root
 
 
-class _Recursive(Exception):
-    pass
+class _Inliner:
+    """Finds the parts without recursion, whose masks are far cheaper as lexemes."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._inlined: dict[int, Expr | None] = {}
+
+    def regular(self, expr: Expr) -> Expr | None:
+        if isinstance(expr, Ref):
+            if expr.rule not in self._inlined:
+                self._inlined[expr.rule] = None  # for when it meets itself
+                self._inlined[expr.rule] = self.regular(self._rules.bodies[expr.rule])
+            return self._inlined[expr.rule]
+        parts = [found for part in children(expr) if (found := self.regular(part)) is not None]
+        return _rebuilt(expr, parts) if len(parts) == len(children(expr)) else None
+
+    def with_lexemes(self, expr: Expr) -> Expr:
+        if (found := self.regular(expr)) is not None:
+            return lexeme(found)
+        return _rebuilt(expr, [self.with_lexemes(part) for part in children(expr)])
 
 
-def _inlined(expr: Expr, rules: Rules, within: tuple[int, ...]) -> Expr:
-    match expr:
-        case Ref(rule):
-            if rule in within:
-                raise _Recursive
-            return _inlined(rules.bodies[rule], rules, (*within, rule))
-        case Seq(parts):
-            return seq(*(_inlined(part, rules, within) for part in parts))
-        case Alt(parts):
-            return alt(*(_inlined(part, rules, within) for part in parts))
-        case Repeat(part, low, high):
-            return repeat(_inlined(part, rules, within), low, high)
-    return expr
+def _rebuilt(expr: Expr, parts: list[Expr]) -> Expr:
+    if isinstance(expr, Repeat):
+        return repeat(parts[0], expr.low, expr.high)
+    return seq(*parts) if isinstance(expr, Seq) else alt(*parts) if isinstance(expr, Alt) else expr
 
 
 class _Reader:
@@ -71,7 +84,7 @@ class _Reader:
         self._rules = rules
         self._refs: dict[str, Ref] = {}
 
-    def grammar(self) -> Expr:
+    def grammar(self) -> Ref:
         root, defined = self._ref("root"), set()
         while not self._take(SPACE + r"\Z"):
             head = self._take(f"{SPACE}({NAME}){SPACE}::=") or self._fail("expected a rule")

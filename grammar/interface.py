@@ -13,7 +13,6 @@ class Matcher(Protocol):
     """One request's place in its grammar. One thread at a time may use it."""
 
     engine: str
-    native: Any
 
     def advance(self, token_ids: list[int]) -> bool:
         """False if a token is rejected or the engine gave up; the matcher is then spent."""
@@ -33,8 +32,8 @@ class Grammar(Protocol):
 class Batch(Protocol):
     """An engine's native calls for many of its own matchers. Both return the rows that failed."""
 
-    def fill(self, matchers: Sequence[Matcher], rows: list[int], out: Masks) -> list[int]: ...
+    def fill(self, matchers: Sequence[Any], rows: list[int], out: Masks) -> list[int]: ...
 
     def advance(
-        self, matchers: Sequence[Matcher], rows: list[int], token_ids: Sequence[int]
+        self, matchers: Sequence[Any], rows: list[int], token_ids: Sequence[int]
     ) -> list[int]: ...

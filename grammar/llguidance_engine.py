@@ -1,13 +1,17 @@
 """The adapter for llguidance. A recipe's source is its JSON list of Lark grammars."""
 
+import collections
 import functools
-from collections.abc import Sequence
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
-from .interface import Masks, Matcher
+from .interface import Masks
 from .syntax import EngineRefusal
 from .vocabulary import Vocabulary
 
@@ -15,6 +19,9 @@ from .vocabulary import Vocabulary
 LIMITS = LLParserLimits(
     max_items_in_row=20_000, step_max_items=200_000, step_lexer_fuel=2_000_000, verbose_errors=False
 )
+MAX_LEXERS = 8
+MATCHERS_A_LEXER = 2
+TOKENS_A_MASK = 256
 
 
 class _Tokens(SimpleNamespace):
@@ -22,7 +29,7 @@ class _Tokens(SimpleNamespace):
         return []  # only forcing needs a tokenizer, and every grammar turns forcing off
 
 
-def tokenizer_of(tokens: list[bytes], eos_ids: list[int]) -> LLTokenizer:
+def _tokenizer_of(tokens: list[bytes], eos_ids: list[int]) -> LLTokenizer:
     # A leading 0xFF, which no UTF-8 text has, is how llguidance tells special tokens.
     spelled = [token or b"\xff<[%d]>" % index for index, token in enumerate(tokens)]
     source = _Tokens(tokens=spelled, eos_token_id=eos_ids[0], bos_token_id=None)
@@ -31,7 +38,7 @@ def tokenizer_of(tokens: list[bytes], eos_ids: list[int]) -> LLTokenizer:
 
 @functools.cache
 def _byte_tokenizer() -> LLTokenizer:
-    return tokenizer_of([bytes([byte]) for byte in range(255)] + [b""], [255])
+    return _tokenizer_of([bytes([byte]) for byte in range(255)] + [b""], [255])
 
 
 def has_text(source: str) -> bool:
@@ -41,52 +48,111 @@ def has_text(source: str) -> bool:
     return not matcher.get_error().startswith("NoExtension")
 
 
+class LlguidanceGrammar:
+    """Copies of a native matcher cost nothing, but share one lexer: its lock, and its limits.
+
+    So a grammar in demand is compiled several times over, for masks to be filled in parallel,
+    and a lexer that has hit a limit is replaced.
+    """
+
+    def __init__(self, compile_: Callable[[], LLMatcher], vocabulary: Vocabulary) -> None:
+        self.compile = compile_
+        self.vocabulary = vocabulary
+        self._starts = collections.deque([compile_()])
+        self._matchers = weakref.WeakSet[LlguidanceMatcher]()
+        self._growing = threading.Lock()
+
+    def matcher(self) -> "LlguidanceMatcher":
+        self._starts.rotate()
+        matcher = LlguidanceMatcher(self, self._starts[0])
+        self._matchers.add(matcher)
+        if self._is_crowded() and self._growing.acquire(blocking=False):
+            threading.Thread(target=self._grow, name="grammar-copies", daemon=True).start()
+        return matcher
+
+    def _is_crowded(self) -> bool:
+        return len(self._starts) < min(MAX_LEXERS, len(self._matchers) // MATCHERS_A_LEXER)
+
+    def _grow(self) -> None:
+        while self._is_crowded():
+            self._starts.append(self.compile())
+        self._growing.release()
+
+    def retire(self, start: LLMatcher) -> None:
+        with self._growing:
+            if start in list(self._starts):
+                self._starts = collections.deque(
+                    self.compile() if other is start else other for other in list(self._starts)
+                )
+
+
 class LlguidanceMatcher:
     engine = "llguidance"
 
-    def __init__(self, native: LLMatcher, vocabulary: Vocabulary) -> None:
-        self.native = native
-        self._vocabulary = vocabulary
+    def __init__(self, grammar: LlguidanceGrammar, start: LLMatcher) -> None:
+        self.native = start.deep_copy()
+        self.history: list[int] = []
+        self._grammar = grammar
+        self._shared_start: LLMatcher | None = start
 
     def advance(self, token_ids: list[int]) -> bool:
-        return self.native.consume_tokens(token_ids)
+        self.history += token_ids
+        return self._consume(token_ids) or self.recover()
+
+    def _consume(self, token_ids: list[int]) -> bool:
+        for first in range(0, len(token_ids), TOKENS_A_MASK):
+            if first:
+                self.native.compute_bitmask()  # only a mask renews the lexer's fuel
+            self.native.consume_tokens(token_ids[first : first + TOKENS_A_MASK])
+        return not self.native.is_error()
+
+    def recover(self) -> bool:
+        """If the shared lexer is spent, perhaps by another request, start again on a new one."""
+        start, self._shared_start = self._shared_start, None
+        if start is None:
+            return False
+        probe = start.deep_copy()
+        probe.compute_bitmask()
+        if not probe.is_error():
+            return False
+        self._grammar.retire(start)
+        self.native = self._grammar.compile()
+        return self._consume(self.history)
 
     def error(self) -> str:
         return self.native.get_error().partition("\n")[0]
 
     def rollback(self, count: int) -> None:
+        del self.history[len(self.history) - count :]
         self.native.rollback(count)
 
     def forced_tokens(self) -> list[int]:
         # On a copy, since asking moves the parser. 0xFF starts a special token.
         forced = self.native.deep_copy().compute_ff_bytes().partition(b"\xff")[0]
-        return self._vocabulary.encode(forced)[:-1]  # the last might merge with what follows
-
-
-class LlguidanceGrammar:
-    def __init__(self, start: LLMatcher, vocabulary: Vocabulary) -> None:
-        self._start = start
-        self._vocabulary = vocabulary
-
-    def matcher(self) -> LlguidanceMatcher:
-        return LlguidanceMatcher(self._start.deep_copy(), self._vocabulary)
+        return self._grammar.vocabulary.encode(forced)[:-1]  # the last might merge with the next
 
 
 class LlguidanceBatch:
     def __init__(self, threads: int) -> None:
         self._executor = LLExecutor(threads)
 
-    def fill(self, matchers: Sequence[Matcher], rows: list[int], out: Masks) -> list[int]:
+    def fill(self, matchers: Sequence[Any], rows: list[int], out: Masks) -> list[int]:
         pairs = [(matchers[row].native, row) for row in rows]
         fill_next_token_bitmask_par(self._executor, pairs, out)
-        return [row for native, row in pairs if native.is_error()]
+        failed = [row for native, row in pairs if native.is_error()]
+        for row in failed:
+            if matchers[row].recover():
+                fill_next_token_bitmask(matchers[row].native, out, row)
+        return [row for row in failed if matchers[row].native.is_error()]
 
     def advance(
-        self, matchers: Sequence[Matcher], rows: list[int], token_ids: Sequence[int]
+        self, matchers: Sequence[Any], rows: list[int], token_ids: Sequence[int]
     ) -> list[int]:
+        for row in rows:
+            matchers[row].history.append(token_ids[row])
         pairs = [(matchers[row].native, token_ids[row]) for row in rows]
-        accepted = self._executor.consume_token_par(pairs)
-        return [row for row, ok in zip(rows, accepted, strict=True) if not ok]
+        accepted = zip(rows, self._executor.consume_token_par(pairs), strict=True)
+        return [row for row, ok in accepted if not (ok or matchers[row].recover())]
 
 
 class Llguidance:
@@ -94,10 +160,13 @@ class Llguidance:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._tokenizer = tokenizer_of(vocabulary.tokens, vocabulary.eos_ids)
+        self._tokenizer = _tokenizer_of(vocabulary.tokens, vocabulary.eos_ids)
 
     def compile(self, source: str) -> LlguidanceGrammar:
+        return LlguidanceGrammar(functools.partial(self._start, source), self._vocabulary)
+
+    def _start(self, source: str) -> LLMatcher:
         start = LLMatcher(self._tokenizer, source, log_level=0, limits=LIMITS)
         if start.is_error():
             raise EngineRefusal(f"llguidance can't compile the grammar: {start.get_error()[:300]}")
-        return LlguidanceGrammar(start, self._vocabulary)
+        return start

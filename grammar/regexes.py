@@ -41,7 +41,7 @@ CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0", "b
 DOT = chars(points("\n\r\u2028\u2029"), negated=True)
 
 
-class _Anchor(Expr):
+class _Anchor(Expr, frozen=True):
     at_start: bool
 
 
@@ -65,7 +65,7 @@ class _Reader:
 
     def whole(self, padding: Expr) -> Expr:
         """Lookaheads straight after a leading ^ are conditions on the whole text."""
-        branches = []
+        branches: list[Expr] = []
         while not branches or self._take(r"\|"):
             wanted, unwanted = list[Expr](), list[Expr]()
             anchored = self._take(r"\^+") or padding == EMPTY

@@ -22,52 +22,52 @@ class Expr(msgspec.Struct, frozen=True, cache_hash=True):
     """A set of texts."""
 
 
-class Literal(Expr):
+class Literal(Expr, frozen=True):
     text: str
 
 
-class Chars(Expr):
+class Chars(Expr, frozen=True):
     ranges: tuple[tuple[int, int], ...]  # code points; inclusive, sorted and apart
 
 
-class Seq(Expr):
+class Seq(Expr, frozen=True):
     parts: tuple[Expr, ...]
 
 
-class Alt(Expr):
+class Alt(Expr, frozen=True):
     parts: tuple[Expr, ...]
 
 
-class Repeat(Expr):
+class Repeat(Expr, frozen=True):
     part: Expr
     low: int
     high: int | None
 
 
-class Ref(Expr):
+class Ref(Expr, frozen=True):
     rule: int
 
 
-class Token(Expr):
+class Token(Expr, frozen=True):
     """A special token."""
 
     token_id: int
 
 
-class Lexeme(Expr):
+class Lexeme(Expr, frozen=True):
     """A regular part. llguidance reads it in one piece, the longest it can, which is fast."""
 
     part: Expr
 
 
-class Both(Expr):
+class Both(Expr, frozen=True):
     """The texts in all of `parts` and in none of `without`. Only inside a lexeme."""
 
     parts: tuple[Expr, ...]
     without: tuple[Expr, ...] = ()
 
 
-class JsonString(Expr):
+class JsonString(Expr, frozen=True):
     """Any JSON string of `low` to `high` characters that is not one of `unless`."""
 
     low: int = 0
@@ -76,17 +76,17 @@ class JsonString(Expr):
     nested: bool = True  # in an array or an object, so what can follow it is known
 
 
-class JsonMark(Expr):
+class JsonMark(Expr, frozen=True):
     """One of [ ] { } , : with the whitespace that may come on its inner side, or after it."""
 
     mark: str
 
 
-class JsonMultiple(Expr):
+class JsonMultiple(Expr, frozen=True):
     schema: str  # of a number with `multipleOf`, for llguidance's own arithmetic
 
 
-class FreeText(Expr):
+class FreeText(Expr, frozen=True):
     """Text that has none of `excludes`, then `tail`."""
 
     excludes: tuple[str, ...]
@@ -94,7 +94,7 @@ class FreeText(Expr):
     delimited: bool = True  # False when ordinary text may follow, with nothing to mark the change
 
 
-class AnyOrder(Expr):
+class AnyOrder(Expr, frozen=True):
     """Each of `members` at most once, with separators between.
 
     Once the required ones have come, `extra` may too, any number of times.
@@ -109,7 +109,7 @@ class AnyOrder(Expr):
     required_in_order: bool = False
 
 
-class UserLark(Expr):
+class UserLark(Expr, frozen=True):
     source: str
 
 

@@ -7,7 +7,7 @@ import msgspec
 
 from ..protocol.errors import RequestError
 from ..protocol.options import Constraint
-from .ebnf import Budget, write_ebnf
+from .ebnf import PREFERRED, UTMOST, write_ebnf
 from .gbnf import parse_grammar
 from .lark import write_lark
 from .regexes import parse_regex
@@ -35,9 +35,12 @@ class Translation:
         self._relaxed = relaxed
         self._read = functools.cache(self._read_anew)
 
-    def ebnf(self, budget: Budget, any_order: bool = True) -> str:
-        """With `any_order`, keys whose order the schema leaves open rule XGrammar out."""
-        return write_ebnf(*self._read(any_order, False), budget)
+    def ebnf(self, last_resort: bool) -> str:
+        """As a last resort, XGrammar may compile for longer, and fix the order of all keys."""
+        rules, places = self._read(not last_resort, False)
+        # llguidance reads recursive GBNF a character at a time, so it is the worse choice.
+        recursive = self._constraint.kind == "ebnf" and len(rules) > 1
+        return write_ebnf(rules, places, UTMOST if last_resort or recursive else PREFERRED)
 
     def lark(self) -> str:
         may_hold_gbnf = self._constraint.kind in ("ebnf", "structural_tag")
@@ -65,5 +68,5 @@ class Translation:
             thought = seq(tags.text_until(end, (end,)), AFTER_THINKING)
             if constraint.think_start:
                 thought = optional(seq(tags.marker(constraint.think_start), thought))
-            body = seq(thought, rules.add(body))
+            body = seq(thought, body)
         return rules.trimmed(body), rules.places

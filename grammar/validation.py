@@ -31,10 +31,11 @@ def validate(constraint: Constraint, text: str) -> None:
     schema = decode_json(constraint)
     try:
         instance = json.loads(text, parse_constant=_not_json)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"the output is not JSON: {error}") from None
+    except (ValueError, RecursionError) as cause:
+        raise RequestError(f"the output is not JSON: {cause}") from None
     draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    validator = jsonschema.validators.extend(draft, {"pattern": _pattern, "multipleOf": _multiple})
+    own = {"pattern": _pattern, "multipleOf": _multiple}
+    validator = jsonschema.validators.extend(draft, own)  # type: ignore[no-untyped-call]
     # An empty registry knows the drafts' own schemas, and fetches nothing.
     checker = validator(schema, registry=referencing.Registry(), format_checker=_FORMATS)
     try:

@@ -1,10 +1,11 @@
 """The adapter for XGrammar. A recipe's source is EBNF."""
 
+import contextlib
 import functools
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,18 @@ RAW_VOCABULARY = 0
 SPECIAL_MARK = "\x00\x01\x02\x03"
 
 
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """tvm_ffi imports torch if it can. A compiler process has no use for it."""
+    modules: dict[str, Any] = sys.modules
+    hidden = modules.setdefault("torch", None) is None
+    try:
+        yield
+    finally:
+        if hidden:
+            del modules["torch"]
+
+
 @functools.cache
 def _bindings() -> Any:
     """XGrammar's native classes, without its package, which takes seconds to import transformers.
@@ -27,7 +40,8 @@ def _bindings() -> Any:
     """
     name = "xgrammar.tvm_ffi_binding._ffi_api"
     if name not in sys.modules:
-        from tvm_ffi.libinfo import load_lib_module
+        with _without_torch():
+            from tvm_ffi.libinfo import load_lib_module
 
         package = importlib.util.find_spec("xgrammar")
         assert package and package.origin

@@ -64,6 +64,8 @@ class Keywords(msgspec.Struct, rename="camel"):
 
 ASSERTIONS = frozenset(Keywords.__struct_encode_fields__)
 NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions", "dependencies"}
+SIZES = {end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")}
+MAX_SIZE = 10**8  # beyond any reply, and within the engines' counters
 DATA = {"enum", "const", "default", "examples"}
 
 
@@ -104,8 +106,10 @@ class Node:
     @functools.cached_property
     def keywords(self) -> Keywords:
         whole = {k: int(v) for k, v in self.asserted.items() if type(v) is float and v.is_integer()}
+        given = self.asserted | whole
+        given |= {k: min(given[k], MAX_SIZE) for k in SIZES & given.keys() if type(given[k]) is int}
         try:
-            return msgspec.convert(self.asserted | whole, Keywords)
+            return msgspec.convert(given, Keywords)
         except msgspec.ValidationError as error:
             raise RequestError(f"invalid schema at {self.pointer}: {error}") from None
 

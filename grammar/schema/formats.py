@@ -38,17 +38,45 @@ _QUERY = rf"(\?{_uri_char(':@/?')}*)?(#{_uri_char(':@/?')}*)?"
 _URI = rf"[A-Za-z][A-Za-z0-9+.-]*:({_AUTHORITY}|/?({_uri_char(':@')}{_PATH})?){_QUERY}"
 _RELATIVE = rf"({_AUTHORITY}|/({_uri_char(':@')}{_PATH})?|{_uri_char('@')}+(/{_PATH})?)?{_QUERY}"
 
+_REFERENCE = f"{_URI}|{_RELATIVE}"
+_EMAIL = rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})*"
+_HOSTNAME = rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*"
+_POINTER = "(/([^~/]|~[01])*)*"
+_VARIABLE = r"\w+(\.\w+)*(:[1-9]\d{0,3}|\*)?"
+
+
+def _international(uri: str) -> str:
+    return uri.replace(r"[\w.~", r"[\xa0-\ud7ff\w.~")
+
+
+def _regex(depth: int) -> str:
+    """Regexes whose groups nest at most `depth` deep, and whose ranges are plainly in order."""
+    escape = r"\\[dDwWsSnrt^$\\.*+?()[\]{}|/]"
+    member = rf"[^\\[\]^-]|{escape}|a-[a-z]|A-[A-Z]|0-\d|1-[1-9]"
+    group = rf"|\((\?:)?{_regex(depth - 1)}\)" if depth else ""
+    atom = rf"[^^$\\*+?()[\]{{}}|]|{escape}|\[\^?({member})+-?\]{group}"
+    counts = "|".join(rf"{low},[{max(low, 1)}-9]" for low in range(10))
+    return rf"(({atom})(([*+?]|\{{(\d{{1,3}},?|{counts}|\d,[1-9]\d\d?)\}})\??)?|[|^$])*"
+
+
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[Tt]{_TIME}",
     "duration": rf"P(\d+W|{_CLOCK_SPAN}|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK_SPAN})?)",
-    "email": rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})*",
-    "hostname": rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*",
+    "email": _EMAIL,
+    "idn-email": _EMAIL,
+    "hostname": _HOSTNAME,
+    "idn-hostname": _HOSTNAME,
     "ipv4": _IPV4,
     "ipv6": _IPV6,
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "uri": _URI,
-    "uri-reference": f"{_URI}|{_RELATIVE}",
-    "json-pointer": "(/([^~/]|~[01])*)*",
+    "uri-reference": _REFERENCE,
+    "iri": _international(_URI),
+    "iri-reference": _international(_REFERENCE),
+    "uri-template": rf"({_uri_char(':@/?#')}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*",
+    "json-pointer": _POINTER,
+    "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
+    "regex": _regex(3),
 }

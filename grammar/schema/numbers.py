@@ -50,6 +50,9 @@ def spell_number(shape: Number) -> Expr:
     assert step is not None
     if (values := listed_numbers(shape, MAX_LISTED)) is not None:
         return Lexeme(alt(*(_constant(value, whole) for value in values)))
+    if step.numerator == 1 and (decimals := _decimals_of(step, shape.fractional)) is not None:
+        spelled = seq(optional(Literal("-")), _integers(0, None), decimals)
+        return Lexeme(Both((spelled, _between(shape, False))) if low or high else spelled)
     digits = _decimal(step).replace(".", "")
     if int(digits) > MAX_DIVISOR or len(digits) > 9 or shape.fractional:
         raise refusal(
@@ -61,6 +64,17 @@ def spell_number(shape: Number) -> Expr:
         k: number(bound.value) for k, bound in (("minimum", low), ("maximum", high)) if bound
     }
     return JsonMultiple(json.dumps(schema))
+
+
+def _decimals_of(step: Fraction, fractional: bool) -> Expr | None:
+    """What may follow the whole part, when `step` divides 1."""
+    if step.denominator <= MAX_LISTED:
+        multiples = (index * step for index in range(1, step.denominator))
+        digits = alt(*(Literal(_decimal(value)[2:]) for value in multiples))
+        return seq(".", digits) if fractional else optional(seq(".", alt(digits, Literal("0"))))
+    if str(step.denominator).rstrip("0") == "1" and not fractional:
+        return optional(seq(".", repeat(DIGIT, 1, len(str(step.denominator)) - 1)))
+    return None
 
 
 def listed_numbers(shape: Number, most: int) -> list[Fraction] | None:

@@ -45,11 +45,11 @@ class Shape(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
         return []
 
 
-class Null(Shape):
+class Null(Shape, frozen=True):
     pass
 
 
-class Boolean(Shape):
+class Boolean(Shape, frozen=True):
     value: bool
 
     def complement(self) -> list["Boolean"]:
@@ -61,7 +61,7 @@ class Bound(msgspec.Struct, frozen=True):
     open: bool = False
 
 
-class Number(Shape):
+class Number(Shape, frozen=True):
     low: Bound | None = None
     high: Bound | None = None
     step: Fraction | None = None  # 1 for an integer
@@ -106,7 +106,7 @@ def _ceiling(value: Fraction, strictly: bool) -> int:
     return math.floor(value) + 1 if strictly else math.ceil(value)
 
 
-class Sized(Shape, kw_only=True):
+class Sized(Shape, frozen=True, kw_only=True):
     """With bounds on its characters, items or properties."""
 
     low: int = 0
@@ -122,7 +122,7 @@ class Sized(Shape, kw_only=True):
         return smaller + ([] if self.high is None else [type(self)(low=self.high + 1)])
 
 
-class String(Sized):
+class String(Sized, frozen=True):
     values: tuple[str, ...] | None = None  # when set, these exactly, and nothing else is
     unless: tuple[str, ...] = ()
     patterns: tuple[Expr, ...] = ()
@@ -168,7 +168,7 @@ def _as_set(shape: String) -> frozenset[str]:
     return frozenset(shape.values or shape.unless)
 
 
-class Array(Sized):
+class Array(Sized, frozen=True):
     prefix: tuple[Term, ...] = ()
     rest: Term = ANY
     witnesses: tuple[tuple[int, Term], ...] = ()  # some item from this index on satisfies this
@@ -197,7 +197,7 @@ class Array(Sized):
         ]
 
 
-class Object(Sized):
+class Object(Sized, frozen=True):
     properties: tuple[tuple[str, Term], ...] = ()  # in order, and with every required name
     required: frozenset[str] = frozenset()
     rules: tuple[tuple[String, Term], ...] = ()  # every such key has such a value

@@ -213,8 +213,6 @@ class Solver:
         return self.meet(shapes, condition()) + [s for s in shapes if type(s) is not kind]
 
     def meet(self, first: Shapes, second: Shapes) -> Shapes:
-        if first is EVERYTHING and all(map(self._is_possible, second)):
-            return second
         met = (self._meet(a, b) for a in first for b in second if type(a) is type(b))
         return _union([shape for shape in met if shape])
 

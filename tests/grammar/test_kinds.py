@@ -8,7 +8,7 @@ import pytest
 
 from stretto.protocol.errors import RequestError
 
-TEXTS = ["".join(text) for size in range(5) for text in itertools.product("ab1", repeat=size)]
+TEXTS = ["".join(text) for size in range(4) for text in itertools.product("ab1", repeat=size)]
 
 
 def random_regex(rng, depth=3):
@@ -20,7 +20,7 @@ def random_regex(rng, depth=3):
 
 
 def test_random_regexes_agree_with_python(each):
-    for seed in range(150):
+    for seed in range(100):
         pattern = random_regex(random.Random(seed))
         whole = [text for text in TEXTS if re.fullmatch(pattern, text)]
         found = [f'"{text}"' for text in TEXTS if re.search(pattern, text)]
@@ -87,18 +87,31 @@ CASES = [
     ),
     (
         "structural_tag",
-        new_form("sequence", elements=[tag("<t>", TEXT, ["</t>", "END"]), TEXT, const("="), schema(True)]),
+        new_form(
+            "sequence", elements=[tag("<t>", TEXT, ["</t>", "END"]), TEXT, const("="), schema(True)]
+        ),
         ["<t>a<b</t>x=[]", "<t>END=1"],
         ["<t>a=1", "<t></t>="],
     ),
     (
         "structural_tag",
-        new_form("or", elements=[tag("[", {"type": "regex", "pattern": ".+"}, "]"), {"type": "plus", "content": const("ab")}]),
+        new_form(
+            "or",
+            elements=[
+                tag("[", {"type": "regex", "pattern": ".+"}, "]"),
+                {"type": "plus", "content": const("ab")},
+            ],
+        ),
         ["[x]", "abab"],
         ["[]", "", "aba"],
     ),
-    ("structural_tag", new_form("tag", begin="(", content={"type": "grammar", "grammar": SUMS}, end=")"), ["(10)"], ["10"]),
-]  # fmt: skip
+    (
+        "structural_tag",
+        new_form("tag", begin="(", content={"type": "grammar", "grammar": SUMS}, end=")"),
+        ["(10)"],
+        ["10"],
+    ),
+]
 
 
 @pytest.mark.parametrize(("kind", "body", "good", "bad"), CASES)

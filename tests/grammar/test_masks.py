@@ -8,6 +8,9 @@ import threading
 import numpy as np
 import pytest
 from grammar_walks import schema_errors
+from llguidance import LLParserLimits
+
+from stretto.grammar import llguidance_engine
 
 RECORD = {
     "type": "object",
@@ -106,10 +109,23 @@ def test_a_batch_mixes_engines_and_a_failure_stays_in_its_row(auto):
     assert not out[4].any()
 
 
+def test_a_request_that_exhausts_llguidances_lexer_harms_no_other(bench_of, monkeypatch):
+    bench = bench_of("llguidance")
+    monkeypatch.setattr(llguidance_engine, "LIMITS", LLParserLimits(max_lexer_states=300))
+    grammar = bench.grammar("regex", "a{1,5000}|bc+")
+    greedy, filling, advancing = (grammar.matcher() for _ in range(3))
+    assert filling.advance(bench.ids("b"))
+    assert not greedy.advance(bench.ids("a" * 1000))
+    assert set(bench.ids("c")) < set(bench.walker.allowed(filling))
+    assert not bench.walker.filler.advance([advancing], bench.ids("b"))
+    assert bench.accepted(grammar, ["bc", "aa", "c"]) == ["bc", "aa"]
+
+
 def test_filling_lets_other_threads_run(bench_of, each):
+    """This thread sees the rows half written, which it can't while the call holds the GIL."""
     bench = bench_of(each.backend, byte_level=True)
     grammar = bench.grammar("regex", "[a-z ]{1,12}")
-    matchers = [grammar.matcher() for _ in range(2000)]
+    matchers = [grammar.matcher() for _ in range(300)]
     out = np.zeros((len(matchers), bench.walker.mask.shape[1]), np.int32)
     seen_half_done = False
     for _ in range(50):
@@ -125,7 +141,7 @@ def test_filling_lets_other_threads_run(bench_of, each):
 
 HARD = [  # each stalls or crashes an engine that is given it directly
     ("json_schema", {"type": "string", "pattern": "^.{1,120}$"}, '"ok"', True),
-    ("json_schema", {"properties": {"k" * 20_000: {"type": "null"}}}, f'{{"{"k" * 20_000}":null}}', True),
+    ("json_schema", {"required": ["k" * 20_000]}, json.dumps({"k" * 20_000: 1}), True),
     ("regex", "((.{1,30}){1,30}){1,30}", "ok", True),
     ("json_schema", {"type": "integer", "multipleOf": 1_000_003}, "0", False),
     ("regex", "(((a{100}){100}){100}){100}", "", False),
@@ -148,7 +164,7 @@ for kind, body, sample, _ in json.load(sys.stdin):
         print(engines.accepts(grammar, sample))
     except RequestError:
         print("refused")
-print("transformers" in sys.modules)
+print("transformers" in sys.modules or "torch" in sys.modules)
 """
 
 

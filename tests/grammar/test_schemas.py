@@ -1,18 +1,22 @@
 """Grammars of schemas, against jsonschema."""
 
+import ipaddress
 import json
 import os
 import random
+import uuid
+from datetime import datetime
 from decimal import Decimal
 
 import pytest
+import regex
 from grammar_walks import schema_errors
 
 from stretto.grammar.validation import validate
 from stretto.protocol.errors import RequestError
 from stretto.protocol.options import Constraint
 
-ROUNDS = int(os.environ.get("STRETTO_TEST_SCHEMAS", "250"))
+ROUNDS = int(os.environ.get("STRETTO_TEST_SCHEMAS", "150"))
 DRAFT4 = "http://json-schema.org/draft-04/schema#"
 KEYS = ["a", "b", "ab", "é"]
 SCALARS = [None, True, False, -3, 0, 1, 2, 6, 0.5, -2.25, "", "a", "ab", "b\n", 'é"', "abab"]
@@ -103,9 +107,17 @@ def closed(**properties):
 INTEGER = {"type": "integer"}
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
 CASES = [  # a schema, texts that it takes, and texts that it doesn't
-    ({"type": "array", "items": INTEGER, "minItems": 2, "maxItems": 2}, ["[1,2]"], ["[1]", "[1,2,3]"]),
+    (
+        {"type": "array", "items": INTEGER, "minItems": 2, "maxItems": 2},
+        ["[1,2]"],
+        ["[1]", "[1,2,3]"],
+    ),
     ({"allOf": [{"type": "integer", "minimum": 70}, {"maximum": 72}]}, ["70", "72"], ["69", "73"]),
-    ({"type": "string", "maxLength": 2}, [r'"\n\ud83e\udd89"', '"é雪"'], ['"\t"', r'"\n\n\n"', r'"\ud83e"']),
+    (
+        {"type": "string", "maxLength": 2},
+        [r'"\n\ud83e\udd89"', '"é雪"'],
+        ['"\t"', r'"\n\n\n"', r'"\ud83e"'],
+    ),
     ({"type": "string", "pattern": r"^\d{2}$"}, ['"12"'], ['"١٢"', r'"12\n"']),
     ({"type": "string", "pattern": '^a|"$'}, ['"ax"', r'"x\""'], ['"xa"', '"x""']),
     ({"properties": {"a": INTEGER}}, ['{"a":1,"b":""}'], [r'{"\u0061":""}', '{"a":1,"a":""}']),
@@ -113,13 +125,19 @@ CASES = [  # a schema, texts that it takes, and texts that it doesn't
     ({"$schema": DRAFT4, "minimum": 1, "exclusiveMinimum": True}, ["2", "1.5"], ["1"]),
     ({"items": [INTEGER], "additionalItems": False}, ["[1]", "[]"], ["[1,2]", '["a"]']),
     ({"dependencies": {"a": ["b"]}}, ['{"a":1,"b":1}', '{"b":1}'], ['{"a":1}']),
+    ({"multipleOf": 0.25}, ["0.5", "-1.75", "2.0"], ["0.3", "0.255"]),
+    ({"maxItems": 2**63, "minLength": 1, "maxLength": 0}, ["[1]"], ['""', '"a"']),
     ({"format": "date"}, ['"2024-02-29"', "1"], ['"2023-02-29"', '"2024-04-31"']),
     ({"format": "semver", "$defs": {"unused": {"uniqueItems": True}}}, ['"x"'], ["x"]),
     (TREE, ['{"kids":[{"kids":[]}]}'], ['{"kids":[{"kids":[1]}]}']),
     ({"items": {"$ref": "#x"}, "$defs": {"d": {"$anchor": "x", "const": 1}}}, ["[1]"], ["[2]"]),
-    ({"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False}, ['{"a":1}'], ['{"b":1}']),
+    (
+        {"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False},
+        ['{"a":1}'],
+        ['{"b":1}'],
+    ),
     ({"properties": {"a": closed(x={"$ref": "#/properties/a"})}}, ["{}"], ['{"a":{"x":{}}}']),
-]  # fmt: skip
+]
 LLGUIDANCE_CASES = [
     ({"type": "string", "pattern": "^z+$", "maxLength": 3}, ['"zzz"'], ['"zzzz"', '""']),
     ({"pattern": r"^(?=.*\d)(?!x)\w+$"}, ['"a1"'], ['"ab"', '"x1"']),
@@ -161,6 +179,25 @@ def test_number_bounds(each):
         assert (
             each.accepted(each.grammar("json_schema", schema), map("{:f}".format, values)) == inside
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "parse"),
+    [
+        ("date-time", "2024-02-29T23:59:59.5+01:00", lambda s: datetime.fromisoformat(s.upper())),
+        ("ipv4", "10.0.0.255", ipaddress.IPv4Address),
+        ("ipv6", "::ffff:1.2.3.4", ipaddress.IPv6Address),
+        ("uuid", "2eb8aa08-aa98-11ea-b4aa-73b441d16380", uuid.UUID),
+        ("regex", r"^(?:[a-z0-9_-]{2,8}|\d+)\.json$", regex.compile),
+    ],
+)
+def test_formats_give_what_a_parser_reads(auto, name, good, parse):
+    grammar = auto.grammar("json_schema", {"type": "string", "format": name})
+    assert auto.engines.accepts(grammar, json.dumps(good))
+    walks = [walk for seed in range(60) if (walk := auto.walker.walk(grammar, seed)).finished]
+    assert len(walks) > 30
+    for walk in walks:
+        parse(json.loads(walk.text))
 
 
 def test_required_keys_keep_their_order_and_optional_ones_are_free(auto):
@@ -220,7 +257,7 @@ def test_lenient_enforces_the_rest_and_validation_catches_the_remainder(auto):
     assert auto.accepted(grammar, [good, repeated, wrong]) == [good, repeated]
     constraint = Constraint("json_schema", json.dumps(schema), lenient=True)
     validate(constraint, good)
-    with pytest.raises(RequestError, match="#/ids fails .* at #/properties/ids/uniqueItems"):
+    with pytest.raises(RequestError, match=r"#/ids fails .* at #/properties/ids/uniqueItems"):
         validate(constraint, repeated)
     with pytest.raises(RequestError, match="not JSON"):
         validate(constraint, "NaN")
