@@ -3,6 +3,7 @@
 from .provider import NO_LEGAL_TOKEN, NOT_FINITE, Batch, Provider, Scores
 from .registry import register_backend
 from .tables import Needs, Tables
+from .torch_provider import TorchProvider
 
 __all__ = [
     "NOT_FINITE",
@@ -12,5 +13,6 @@ __all__ = [
     "Provider",
     "Scores",
     "Tables",
+    "TorchProvider",
     "register_backend",
 ]

@@ -13,3 +13,24 @@ class Masks:
     bits: torch.Tensor
     index: np.ndarray  # int32 [rows]: the row of `bits`, which rows may share, or -1 for none
     late: np.ndarray  # bool [rows]: the mask isn't ready, so the row sits this step out
+
+
+class DeviceMasks:
+    """Masks are megabytes a step, so they travel on a stream of their own, beside the model."""
+
+    def __init__(self, bits: torch.Tensor) -> None:
+        self.bits = bits
+        self._stream = torch.Stream(bits.device) if bits.is_cuda else None
+        self._arrived = torch.Event(bits.device) if bits.is_cuda else None
+
+    def send(self, bits: torch.Tensor, count: int) -> None:
+        """Overwrite the first `count` masks. Their last reader, a settled draw, is done."""
+        source = bits if count == len(bits) else bits[:count]
+        target = self.bits[:count, : bits.shape[1]]
+        if self._stream is None or self._arrived is None:
+            target.copy_(source)
+            return
+        with self._stream:
+            target.copy_(source, non_blocking=True)
+        self._arrived.record(self._stream)
+        self._arrived.wait(torch.accelerator.current_stream())

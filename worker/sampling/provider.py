@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ...protocol.options import FEATURES
-from .tables import EVERYTHING, Needs, Tables
+from .tables import Needs, Tables
 
 # What `Provider.draw` gives in place of a token.
 NO_LEGAL_TOKEN = -1
@@ -62,8 +62,9 @@ class Provider(ABC):
     """
 
     features: frozenset[str] = FEATURES  # the front refuses the rest
-    # The values of `Batch.needs` that get graphs. A step replays the first that covers it.
-    variants: tuple[Needs, ...] = (EVERYTHING,)
+    # Values of `Batch.needs` that get graphs of their own, beside the one for all needs. A step
+    # replays the first that covers it.
+    variants: tuple[Needs, ...] = ()
 
     def __init__(self, tables: Tables) -> None:
         """Raise `StartError` if this provider can't run on the tables' device."""

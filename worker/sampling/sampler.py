@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
 
 from ...protocol.errors import Failure, StartError
 from ...protocol.model import ModelInfo
-from ...protocol.options import MAX_LOGPROB_TOKEN_IDS, LogprobOptions, Sampling
+from ...protocol.options import LogprobOptions
 from ...protocol.sequences import Drawn, Logprobs
 from ...protocol.settings import Settings
 from ...protocol.steps import Seat
@@ -18,10 +18,13 @@ from ..observers.runner import ObserverRunner, Watch
 from ..rows import RowTables
 from ..transfer import Fence, to_host, upload
 from . import registry
-from .masks import Masks
-from .provider import NO_LEGAL_TOKEN, NOT_FINITE, Batch, Scores
+from .masks import DeviceMasks, Masks
+from .provider import NO_LEGAL_TOKEN, NOT_FINITE, Batch
+from .results import Results
 from .tables import EVERYTHING, Needs, TableWriter
 
+GRAMMAR, LOGPROBS = Needs.GRAMMAR.value, Needs.LOGPROBS.value  # plain ints are much quicker
+NO_MASKS = np.zeros(0, np.int32)
 FAILURES = {
     NO_LEGAL_TOKEN: Failure(
         400,
@@ -45,8 +48,8 @@ class Draw:
 
     rows: np.ndarray
     wanted: np.ndarray  # bool: neither late nor vacated since
-    token_ids: torch.Tensor
-    logprobs: Callable[[], Logprobs] | None
+    token_ids: np.ndarray  # like `logprobs`, a view of the buffer that the device is filling
+    logprobs: Logprobs | None
     watch: Watch | None
     fence: Fence
     committed: np.ndarray  # the sampler's count of each table row's output tokens
@@ -57,15 +60,15 @@ class Draw:
     def settle(self) -> Settled:
         """Wait for the tokens. Call it once, before the next draw."""
         self.fence.wait()
-        token_ids = self.token_ids.numpy()
+        token_ids = self.token_ids
         kept = self.wanted & (token_ids >= 0)
-        failed = np.flatnonzero(kept != self.wanted)
+        failed = (kept != self.wanted).nonzero()[0].tolist()
         failures = {int(self.rows[i]): FAILURES[token_ids[i]] for i in failed}
         observations = {}
         if self.watch is not None:
             observations = self.watch.consume(token_ids, self.committed[self.rows], kept, failures)
         self.committed[self.rows] += kept
-        logprobs = None if self.logprobs is None else self.logprobs().take(kept)
+        logprobs = None if self.logprobs is None else self.logprobs.take(kept.nonzero()[0])
         drawn = Drawn(token_ids[kept], logprobs, observations)
         return Settled(kept.astype(np.int32), drawn, failures)
 
@@ -96,45 +99,39 @@ class Sampler:
             raise StartError(f"The sampling backend {self.backend!r} failed: {error!r}") from error
         self.features = frozenset(self._provider.features)
 
-        def buffer(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
-            return torch.zeros(len(logits), *shape, dtype=dtype, device=self._device)
+        def buffer(*shape: int, fill: int = 0) -> torch.Tensor:
+            return torch.full(shape, fill, dtype=torch.int32, device=self._device)
 
-        # Table rows and mask indices, in one piece so that one copy sends both.
-        self._inputs = buffer(2).view(2, -1)
-        self._sent = b""  # what `_inputs` holds
-        self._masks = buffer(self._writer.tables.allowed.shape[1])
-        self._mask_stream = torch.Stream(self._device) if logits.is_cuda else None
-        self._token_ids = buffer()
-        self._scores = Scores(
-            chosen=buffer(dtype=torch.float32),
-            ranks=buffer(),
-            top_ids=buffer(settings.max_logprobs),
-            top=buffer(settings.max_logprobs, dtype=torch.float32),
-            picked=buffer(MAX_LOGPROB_TOKEN_IDS, dtype=torch.float32),
-        )
-        self._prompt_rows = buffer().fill_(self._writer.prompt_row), buffer().fill_(-1)
-        self._committed = np.zeros(len(logits), np.int64)
+        rows, self._max_top = len(logits), settings.max_logprobs
+        self._inputs = buffer(2, rows)  # table rows and mask indices, sent in one copy
+        self._sent = 0, b"", b""  # what `_inputs` was made from
+        self._prompt_inputs = buffer(rows, fill=self._writer.prompt_row), buffer(rows, fill=-1)
+        self._masks = DeviceMasks(buffer(rows, self._writer.tables.allowed.shape[1]))
+        self._flat = buffer(Results.cells(rows, self._max_top))
+        host = torch.zeros(len(self._flat), dtype=torch.int32, pin_memory=logits.is_cuda)
+        # By batch size, and kept, because making views costs more than the rest of a step.
+        self._results = cache(partial(Results.carve, self._flat, max_top=self._max_top))
+        self._host_results = cache(partial(Results.carve, host, max_top=self._max_top))
+        self._committed = np.zeros(rows, np.int64)
         self._replays: dict[int, list[tuple[int, Callable[[], None]]]] = {}  # by size, variant
         self._last: Draw | None = None
 
     def warm_up(self) -> None:
         """Compile and capture all that a step can need."""
-        self._send(np.zeros(0, np.int32), np.zeros(0, np.int32))
+        self._send(np.array([self._padding_row], np.int32), NO_MASKS)
         self._logits.normal_(generator=torch.Generator(self._device))
         # The largest first: smaller graphs then fit in its scratch memory.
         for size in reversed(self._graphs.sizes if self._graphs.enabled else [1]):
             batch = self._batch(size, EVERYTHING)
-            self._observers.capture(self._logits[:size], batch, self._token_ids[:size])
+            self._observers.capture(self._logits[:size], batch, self._results(size).token_ids)
             self._replays[size] = [
                 (~int(needs), self._graphs.capture(partial(self.compute, size, needs)))
-                for needs in self._provider.variants
+                for needs in (*self._provider.variants, EVERYTHING)
             ]
         for _, replay in self._replays[size]:
             replay()  # without graphs, the first run
         if "logprobs" in self.features:
-            self.score(self._logits[:1], self._token_ids[:1], LogprobOptions())
-        # The first use of a torch kernel loads it, which takes milliseconds.
-        self._writer.write([_trial_seat(self._writer.prompt_row)])
+            self.score(self._logits[:1], self._flat.new_zeros(1), LogprobOptions())
         Fence(self._device).wait()
 
     def seat(self, seats: list[Seat]) -> None:
@@ -158,18 +155,18 @@ class Sampler:
         """Start drawing a token for each of `rows`, from the logits at the same index."""
         count, size = len(rows), self._graphs.padded(len(rows))
         if masks is None:
-            wanted, live, mask_index = np.ones(count, bool), rows, np.zeros(0, np.int32)
+            wanted, live, mask_index = np.ones(count, bool), rows, NO_MASKS
         else:
             wanted = ~masks.late
             live = np.where(wanted, rows, self._padding_row)
             mask_index = np.where(wanted, masks.index, -1)
-            self._send_masks(masks.bits[: mask_index.max() + 1])
+            self._masks.send(masks.bits, mask_index.max() + 1)
         self._send(live, mask_index)
         needs = int(np.bitwise_or.reduce(self._writer.needs[live]))
         if masks is not None:
-            needs |= Needs.GRAMMAR.value
+            needs |= GRAMMAR
 
-        watch = self._observers.watch(live)
+        watch, results = self._observers.watch(live), self._results(size)
         if watch is not None:
             watch.before(self._logits[:size], self._batch(size, Needs(needs)))
         if self._graphs.enabled:
@@ -177,9 +174,15 @@ class Sampler:
         else:
             self.compute(size, Needs(needs))
         if watch is not None:
-            watch.after(self._token_ids[:size])
-        logprobs = self._fetch_scores(count, live) if needs & Needs.LOGPROBS.value else None
-        token_ids = to_host(self._token_ids[:count])
+            watch.after(results.token_ids)
+
+        host, logprobs, prefix = self._host_results(size), None, 0
+        if needs & LOGPROBS:
+            picks = self._writer.picks[live].max()
+            logprobs = host.logprobs(count, self._writer.top[live].max(), picks)
+            prefix = 2 if picks else 1
+        host.prefixes[prefix].copy_(results.prefixes[prefix], non_blocking=True)
+        token_ids = host.token_ids.numpy()[:count]
         fence = Fence(self._device)
         self._last = Draw(rows, wanted, token_ids, logprobs, watch, fence, self._committed)
         return self._last
@@ -190,20 +193,21 @@ class Sampler:
         """Start scoring prompt positions. Call the result once a later `Fence` is passed."""
         count = len(logits)
         self._writer.write_prompt_row(options)
-        batch = self._batch(count, Needs.LOGPROBS, self._prompt_rows)
+        batch = self._batch(count, Needs.LOGPROBS, self._prompt_inputs)
         token_ids = targets.to(torch.int32, copy=True)
-        out = Scores(*(column[:count] for column in self._scores))
-        self._provider.score(logits[:, : batch.token_count], batch, token_ids, out)
-        return self._fetch_scores(count, np.array([self._writer.prompt_row]))
+        results = self._results(count)
+        self._provider.score(logits[:, : batch.token_count], batch, token_ids, results.scores)
+        host = Results.carve(to_host(results.prefixes[-1]), count, self._max_top)
+        views = host.logprobs(count, options.prompt_top, len(options.token_ids))
+        return partial(views.take, np.arange(count))
 
     def compute(self, size: int, needs: Needs) -> None:
         """The provider's work for the rows last sent: what a graph holds, and benchmarks time."""
         logits, batch = self._logits[:size], self._batch(size, needs)
-        token_ids = self._token_ids[:size]
+        token_ids, scores, _ = self._results(size)
         self._provider.draw(logits, batch, token_ids)
         if needs & Needs.LOGPROBS and "logprobs" in self.features:
-            out = Scores(*(column[:size] for column in self._scores))
-            self._provider.score(logits, batch, token_ids, out)
+            self._provider.score(logits, batch, token_ids, scores)
         self._provider.commit(batch, token_ids)
 
     def _batch(
@@ -214,61 +218,17 @@ class Sampler:
             self._writer.tables,
             rows[:size],
             mask_index[:size],
-            self._masks,
+            self._masks.bits,
             needs,
             self._padding_row,
             self._writer.token_count,
         )
 
     def _send(self, rows: np.ndarray, mask_index: np.ndarray) -> None:
-        inputs = np.full(self._inputs.shape, -1, np.int32)
-        inputs[0] = self._padding_row
-        inputs[0, : len(rows)] = rows
-        inputs[1, : len(mask_index)] = mask_index
-        if (content := inputs.tobytes()) != self._sent:
+        if (content := (len(rows), rows.tobytes(), mask_index.tobytes())) != self._sent:
+            inputs = np.full(self._inputs.shape, -1, np.int32)
+            inputs[0] = self._padding_row
+            inputs[0, : len(rows)] = rows
+            inputs[1, : len(mask_index)] = mask_index
             upload(self._inputs, inputs)
             self._sent = content
-
-    def _send_masks(self, bits: torch.Tensor) -> None:
-        target = self._masks[: len(bits), : bits.shape[1]]
-        if self._mask_stream is None:
-            target.copy_(bits)
-            return
-        # Megabytes a step, so they travel during the forward pass. Their last reader, the
-        # previous draw, has been settled.
-        with self._mask_stream:
-            target.copy_(bits, non_blocking=True)
-        torch.accelerator.current_stream().wait_stream(self._mask_stream)
-
-    def _fetch_scores(self, count: int, rows: np.ndarray) -> Callable[[], Logprobs]:
-        """Start copying the columns that `rows` asked for, as one piece."""
-        top, picks = int(self._writer.top[rows].max()), int(self._writer.picks[rows].max())
-        chosen, ranks, top_ids, tops, picked = self._scores
-        columns = (
-            chosen[:count, None],
-            ranks[:count, None].view(torch.float32),
-            top_ids[:count, :top].view(torch.float32),
-            tops[:count, :top],
-            picked[:count, :picks],
-        )
-        host = to_host(torch.cat(columns, 1))
-
-        def read() -> Logprobs:
-            floats, middle = host.numpy(), 2 + top
-            integers = floats.view(np.int32)
-            return Logprobs(
-                floats[:, 0].copy(),
-                integers[:, 1].copy(),
-                integers[:, 2:middle].copy(),
-                floats[:, middle : middle + top].copy(),
-                floats[:, middle + top :].copy(),
-            )
-
-        return read
-
-
-def _trial_seat(row: int) -> Seat:
-    sampling = Sampling(max_tokens=1, logit_bias={0: 1.0}, presence_penalty=1.0)
-    return Seat(
-        row=row, sequence_id=-1, token_ids=np.zeros(1, np.int32), prompt_len=1, sampling=sampling
-    )

@@ -1,18 +1,20 @@
 """The providers written in plain torch. They run on any device."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from ...protocol.options import FEATURES
 from . import noise
 from .provider import NO_LEGAL_TOKEN, NOT_FINITE, Batch, Provider, Scores
-from .tables import EVERYTHING, MASKED, SAMPLED, TEMPERED, Needs, Tables
+from .tables import MASKED, SAMPLED, TEMPERED, Needs, Tables
 
 
 class TorchProvider(Provider):
     """Temperature is applied last, to differences from the best logit, so it can't overflow."""
 
-    variants: tuple[Needs, ...] = (Needs(0), Needs.NOISE, Needs.NOISE | Needs.FILTERS, EVERYTHING)
+    variants: tuple[Needs, ...] = (Needs(0), Needs.NOISE, Needs.NOISE | Needs.FILTERS)
 
     def __init__(self, tables: Tables) -> None:
         super().__init__(tables)
@@ -112,7 +114,12 @@ class GreedyProvider(TorchProvider):
     """For servers that must never sample."""
 
     features = FEATURES - {"temperature", "top_k", "top_p", "min_p"}
-    variants = (Needs(0), ~(Needs.NOISE | Needs.FILTERS))
+    variants = (Needs(0),)
+
+    def draw(self, logits: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
+        super().draw(
+            logits, replace(batch, needs=batch.needs & ~(Needs.NOISE | Needs.FILTERS)), out
+        )
 
 
 def _descending(values: torch.Tensor) -> torch.Tensor:

@@ -9,18 +9,18 @@ from .kernels import draw, history, scan, score
 from .kernels.rows import CAPACITY, THREADS, Scratch, Step
 from .noise import GROUP
 from .provider import Batch, Provider, Scores
-from .tables import EVERYTHING, Needs, Tables
+from .tables import Needs, Tables
 
 BANS = Needs.BAD_WORDS | Needs.HOLD
 SCORES = Needs.LOGPROBS | Needs.ADJUSTED_LOGPROBS
 # Groups that a program reads at once, and how it is launched. None of it may depend on the batch
 # size, or a row's sums would.
-PART, SCAN_LAUNCH = 64, {"num_warps": 4, "enable_fp_fusion": False}
+PART, SCAN_LAUNCH = 32, {"num_warps": 4, "enable_fp_fusion": False}
 TILE, ROW_LAUNCH = 64, {"num_warps": 8, "enable_fp_fusion": False, "maxnreg": 128}
 
 
 class TritonProvider(Provider):
-    variants = (~(BANS | SCORES), ~SCORES, EVERYTHING)
+    variants = (~(BANS | SCORES), ~SCORES)
 
     def __init__(self, tables: Tables) -> None:
         if not (tables.needs.is_cuda or triton.knobs.runtime.interpret):

@@ -111,6 +111,7 @@ FILTERS = [
     {},
     {"top_k": 1},
     {"top_k": 50},
+    {"top_k": 300, "top_p": 0.99},
     {"top_k": 3000},
     {"top_p": 1e-6},
     {"top_p": 0.9},
@@ -303,10 +304,21 @@ def test_prompt_scores_use_the_models_distribution(rig):
     padded = torch.full_like(rig.logits[:3], 1000.0)
     padded[:, : rig.token_count] = torch.from_numpy(logits)
     options = LogprobOptions(mode="sampled", top=1, prompt_top=7, token_ids=(3, 4400))
+    rig.seat([make_seat(0, logprobs=LogprobOptions(top=1))])
+    unsettled = rig.draw([0], logits[2:])
     read = rig.sampler.score(padded, torch.tensor(targets, device=rig.device), options)
     Fence(rig.device).wait()
+    assert unsettled.settle().drawn.logprobs.top_ids.tolist() == [targets[2:]]
     for i, target in enumerate(targets):
         check_scores(read(), i, logits[i].astype(np.float64), target, 7, options.token_ids)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("limit", [0, 300])
+def test_max_logprobs_at_its_ends_and_an_odd_batch_limit(backend, limit):
+    rig = Rig(backend, rows=3, max_logprobs=limit)
+    seat = make_seat(2, logprobs=LogprobOptions(top=limit, token_ids=(7,)))
+    check(rig, [seat], rig.random_logits(np.random.default_rng(8), 1))
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_p": 0.8}, {"top_k": 12, "min_p": 0.01}], ids=str)
@@ -314,7 +326,7 @@ def test_draws_follow_the_distribution(sampling_rig, filters):
     rig = sampling_rig
     if rig.sampler.backend == "triton" and not ON_GPU:
         pytest.skip("too slow to interpret; its draws are checked one by one above")
-    logits = rig.random_logits(np.random.default_rng(6), 1, 1.0) - 8
+    logits = np.random.default_rng(6).integers(-160, -96, (1, rig.token_count)) / 16
     # Neighbours share a group's noise, and must still be independent.
     logits[0, [*range(128, 140), 700, 701, 4000]] = np.linspace(0, 3.5, 15)
     seats = [make_seat(row, temperature=1.25, seed=row, **filters) for row in range(rig.rows)]

@@ -11,6 +11,7 @@ from .select import candidates, floor_under, gather, tally, threshold_among, thr
 
 _NO_LEGAL_TOKEN = tl.constexpr(provider.NO_LEGAL_TOKEN)
 _NOT_FINITE = tl.constexpr(provider.NOT_FINITE)
+_FEW = tl.constexpr(128)
 
 
 @triton.jit
@@ -50,26 +51,44 @@ def _sample(step, row, maxima, best):
         rough = threshold_among(maxima, weights, best, target, plenty)
         floor = tl.maximum(floor, floor_under(rough))
         count = gather(step, row, maxima, floor)
-    if count <= CAPACITY:
-        values, ids = candidates(step, row, tl.arange(0, CAPACITY), count)
-        floor = _filter_candidates(values, floor, best, row.scale, top_k, top_p, target)
-        token = race_among(keys, values, ids, floor, best, row.scale)
+    if count <= _FEW:
+        token, floor = _sample_few(step, row, count, keys, floor, best, top_k, top_p, target)
+    elif count <= CAPACITY:
+        token, floor = _sample_many(step, row, count, keys, floor, best, top_k, top_p, target)
     else:
         token, floor = _sample_row(step, row, maxima, keys, floor, best, top_k, top_p, target)
     return token, floor
 
 
 @triton.jit
-def _filter_candidates(values, floor, best, scale, top_k, top_p, target):
+def _sample_few(step, row, count, keys, floor, best, top_k, top_p, target):
+    """Comparing all pairs of candidates is quicker than the rounds of two bisections."""
+    slots = tl.arange(0, _FEW)
+    values, ids = candidates(step, row, slots, count)
+    weights = weigh(values, floor, best, row.scale)
+    above = values[:, None] > values[None, :]
+    kept = values > floor
+    if top_k > 0:
+        kept &= tl.sum(above.to(tl.int32), 0) < top_k
+        target = top_p * tl.sum(tl.where(kept, weights, 0.0))
+    if top_p < 1:
+        kept &= tl.sum(tl.where(above, weights[:, None], 0.0), 0) < target
+    floor = floor_under(tl.min(tl.where(kept, values, best)))
+    return race_among(keys, values, ids, floor, best, row.scale), floor
+
+
+@triton.jit
+def _sample_many(step, row, count, keys, floor, best, top_k, top_p, target):
+    values, ids = candidates(step, row, tl.arange(0, CAPACITY), count)
     if top_k > 0:
         kth = threshold_among(values, tl.where(values > floor, 1.0, 0.0), best, top_k, top_k)
         floor = tl.maximum(floor, floor_under(kth))
     if top_p < 1:
-        weights = weigh(values, floor, best, scale)
+        weights = weigh(values, floor, best, row.scale)
         if top_k > 0:
             target = top_p * tl.sum(weights)
         floor = tl.maximum(floor, floor_under(threshold_among(values, weights, best, target, 0.0)))
-    return floor
+    return race_among(keys, values, ids, floor, best, row.scale), floor
 
 
 @triton.jit

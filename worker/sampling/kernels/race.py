@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .. import noise
-from .rows import GROUP, INF, read
+from .rows import GROUP, INF, read, weigh
 
 _GOLDEN = tl.constexpr(noise.GOLDEN % 2**64)
 _MIX_1 = tl.constexpr(noise.MIX_1 % 2**64)
@@ -44,8 +44,8 @@ def race_in_row(step, row, keys, floor, best):
     groups = turns * _STRIPS + strips[:, None]
     maxima = tl.load(step.scratch.maxima + row.number * step.GROUPS + groups)
     least = exponential(_random_words(keys[0], groups)) * (1 / GROUP)
-    bounds = tl.where(maxima > floor, (maxima - best) * row.scale - tl.log(least), -INF)
-    lead, token, value = tl.full((), -INF, tl.float32), -1, best
+    bounds = weigh(maxima, floor, best, row.scale) / least
+    lead, token, value = 0.0, -1, best
     bound = tl.max(bounds, 1)
     while tl.max(bound) > lead:
         turn = tl.max(tl.where(bounds == bound[:, None], turns, 0), 1)
@@ -57,18 +57,19 @@ def race_in_row(step, row, keys, floor, best):
             lead = score
             token = tl.max(tl.max(tl.where(scores == score, ids, -1), 1))
             value = tl.max(tl.max(tl.where(ids == token, values, -INF), 1))
-        bounds = tl.where(turns == turn[:, None], -INF, bounds)
+        bounds = tl.where(turns == turn[:, None], 0.0, bounds)
         bound = tl.max(bounds, 1)
     return token, value
 
 
 @triton.jit
 def _scores(keys, values, groups, ids, floor, best, scale):
+    """Mass over time: the exponential of logit plus Gumbel noise, which saves a logarithm."""
     heads = _random_words(keys[0], groups)
     first = (heads % GROUP).to(tl.int32) == ids % GROUP
     extra = tl.where(first, 0.0, exponential(_random_words(keys[1], ids)))
     times = exponential(heads) * (1 / GROUP) + extra
-    return tl.where(values > floor, (values - best) * scale - tl.log(times), -INF)
+    return weigh(values, floor, best, scale) / times
 
 
 @triton.jit

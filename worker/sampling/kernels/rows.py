@@ -34,9 +34,7 @@ SAMPLED = tl.constexpr(tables.SAMPLED)
 class Scratch(NamedTuple):
     """By logit row."""
 
-    maxima: (
-        Any  # float32 [GROUPS]: each group's best value, +inf if it is broken, -inf past the end
-    )
+    maxima: Any  # float32 [GROUPS]: each group's best value; +inf if broken, -inf past the end
     parts: Any  # float32 [2, PARTS]: each scanned part's best value, and its mass relative to that
     banned: Any  # int64 [GROUPS]: bad words' last tokens and held ids, as bits
     floor: Any  # float32: the filters of the last draw kept what is above it

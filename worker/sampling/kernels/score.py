@@ -35,7 +35,7 @@ def score(step, out, MAX_TOP: tl.constexpr):
     likelier = 0.0
     if value < best:
         likelier = tally(step, row, maxima, value, 0.0, 0.0)[0]
-    tl.store(out.ranks + row.number, 1 + likelier.to(tl.int32))
+    tl.store(out.ranks + row.number, 1 + tl.cast(likelier, tl.int32))
 
     top = tl.minimum(tl.load(step.tables.top + row.table).to(tl.int32), step.TOKEN_COUNT)
     if top > 0:
@@ -60,7 +60,8 @@ def _look_up(step, row, wanted):
 @triton.jit
 def _gather_top(step, row, maxima, best, top):
     """Make candidates that include the `top` best tokens, the lowest ids among ties."""
-    threshold = threshold_among(maxima, tl.where(maxima > -INF, 1.0, 0.0), best, top, top + 16)
+    plenty = tl.maximum(top + top // 8, _BLOCK)
+    threshold = threshold_among(maxima, tl.where(maxima > -INF, 1.0, 0.0), best, top, plenty)
     floor = floor_under(threshold)
     count = gather(step, row, maxima, floor)
     if count > CAPACITY:
@@ -81,11 +82,11 @@ def _store_in_order(step, row, count, top, best, log_mass, out, MAX_TOP: tl.cons
         places = tl.zeros((_BLOCK,), tl.int32)
         rival_start = 0
         while rival_start < count:
-            rival_slots = rival_start + tl.arange(0, 4 * _BLOCK)[None, :]
+            rival_slots = rival_start + tl.arange(0, 2 * _BLOCK)[None, :]
             rivals, rival_ids = candidates(step, row, rival_slots, count)
             tied = (rivals == values[:, None]) & (rival_ids < ids[:, None]) & (rival_slots < count)
             places += tl.sum(((rivals > values[:, None]) | tied).to(tl.int32), 1)
-            rival_start += 4 * _BLOCK
+            rival_start += 2 * _BLOCK
         at, shown = row.number * MAX_TOP + places, (slots < count) & (places < top)
         tl.store(out.top_ids + at, ids, shown)
         tl.store(out.top + at, (values - best) * row.scale - log_mass, shown)
