@@ -38,8 +38,13 @@ ESCAPE = (
     rf' | "u" [dD] [89abAB] {HEX} {HEX} "\\u" [dD] [c-fC-F] {HEX} {HEX}'
 )
 KEY_ESCAPES = {json.dumps(char)[1:-1] for char in map(chr, [*range(0x20), 0x22, 0x5C])}
-AFTER_STRING = r" (=[ \t\n]* [,:\]}])"  # lets XGrammar settle most tokens with a quote in advance
-AFTER_SPACE = r' (=["\[\]{}0-9tfn\-])'  # and most tokens that start with a space
+# What can follow a rule, so that most tokens that run past its end are refused in advance. Each
+# is one literal byte: XGrammar may allow a token that matches only part of a lookahead or a class.
+AFTER_STRING, AFTER_SPACE = " (=after_string)", " (=after_space)"
+FOLLOWERS = {
+    "after_string": " | ".join(map(json.dumps, " \n,:]}")),
+    "after_space": " | ".join(map(json.dumps, '"[]{}0123456789tfn-')),
+}
 SPACES = {
     "gap": '"" | " "' + AFTER_SPACE,
     "space": rf'"" | " " | "\n" indent{MAX_INDENT}' + AFTER_SPACE,
@@ -75,7 +80,7 @@ def write_ebnf(rules: dict[int, Expr], places: list[str], budget: Budget) -> str
 
 class _Printer:
     def __init__(self, budget: Budget) -> None:
-        self.shared: dict[str, str] = {}
+        self.shared = dict(FOLLOWERS)
         self._names: dict[Expr, str] = {}
         self._budget = budget
         self._positions = self._wide_positions = 0

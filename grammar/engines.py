@@ -26,24 +26,35 @@ FIRST_MASKS = 4
 class Filler:
     """Masks and advances many matchers at once, on threads of its own and without the GIL."""
 
-    def __init__(self, batches: dict[str, Batch]) -> None:
+    def __init__(self, batches: dict[str, Batch], vocabulary: Vocabulary) -> None:
         self._batches = batches
+        self._vocabulary = vocabulary
 
     def fill(self, matchers: Sequence[Matcher], out: Masks) -> list[int]:
         """Write matcher i's mask to row i. Returns the indices of the matchers that failed."""
-        groups = self._by_engine(matchers)
+        ended = [row for row, matcher in enumerate(matchers) if matcher.ends]
+        out[ended] = self._vocabulary.end_mask
+        groups = self._by_engine(matchers, set(ended))
         return sorted(row for batch, rows in groups for row in batch.fill(matchers, rows, out))
 
     def advance(self, matchers: Sequence[Matcher], token_ids: Sequence[int]) -> list[int]:
         """Give each matcher one token. Returns the indices of the matchers that failed."""
-        groups = self._by_engine(matchers)
-        return sorted(i for batch, rows in groups for i in batch.advance(matchers, rows, token_ids))
+        eos_ids = self._vocabulary.eos_ids
+        ending = {
+            i for i, matcher in enumerate(matchers) if matcher.ends or token_ids[i] in eos_ids
+        }
+        failed = [row for row in ending if not matchers[row].advance([token_ids[row]])]
+        for batch, rows in self._by_engine(matchers, ending):
+            failed += batch.advance(matchers, rows, token_ids)
+        return sorted(failed)
 
-    def _by_engine(self, matchers: Sequence[Matcher]) -> list[tuple[Batch, list[int]]]:
+    def _by_engine(
+        self, matchers: Sequence[Matcher], less: set[int]
+    ) -> list[tuple[Batch, list[int]]]:
         return [
             (batch, rows)
             for engine, batch in self._batches.items()
-            if (rows := [row for row, matcher in enumerate(matchers) if matcher.engine == engine])
+            if (rows := [i for i, m in enumerate(matchers) if m.engine == engine and i not in less])
         ]
 
 
@@ -117,4 +128,5 @@ class Engines:
         return whole and grammar.matcher().advance([*token_ids, self._vocabulary.eos_ids[0]])
 
     def filler(self, threads: int) -> Filler:
-        return Filler({name: engine.batch(threads) for name, engine in self._engines.items()})
+        batches: dict[str, Batch] = {name: e.batch(threads) for name, e in self._engines.items()}
+        return Filler(batches, self._vocabulary)

@@ -1,28 +1,60 @@
 """What each engine's adapter provides."""
 
+import abc
+import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .vocabulary import Vocabulary
+
 Masks = NDArray[np.int32]  # [rows, ceil(vocab_size / 32)]; token t is bit t % 32 of word t // 32
 
 
-class Matcher(Protocol):
+class Matcher(abc.ABC):
     """One request's place in its grammar. One thread at a time may use it."""
 
     engine: str
 
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        # End tokens are only counted. After one, either engine may fail at the next call.
+        self.ends = 0
+
     def advance(self, token_ids: list[int]) -> bool:
         """False if a token is rejected or the engine gave up; the matcher is then spent."""
+        for is_end, run in itertools.groupby(token_ids, self.vocabulary.eos_ids.__contains__):
+            if is_end and self._is_satisfied():
+                self.ends += len(list(run))
+            elif is_end or self.ends or not self._consume(list(run)):
+                return False
+        return True
 
-    def error(self) -> str: ...
-
-    def rollback(self, count: int) -> None: ...
+    def rollback(self, count: int) -> None:
+        if count > self.ends:
+            self._undo(count - self.ends)
+        self.ends = max(self.ends - count, 0)
 
     def forced_tokens(self) -> list[int]:
         """Tokens that spell the start of the only text that can follow."""
+        return self.vocabulary.encode(self._forced_text())[:-1]  # the last might merge with more
+
+    def error(self) -> str:
+        return "the grammar allows no such token"
+
+    @abc.abstractmethod
+    def _consume(self, token_ids: list[int]) -> bool: ...
+
+    @abc.abstractmethod
+    def _is_satisfied(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _undo(self, count: int) -> None: ...
+
+    @abc.abstractmethod
+    def _forced_text(self) -> bytes: ...
 
 
 class Grammar(Protocol):

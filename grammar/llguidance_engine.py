@@ -11,7 +11,7 @@ from typing import Any
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
-from .interface import Masks
+from .interface import Masks, Matcher
 from .syntax import EngineRefusal
 from .vocabulary import Vocabulary
 
@@ -86,20 +86,21 @@ class LlguidanceGrammar:
                 )
 
 
-class LlguidanceMatcher:
+class LlguidanceMatcher(Matcher):
     engine = "llguidance"
 
     def __init__(self, grammar: LlguidanceGrammar, start: LLMatcher) -> None:
+        super().__init__(grammar.vocabulary)
         self.native = start.deep_copy()
         self.history: list[int] = []
         self._grammar = grammar
         self._shared_start: LLMatcher | None = start
 
-    def advance(self, token_ids: list[int]) -> bool:
-        self.history += token_ids
-        return self._consume(token_ids) or self.recover()
-
     def _consume(self, token_ids: list[int]) -> bool:
+        self.history += token_ids
+        return self._feed(token_ids) or self.recover()
+
+    def _feed(self, token_ids: list[int]) -> bool:
         for first in range(0, len(token_ids), TOKENS_A_MASK):
             if first:
                 self.native.compute_bitmask()  # only a mask renews the lexer's fuel
@@ -117,19 +118,21 @@ class LlguidanceMatcher:
             return False
         self._grammar.retire(start)
         self.native = self._grammar.compile()
-        return self._consume(self.history)
+        return self._feed(self.history)
 
     def error(self) -> str:
-        return self.native.get_error().partition("\n")[0]
+        return self.native.get_error().partition("\n")[0] or super().error()
 
-    def rollback(self, count: int) -> None:
-        del self.history[len(self.history) - count :]
+    def _is_satisfied(self) -> bool:
+        return self.native.is_accepting()
+
+    def _undo(self, count: int) -> None:
+        del self.history[-count:]
         self.native.rollback(count)
 
-    def forced_tokens(self) -> list[int]:
+    def _forced_text(self) -> bytes:
         # On a copy, since asking moves the parser. 0xFF starts a special token.
-        forced = self.native.deep_copy().compute_ff_bytes().partition(b"\xff")[0]
-        return self._grammar.vocabulary.encode(forced)[:-1]  # the last might merge with the next
+        return self.native.deep_copy().compute_ff_bytes().partition(b"\xff")[0]
 
 
 class LlguidanceBatch:

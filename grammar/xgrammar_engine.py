@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .interface import Masks
+from .interface import Masks, Matcher
 from .syntax import EngineRefusal
 from .vocabulary import Vocabulary
 
@@ -55,38 +55,27 @@ def _bindings() -> Any:
     return sys.modules[name]
 
 
-class XGrammarMatcher:
+class XGrammarMatcher(Matcher):
     engine = "xgrammar"
 
     def __init__(self, native: Any, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
         self.native = native
-        self.vocabulary = vocabulary
-        # End tokens are only counted: once it has taken one, XGrammar aborts if asked for a mask.
-        self.ends = 0
 
-    def advance(self, token_ids: list[int]) -> bool:
-        return all(map(self.take, token_ids))
+    def _consume(self, token_ids: list[int]) -> bool:
+        return all(self.native.accept_token(token_id, False) for token_id in token_ids)
 
-    def take(self, token_id: int) -> bool:
-        if token_id not in self.vocabulary.eos_ids:
-            return not self.ends and bool(self.native.accept_token(token_id, False))
-        self.ends += bool(self.native.is_completed())
-        return self.ends > 0
+    def _is_satisfied(self) -> bool:
+        return bool(self.native.is_completed())
 
-    def error(self) -> str:
-        return "the grammar allows no such token"  # XGrammar has no limits to give up at
+    def _undo(self, count: int) -> None:
+        self.native.rollback(count)
 
-    def rollback(self, count: int) -> None:
-        if count > self.ends:
-            self.native.rollback(count - self.ends)
-        self.ends = max(self.ends - count, 0)
-
-    def forced_tokens(self) -> list[int]:
+    def _forced_text(self) -> bytes:
         try:
-            forced = "" if self.ends else self.native.find_jump_forward_string()
+            return str(self.native.find_jump_forward_string()).encode()
         except UnicodeDecodeError:  # it starts or stops inside a character
-            return []
-        return self.vocabulary.encode(forced.encode())[:-1]  # the last might merge with the next
+            return b""
 
 
 class XGrammarGrammar:
@@ -106,23 +95,16 @@ class XGrammarBatch:
     def fill(self, matchers: Sequence[Any], rows: list[int], out: Masks) -> list[int]:
         natives = [matchers[row].native for row in rows]
         self._batch.batch_fill_next_token_bitmask(natives, out, rows, False)
-        for row in rows:
-            if matchers[row].ends:
-                out[row] = matchers[row].vocabulary.end_mask
         return []
 
     def advance(
         self, matchers: Sequence[Any], rows: list[int], token_ids: Sequence[int]
     ) -> list[int]:
-        eos_ids = matchers[rows[0]].vocabulary.eos_ids
-        ending = {row for row in rows if matchers[row].ends or token_ids[row] in eos_ids}
-        failed = [row for row in ending if not matchers[row].take(token_ids[row])]
-        rows = [row for row in rows if row not in ending]
         natives = [matchers[row].native for row in rows]
         accepted = self._batch.batch_accept_token(natives, [token_ids[row] for row in rows], False)
         if 0 not in accepted:  # one native call; reading the results is one for each
-            return failed
-        return failed + [row for row, ok in zip(rows, accepted, strict=True) if not ok]
+            return []
+        return [row for row, ok in zip(rows, accepted, strict=True) if not ok]
 
 
 class XGrammar:

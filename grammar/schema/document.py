@@ -99,8 +99,6 @@ class Node:
             raise RequestError(f"invalid schema at {self.pointer}: expected an object or a boolean")
         if isinstance(self.value, bool):
             return {} if self.value else {"enum": []}
-        if self.document.ref_stands_alone and "$ref" in self.value:
-            return {"$ref": self.value["$ref"]}
         return {name: value for name, value in self.value.items() if name in ASSERTIONS}
 
     @functools.cached_property
@@ -122,7 +120,7 @@ class Document:
         draft = str(schema.get("$schema")) if isinstance(schema, dict) else ""
         if re.search("draft-0[0-3]", draft):
             raise RequestError(f"the '$schema' at {pointer}/$schema is older than draft 4")
-        self.ref_stands_alone = bool(re.search("draft-0[4-7]", draft))
+        self._ref_hides_id = bool(re.search("draft-0[4-7]", draft))
         self._id = "id" if "draft-04" in draft else "$id"
         self._nodes: dict[str, Node] = {}
         self._bases: dict[str, str] = {}  # by pointer, for each place that has a $ref
@@ -155,7 +153,7 @@ class Document:
         for value, pointer, base, is_map in stack:
             if isinstance(value, dict) and not is_map:
                 own = value.get(self._id)
-                ignored = self.ref_stands_alone and "$ref" in value and pointer != self.root.pointer
+                ignored = self._ref_hides_id and "$ref" in value and pointer != self.root.pointer
                 url = _join(base, own) if isinstance(own, str) and not ignored else base
                 base = urldefrag(url).url
                 anchors = [

@@ -195,9 +195,10 @@ class Speller:
         members = {name: member for name, member in members.items() if member != NOTHING}
         other = self._others(shape, String(), ANY)
         low = shape.low if shape.low > len(shape.required) else 0
-        if other != NOTHING and low > len(shape.required) + 1:
+        if other != NOTHING and low > len(members) + 1:
             pointer = shape.low_at or f"{self._pointer}/maxProperties"
             self._refuse(pointer, "keys that are not listed could repeat, and so count twice")
+            low = 0
         plain = not shape.witnesses and not low and shape.high is None
         choices = len(members) + (other != NOTHING)
         movable = shape.any_order or len(members) > len(shape.required)
@@ -241,6 +242,8 @@ class Speller:
 
     def _ending(self, shape: Object, other: Expr, count: int, low: int, high: int | None) -> Expr:
         """The unnamed keys. A witness comes last, so that no repeat of its key can replace it."""
+        if count < low - 1:  # they might all be one key, so together they count as one
+            return NOTHING
         if not shape.witnesses:
             return self._run(other, count, low, high)
         keys: String | None = String()
@@ -249,5 +252,5 @@ class Speller:
             keys, term = keys and keys.meet(wanted), joined(term, value)
         witness = self._others(shape, keys, term)
         most = None if high is None else high - count - 1
-        before = repeat(seq(other, self._marks[","]), max(low - count - 1, 0), most)
+        before = repeat(seq(other, self._marks[","]), 0, most)
         return seq(self._comma(count), before, witness)

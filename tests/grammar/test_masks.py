@@ -43,7 +43,8 @@ def test_end_tokens_are_allowed_exactly_when_satisfied(bench):
 def test_a_matcher_that_has_ended_still_gives_masks(each, pattern):
     matcher, end = each.grammar("regex", pattern).matcher(), each.model.eos_ids[1]
     start = list(each.walker.allowed(matcher))
-    assert matcher.advance([*each.ids("a"), end])
+    assert matcher.advance(each.ids("a"))
+    assert matcher.advance([end])
     assert set(each.walker.allowed(matcher)) == set(each.model.eos_ids)
     matcher.rollback(2)
     assert list(each.walker.allowed(matcher)) == start
@@ -83,6 +84,21 @@ def test_walks_on_a_real_vocabulary_are_valid(bench):
         assert not schema_errors(RECORD, walk.text)
 
 
+@pytest.mark.parametrize("compact", [False, True])
+def test_every_allowed_token_is_accepted(bench_of, each, compact):
+    bench = bench_of(each.backend, byte_level=True)
+    schema = {"required": ["a"], "properties": {"a": {"maxLength": 0, "type": "string"}}}
+    grammar = bench.grammar(
+        "json_schema", schema | {"additionalProperties": False, "type": "object"}, compact=compact
+    )
+    matcher = grammar.matcher()
+    for char in '{"a":""}':
+        for token in bench.walker.allowed(matcher).tolist():
+            assert matcher.advance([token]), (char, token)
+            matcher.rollback(1)
+        assert matcher.advance(bench.ids(char))
+
+
 def test_forced_tokens_start_the_only_continuation(bench):
     matcher = bench.grammar("regex", "the quick brown fox[0-9]").matcher()
     forced = matcher.forced_tokens()
@@ -91,6 +107,10 @@ def test_forced_tokens_start_the_only_continuation(bench):
     assert matcher.advance(forced)
     matcher.rollback(len(forced))
     assert matcher.forced_tokens() == forced
+
+
+def test_plain_records_go_to_xgrammar_whose_masks_are_cheaper(auto):
+    assert auto.choose("json_schema", RECORD)[0].engine == "xgrammar"
 
 
 def test_a_batch_mixes_engines_and_a_failure_stays_in_its_row(auto):

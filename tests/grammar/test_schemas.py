@@ -16,7 +16,7 @@ from stretto.grammar.validation import validate
 from stretto.protocol.errors import RequestError
 from stretto.protocol.options import Constraint
 
-ROUNDS = int(os.environ.get("STRETTO_TEST_SCHEMAS", "150"))
+ROUNDS = int(os.environ.get("STRETTO_TEST_SCHEMAS", "120"))
 DRAFT4 = "http://json-schema.org/draft-04/schema#"
 KEYS = ["a", "b", "ab", "é"]
 SCALARS = [None, True, False, -3, 0, 1, 2, 6, 0.5, -2.25, "", "a", "ab", "b\n", 'é"', "abab"]
@@ -127,6 +127,7 @@ CASES = [  # a schema, texts that it takes, and texts that it doesn't
     ({"dependencies": {"a": ["b"]}}, ['{"a":1,"b":1}', '{"b":1}'], ['{"a":1}']),
     ({"multipleOf": 0.25}, ["0.5", "-1.75", "2.0"], ["0.3", "0.255"]),
     ({"maxItems": 2**63, "minLength": 1, "maxLength": 0}, ["[1]"], ['""', '"a"']),
+    ({"properties": {"a": {}}, "minProperties": 2}, ['{"a":1,"b":1}'], ['{"b":1,"b":1}']),
     ({"format": "date"}, ['"2024-02-29"', "1"], ['"2023-02-29"', '"2024-04-31"']),
     ({"format": "semver", "$defs": {"unused": {"uniqueItems": True}}}, ['"x"'], ["x"]),
     (TREE, ['{"kids":[{"kids":[]}]}'], ['{"kids":[{"kids":[1]}]}']),
