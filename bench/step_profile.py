@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from stretto.deploy.checkpoint import read_checkpoint
+from stretto.protocol.control import Assignment
 from stretto.protocol.options import Sampling
 from stretto.protocol.sequences import Sequence
 from stretto.protocol.settings import Settings
@@ -41,7 +42,10 @@ def generate(batcher, worker, reports, rows, prompt_len, output_len):
 def main():
     asked = Settings(model=sys.argv[1], kv_cache_tokens=200_000, max_model_len=8192)
     model = read_checkpoint(asked)
-    settings, runner, sampler = build(asked, model, print)
+    assignment = Assignment(
+        role="worker", replica=0, rank=0, settings=asked, model=model, supervisor="", folder=""
+    )
+    settings, runner, sampler = build(assignment, print)
     reports = deque()
     engine = Batcher(settings, model, lambda _: None), Worker(runner, sampler, None, reports.append)
     for case in sys.argv[2:]:

@@ -8,7 +8,7 @@ import msgspec
 import tokenizers
 
 from ..protocol.errors import StartError
-from ..protocol.model import ModelInfo
+from ..protocol.model import ModelInfo, Shape
 from ..protocol.settings import Settings
 
 ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -57,11 +57,26 @@ def describe(folder: Path, settings: Settings) -> ModelInfo:
             "eos_ids": list(dict.fromkeys(i for i in eos_ids if 0 <= i < config["vocab_size"])),
             "generation_defaults": _generation_defaults(generation),
         }
-        return msgspec.convert(fields, ModelInfo)
+        model = msgspec.convert(fields, ModelInfo)
     except KeyError as error:
         raise StartError(f"{folder / 'config.json'} lacks {error}") from None
     except (msgspec.ValidationError, TypeError) as error:
         raise StartError(f"the configuration in {folder} is malformed: {error}") from None
+    _check_parallel_size(model.shape, settings.tensor_parallel_size)
+    return model
+
+
+def _check_parallel_size(shape: Shape, size: int) -> None:
+    """Each rank gets equally many heads; KV heads are shared out, or else replicated."""
+    heads, kv_heads = shape.num_heads, shape.num_kv_heads
+    fitting = [
+        n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)
+    ]
+    if size not in fitting:
+        raise StartError(
+            f"--tensor-parallel-size {size} doesn't fit {heads} heads and {kv_heads} KV heads; "
+            f"these do: {', '.join(map(str, fitting))}"
+        )
 
 
 def _download(settings: Settings, patterns: list[str]) -> Path:

@@ -119,7 +119,15 @@ class Supervisor:
     ) -> None:
         inbox = self._mailbox.address
         assignment = Assignment(
-            role, replica, rank, self._settings, self._model, inbox, self._folder, http_fd
+            role=role,
+            replica=replica,
+            rank=rank,
+            settings=self._settings,
+            model=self._model,
+            supervisor=inbox,
+            folder=self._folder,
+            http_fd=http_fd,
+            rendezvous=f"{self._folder}/replica",
         )
         self._processes.append(Process(assignment))
 

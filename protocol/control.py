@@ -18,7 +18,14 @@ class Message(msgspec.Struct, frozen=True, tag=True):
     """Anything that is sent between processes. Tagged with its class name."""
 
 
-class Assignment(Message, frozen=True):
+class Weights(msgspec.Struct, frozen=True):
+    folder: str
+    version: str = "default"  # as the user names it
+    serial: int = 0  # counts updates
+
+
+class Assignment(Message, frozen=True, kw_only=True):
+    id: int = 0  # of this process; never reused
     role: Role
     replica: int | None  # None for fronts and detokenizers, which replicas share
     rank: int  # among the processes of this role and replica; detokenizer i serves front i
@@ -26,6 +33,9 @@ class Assignment(Message, frozen=True):
     model: ModelInfo
     supervisor: str  # its inbox
     folder: str  # private, for sockets
+    weights: Weights | None = None  # to load at start
+    rendezvous: str = ""  # where a replica's scheduler and workers form their groups
+    gpu: int = 0  # a worker's, among those visible
     http_fd: int | None = None  # fronts only: an inherited socket, bound but not yet listening
 
 

@@ -76,6 +76,44 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     block_size: Annotated[Positive, flag("Tokens in a KV page.", "page-size")] = 16
     enable_prefix_caching: Annotated[bool, flag("Reuse the KV of shared prefixes.")] = True
 
+    tensor_parallel_size: Annotated[
+        Positive, flag("GPUs, or CPU processes, that share one copy of the model.", "tp", "tp-size")
+    ] = 1
+    tensor_parallel_backend: Annotated[
+        Literal["auto", "nccl", "gloo"],
+        flag(
+            "How ranks add up their parts. Default: nccl on GPUs. With gloo they may share a GPU."
+        ),
+    ] = "auto"
+    data_parallel_size: Annotated[
+        Positive, flag("Independent replicas behind the same doors.", "dp", "dp-size")
+    ] = 1
+    ray_address: Annotated[
+        str | None, flag("Place replicas on this existing Ray cluster. Default: on this host.")
+    ] = None
+    watchdog_timeout: Annotated[
+        float,
+        flag(
+            "Seconds, beyond what a step's size explains, until a process counts as hung.",
+            gt=0,
+            le=1e6,
+        ),
+    ] = 15.0
+    shutdown_timeout: Annotated[
+        float, flag("Seconds that SIGTERM leaves open requests to finish.", ge=0, le=1e6)
+    ] = 30.0
+    allow_weight_updates: Annotated[
+        str | None, flag("Folder under which new weights may be loaded. Default: no updates.")
+    ] = None
+
+    metrics_compat: Annotated[
+        Literal["vllm", "sglang"] | None, flag("Also expose that engine's metric names.")
+    ] = None
+    log_format: Annotated[Literal["text", "json"], flag("Form of the log's lines.")] = "text"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], flag("Least level logged; requests are info.")
+    ] = "info"
+
     seed: Annotated[
         int | None, flag("Seeds the requests that bring no seed of their own.", "random-seed")
     ] = None

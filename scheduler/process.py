@@ -152,7 +152,8 @@ def run(assignment: Assignment) -> None:
     mailbox = Member[Incoming](assignment, Incoming)
     group = None
     if assignment.settings.grammar_backend != "none":
-        group = join_gloo(assignment, "admission", member=1, size=2)
+        ranks = assignment.settings.tensor_parallel_size
+        group = join_gloo(assignment, "admission", member=ranks, size=ranks + 1)
     mailbox.say_hello()
     directory, early = mailbox.await_directory()
     scheduler = Scheduler(mailbox, directory, group)

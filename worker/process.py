@@ -60,6 +60,8 @@ class Worker:
         self._settle()
         rows = step.sampled_rows()
         plan = self._constraints.masks.make(rows) if self._constraints else None
+        if plan:
+            self._runner.decoder.ranks.share_flags(plan.masks.late)
         draw = self._sampler.draw(rows, plan.masks if plan else None) if len(rows) else None
         self._launched = Launched(rows, plan, draw, scores, Fence(self._runner.tables.device))
 
@@ -112,7 +114,7 @@ class Worker:
 def run(assignment: Assignment) -> None:
     mailbox = Member[Incoming](assignment, Incoming)
     settings, runner, sampler = build(
-        assignment.settings, assignment.model, lambda text: mailbox.tell_supervisor(Progress(text))
+        assignment, lambda text: mailbox.tell_supervisor(Progress(text))
     )
     constraints = None
     if settings.grammar_backend != "none":

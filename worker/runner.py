@@ -12,6 +12,7 @@ from ..protocol.steps import Chunk
 from .attention.cpu import CpuAttention
 from .graphs import Graphs
 from .models.decoder import Decoder
+from .ranks import Ranks
 from .rows import RowTables
 from .transfer import to_device, upload
 
@@ -20,23 +21,25 @@ Score = Callable[[int, torch.Tensor, torch.Tensor], None]
 
 
 class Runner:
-    def __init__(self, settings: Settings, model: ModelInfo, device: torch.device) -> None:
+    def __init__(
+        self, settings: Settings, model: ModelInfo, ranks: Ranks, device: torch.device
+    ) -> None:
         max_rows, max_len = settings.max_num_seqs, settings.max_model_len
         assert max_rows and max_len
-        self._shape = shape = model.shape
         self._device = device
         self._dtype: torch.dtype = getattr(torch, settings.dtype)
         self.tables = RowTables(max_rows, max_len, settings.block_size, device)
         self.graphs = Graphs(max_rows, device.type == "cuda" and not settings.enforce_eager)
         self.logits = torch.zeros(max_rows, model.vocab_size, dtype=self._dtype, device=device)
+        self.decoder = Decoder(model, ranks, max_len, device, self._dtype)
         if device.type == "cuda":
             from .attention.gpu import GpuAttention
 
-            sizes = (shape.num_heads, shape.num_kv_heads, shape.head_dim)
+            shard = self.decoder.shard
+            sizes = (len(shard.heads), len(shard.kv_heads), model.shape.head_dim)
             self._plan_attention = GpuAttention(self.tables, *sizes, self._dtype).plan
         else:
             self._plan_attention = CpuAttention(self.tables).plan
-        self.decoder = Decoder(model, max_len, device, self._dtype)
         self._graph_rows = torch.full_like(self.tables.lengths, self.tables.padding_row)
         self._decode_graphs: dict[int, Callable[[], None]] = {}
         self.allocate_kv(0)
@@ -48,12 +51,12 @@ class Runner:
     def allocate_kv(self, pages: int) -> None:
         """Beside page 0, which takes the writes of padding."""
         slots = (pages + 1) * self.tables.page_size
-        size = (2, slots, self._shape.num_kv_heads, self._shape.head_dim)
+        size = (2, slots, len(self.decoder.shard.kv_heads), self.decoder.shape.head_dim)
         # A CPU pays only for the pages that it touches, and its attention reads no others.
         allocate = torch.zeros if self._device.type == "cuda" else torch.empty
         self._kv_cache = [
             allocate(size, dtype=self._dtype, device=self._device)
-            for _ in range(self._shape.num_layers)
+            for _ in self.decoder.weights.layers
         ]
 
     def rehearse(self, tokens: int) -> None:

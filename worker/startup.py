@@ -1,13 +1,17 @@
 """Resolves the settings that depend on the device, and builds the runner and the sampler."""
 
+import os
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from msgspec.structs import replace
 
+from ..protocol.control import Assignment
 from ..protocol.errors import StartError
 from ..protocol.model import ModelInfo
 from ..protocol.settings import Settings
+from .ranks import Ranks
 from .runner import Runner
 from .sampling.sampler import Sampler
 
@@ -17,25 +21,28 @@ _CPU_KV_BYTES = 2 * _GIB
 _GPU_RESERVE_BYTES = 2 * _GIB
 
 
-def build(
-    asked: Settings, model: ModelInfo, say: Callable[[str], None]
-) -> tuple[Settings, Runner, Sampler]:
+def build(assignment: Assignment, say: Callable[[str], None]) -> tuple[Settings, Runner, Sampler]:
+    asked, model = assignment.settings, assignment.model
     settings = _with_device_defaults(asked, model)
     assert settings.max_num_batched_tokens
-    device = torch.device(settings.device)
+    device = _claim_device(settings, assignment.gpu)
     on_gpu = device.type == "cuda"
+    ranks = Ranks(assignment, settings.tensor_parallel_backend)
     free_at_start = torch.cuda.mem_get_info()[0] if on_gpu else 0
     try:
         name = torch.cuda.get_device_name() if on_gpu else "the CPU"
         say(f"Loading {model.architecture} as {settings.dtype} on {name}")
-        runner = Runner(settings, model, device)
-        sampler = Sampler(settings, model, runner.tables, runner.graphs, runner.logits, True)
+        runner = Runner(settings, model, ranks, device)
+        sampler = Sampler(
+            settings, model, runner.tables, runner.graphs, runner.logits, ranks.rank == 0
+        )
         if on_gpu:
             say("Warming up (the first start compiles kernels, which takes minutes)")
             runner.rehearse(settings.max_num_batched_tokens)
         sampler.warm_up()
         room = _gpu_room(settings, free_at_start) if on_gpu else _CPU_KV_BYTES
-        settings = _with_kv_size(settings, asked, room // runner.kv_bytes_per_token, say)
+        tokens_that_fit = ranks.least(room // runner.kv_bytes_per_token)
+        settings = _with_kv_size(settings, asked, tokens_that_fit, say)
         assert settings.kv_cache_tokens
         size = settings.kv_cache_tokens * runner.kv_bytes_per_token / _GIB
         say(f"KV cache: {settings.kv_cache_tokens:,} tokens ({size:.1f} GiB)")
@@ -68,10 +75,39 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> Settings:
         settings,
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
+        tensor_parallel_backend=_collectives(settings, on_gpu),
         max_model_len=settings.max_model_len or model.context,
         max_num_seqs=rows,
         max_num_batched_tokens=tokens,
     )
+
+
+def _collectives(settings: Settings, on_gpu: bool) -> Literal["auto", "nccl", "gloo"]:
+    """Stays "auto" for a lone rank, which then uses none."""
+    backend, shared = settings.tensor_parallel_backend, settings.tensor_parallel_size > 1
+    if backend == "nccl" and not on_gpu:
+        raise StartError("--tensor-parallel-backend nccl needs GPUs")
+    if backend == "gloo" and on_gpu and not settings.enforce_eager:
+        raise StartError("--tensor-parallel-backend gloo can't run in graphs: add --enforce-eager")
+    if shared and settings.sampling_backend.startswith("flashinfer"):
+        raise StartError(
+            "--sampling-backend flashinfer is not bit-reproducible, so ranks would disagree: "
+            "choose another, or --tensor-parallel-size 1"
+        )
+    return ("nccl" if on_gpu else "gloo") if backend == "auto" and shared else backend
+
+
+def _claim_device(settings: Settings, gpu: int) -> torch.device:
+    workers = settings.tensor_parallel_size * settings.data_parallel_size
+    if settings.device == "cpu":
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
+        return torch.device("cpu")
+    visible = torch.cuda.device_count()
+    if gpu >= visible and settings.tensor_parallel_backend != "gloo":
+        raise StartError(f"{workers} workers need a GPU each, and {visible} can be seen")
+    torch.cuda.set_device(gpu % visible)
+    return torch.device("cuda", gpu % visible)
 
 
 def _gpu_room(settings: Settings, free_at_start: int) -> int:

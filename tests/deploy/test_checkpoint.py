@@ -8,7 +8,8 @@ import torch
 from stretto.deploy.checkpoint import read_checkpoint
 from stretto.protocol.errors import StartError
 from stretto.protocol.settings import Settings
-from stretto.worker.models.weights import load_weights
+from stretto.worker.models.shards import shard_of
+from stretto.worker.models.weights import Weights
 
 MISTRAL = {"architectures": ["MistralForCausalLM"], "sliding_window": 4096}
 
@@ -51,6 +52,11 @@ def test_a_context_beyond_the_model_is_refused(edited):
         edited({}, max_model_len=8193)
 
 
+def test_a_parallel_size_that_does_not_fit_is_refused_with_those_that_do(edited):
+    with pytest.raises(StartError, match=r"these do: 1, 3, 9$"):
+        edited({"num_attention_heads": 9, "num_key_value_heads": 3}, tensor_parallel_size=2)
+
+
 def test_generation_config_gives_defaults_and_every_eos_id(edited):
     changes = {"eos_token_id": [7, 2, 9], "temperature": 0.6, "max_new_tokens": 5, "top_p": None}
     model = edited(changes, "generation_config.json")
@@ -60,7 +66,7 @@ def test_generation_config_gives_defaults_and_every_eos_id(edited):
 
 def test_weights_that_do_not_fit_are_refused_by_name(edited):
     def load(model):
-        load_weights(model, torch.device("cpu"), torch.float32)
+        Weights(model, shard_of(model, 0, 1), torch.device("cpu"), torch.float32).load(model.folder)
 
     with pytest.raises(StartError, match=r"gate_proj.weight has shape \[96, 64\]"):
         load(edited({"intermediate_size": 100}))

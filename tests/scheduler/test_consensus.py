@@ -33,7 +33,7 @@ class Replica:
             )
             for rank in range(RANKS)
         ]
-        place = SimpleNamespace(folder=folder, replica=0, rendezvous=None)
+        place = SimpleNamespace(rendezvous=f"{folder}/replica")
         group = join_gloo(place, "admission", RANKS, RANKS + 1)
         self.mailbox = Mailbox(f"ipc://{folder}/scheduler", Verdicts)
         addresses = [f"ipc://{folder}/{rank}" for rank in range(RANKS)]

@@ -28,9 +28,7 @@ def agree_aloud(group, number, statuses, agree=store.agree):
 
 
 store.agree = agree_aloud
-group = join_gloo(
-    SimpleNamespace(folder=folder, replica=0, rendezvous=None), "admission", rank, ranks + 1
-)
+group = join_gloo(SimpleNamespace(rendezvous=f"{folder}/replica"), "admission", rank, ranks + 1)
 grammars = store.GrammarStore(compile_on_cue, group, f"ipc://{folder}/{rank}")
 for line in sys.stdin:
     try:

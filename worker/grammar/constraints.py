@@ -15,10 +15,15 @@ class Constraints:
     def __init__(self, assignment: Assignment, settings: Settings, address: str) -> None:
         assert settings.grammar_backend != "none" and settings.max_num_seqs
         engines = Engines(assignment.model, settings.grammar_backend)
-        group = join_gloo(assignment, "admission", assignment.rank, 2)
+        group = join_gloo(
+            assignment, "admission", assignment.rank, settings.tensor_parallel_size + 1
+        )
         self.store = GrammarStore(engines.compile, group, address)
-        threads = min(max(torch.get_num_threads() * 3 // 4, 1), 32)
         on_gpu = settings.device == "cuda"
+        cores = torch.get_num_threads()  # on a CPU, already this worker's share
+        if on_gpu:
+            cores //= settings.tensor_parallel_size * settings.data_parallel_size
+        threads = min(max(cores * 3 // 4, 1), 32)
         self.masks = MaskMaker(engines, assignment.model, settings.max_num_seqs, threads, on_gpu)
 
     def reseat(self, step: Step) -> None:

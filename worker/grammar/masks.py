@@ -25,6 +25,7 @@ class _Cursor:
     grammar: Grammar
     output: list[int]  # committed tokens only
     matcher: Matcher | None  # None when it has to be rebuilt from `output`
+    finished: bool = False  # it sits out the step that was launched while it drew EOS
     fed: int = 0  # how much of `output` the matcher has
     slow_until: int = 0  # the output's length at which it returns to the fast lane
     solo: futures.Future[SoloMask] | None = None  # its next mask, from the slow lane
@@ -68,9 +69,8 @@ class MaskMaker:
     def commit(self, rows: np.ndarray, token_ids: np.ndarray) -> None:
         """`rows` has one entry for each token."""
         for row, token_id in zip(rows.tolist(), token_ids.tolist(), strict=True):
-            if token_id in self._eos_ids:
-                self._cursors.pop(row, None)  # the token drawn while running ahead is dropped
-            elif cursor := self._cursors.get(row):
+            if cursor := self._cursors.get(row):
+                cursor.finished = token_id in self._eos_ids
                 cursor.output.append(token_id)
                 cursor.solo = None
 
@@ -82,9 +82,10 @@ class MaskMaker:
         if not cursors:
             return None
         failures: dict[int, Failure] = {}
-        masked = self._fill_together([c for c in cursors if _may_share(c)], failures)
-        if len(masked) < len(cursors):
-            others = list(cursors.keys() - set(masked))
+        going = [cursor for cursor in cursors if not cursor.finished]
+        masked = self._fill_together([c for c in going if _may_share(c)], failures)
+        if len(masked) < len(going):
+            others = list(set(going) - set(masked))
             nothing_else_runs = len(others) == len(rows)
             self._fill_singly(others, masked, failures, PATIENCE if nothing_else_runs else 0)
 
