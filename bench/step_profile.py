@@ -12,6 +12,7 @@ import torch
 
 from stretto.deploy.checkpoint import read_checkpoint
 from stretto.protocol.control import Assignment
+from stretto.protocol.metrics import Meter
 from stretto.protocol.options import Sampling
 from stretto.protocol.sequences import Sequence
 from stretto.protocol.settings import Settings
@@ -30,7 +31,7 @@ def generate(batcher, worker, reports, rows, prompt_len, output_len):
         batcher.waiting.push(Job(sequence, i))
     steps = 0
     while len(batcher.waiting) or batcher.seating.jobs or batcher.flights:
-        worker.step(step := batcher.plan())
+        worker.step(step := batcher.plan(0))
         steps += step.runs
         while reports:
             batcher.commit(reports.popleft(), 0)
@@ -47,7 +48,10 @@ def main():
     )
     settings, runner, sampler = build(assignment, print)
     reports = deque()
-    engine = Batcher(settings, model, lambda _: None), Worker(runner, sampler, None, reports.append)
+    engine = (
+        Batcher(settings, model, Meter(0), lambda *_: None),
+        Worker(runner, sampler, None, reports.append),
+    )
     for case in sys.argv[2:]:
         sizes = [int(size) for size in case.split(",")]
         generate(*engine, reports, *sizes)

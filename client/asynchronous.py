@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, Self
@@ -53,6 +54,14 @@ class AsyncClient:
     async def server_info(self) -> dict[str, Any]:
         info: dict[str, Any] = await self._ask("server_info", dict)
         return info
+
+    async def update_weights_from_disk(
+        self, model_path: str | os.PathLike[str], weight_version: str | None = None
+    ) -> str:
+        """Return the new version, once every replica has it. The path is the server's."""
+        body = {"model_path": os.fspath(model_path), "weight_version": weight_version}
+        version: str = await self._ask("update_weights_from_disk", str, **body)
+        return version
 
     async def close(self) -> None:
         """Calls that are still open raise `ServerUnavailableError`."""

@@ -1,6 +1,7 @@
 """The SDK for plain code: an `AsyncClient` on a thread of its own."""
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator
 from typing import Any, Self, TypeVar
@@ -43,6 +44,11 @@ class Client:
 
     def server_info(self) -> dict[str, Any]:
         return self._run(self._client.server_info())
+
+    def update_weights_from_disk(
+        self, model_path: str | os.PathLike[str], weight_version: str | None = None
+    ) -> str:
+        return self._run(self._client.update_weights_from_disk(model_path, weight_version))
 
     def close(self) -> None:
         with self._lock:

@@ -7,12 +7,12 @@ import os
 import signal
 import sys
 import threading
-import traceback
 
 import msgspec
 
 from ..protocol.control import Assignment, CannotStart
-from ..protocol.errors import StartError
+from ..protocol.errors import Fault, StartError
+from ..protocol.logs import configure, log
 from ..protocol.mailbox import Mailbox
 
 _MODULES = {
@@ -40,7 +40,7 @@ def _die_with_parent() -> None:
 
 def _die_with_thread(failure: threading.ExceptHookArgs) -> None:
     """Better a death that the supervisor sees than requests that wait for a dead thread."""
-    threading.__excepthook__(failure)
+    log.error("Stopping: a thread failed", exc_info=failure.exc_value)
     os._exit(1)
 
 
@@ -48,16 +48,17 @@ def main() -> None:
     threading.excepthook = _die_with_thread
     assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
     _die_with_parent()
+    configure(assignment.settings, assignment.name)
     # Full collections of a heap with torch in it stall a step for tens of milliseconds.
     gc.set_threshold(50_000, 20, 100)
     try:
         importlib.import_module(f"stretto.{_MODULES[assignment.role]}").run(assignment)
     except StartError as error:
         mailbox = Mailbox[None](f"inproc://{os.getpid()}", None)
-        mailbox.send(assignment.supervisor, CannotStart(str(error)))
+        mailbox.send(assignment.supervisor, CannotStart(assignment.id, str(error)))
         signal.pause()  # so that the reason, and not our death, is what the supervisor reports
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        log.error("Stopping: %s", error, exc_info=not isinstance(error, Fault))
         os._exit(1)  # an orderly exit could wait for ever on a stuck thread
 
 

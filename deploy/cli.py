@@ -1,19 +1,38 @@
 """The `stretto` command."""
 
 import argparse
+import importlib
 import json
 import logging
+import os
 import shlex
 import sys
+from collections.abc import Callable
 
 from ..protocol import VERSION
 from ..protocol.control import Directory
 from ..protocol.errors import StartError
+from .commands import CommandError
+from .commands.inputs import printable
+from .crews import ProcessDied
 from .flags import add_flags, settings_from_flags
-from .supervisor import ProcessDied, serve
+from .serving import serve
+
+COMMANDS = {
+    "serve": "Serve a model.",
+    "top": "Watch a server's queues, throughput and latency.",
+    "chat": "Talk to a server.",
+    "batch": "Answer a file of requests in OpenAI's batch format.",
+    "bench": "Measure the throughput and latency of an OpenAI-compatible server.",
+    "grammar": "Check that a server enforces a grammar, and try samples against it.",
+}
+
+Run = Callable[[argparse.Namespace], int]
 
 
 def _serve(arguments: argparse.Namespace) -> int:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("stretto").setLevel(logging.INFO)
     serve(settings_from_flags(arguments), _print_welcome)
     return 0
 
@@ -33,14 +52,39 @@ def _print_welcome(directory: Directory) -> None:
     )
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("stretto", description="An LLM serving engine.")
+def _command(words: list[str]) -> str:
+    listing = "".join(f"\n  {name:9}{text}" for name, text in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        "stretto",
+        description=f"An LLM serving engine.\n\ncommands:{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=VERSION)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    serving = commands.add_parser("serve", help="Serve a model.", allow_abbrev=False)
-    add_flags(serving)
-    serving.set_defaults(command=_serve)
-    return parser
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="Each has its --help.")
+    return str(parser.parse_args(words[:1] or ["--help"]).command)
+
+
+def command_parser(name: str) -> tuple[argparse.ArgumentParser, Run]:
+    """Only the chosen tool is imported, so that each starts quickly."""
+    parser = argparse.ArgumentParser(
+        f"stretto {name}",
+        description=COMMANDS[name],
+        allow_abbrev=False,
+        conflict_handler="resolve",  # `batch` gets --api-key both as a client and from `serve`
+    )
+    if name == "serve":
+        add_flags(parser)
+        return parser, _serve
+    tool = importlib.import_module(f".commands.{name}", __package__)
+    tool.add_arguments(parser)
+    return parser, tool.run
+
+
+def parse(words: list[str]) -> tuple[argparse.Namespace, Run]:
+    parser, run = command_parser(_command(words))
+    if "--" in words:  # what follows is text, which intermixed parsing would read as flags
+        return parser.parse_args(words[1:]), run
+    return parser.parse_intermixed_args([_dashed(word) for word in words[1:]]), run
 
 
 def _dashed(argument: str) -> str:
@@ -50,12 +94,20 @@ def _dashed(argument: str) -> str:
 
 
 def main() -> None:
-    arguments = _parser().parse_args([_dashed(argument) for argument in sys.argv[1:]])
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("stretto").setLevel(logging.INFO)
+    sys.exit(execute(sys.argv[1:]))
+
+
+def execute(words: list[str]) -> int:
+    arguments, run = parse(words)
     try:
-        sys.exit(arguments.command(arguments))
-    except (StartError, ProcessDied) as error:
-        sys.exit(f"stretto: {error}")
+        return run(arguments)
     except KeyboardInterrupt:
-        sys.exit(130)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 141
+    except (StartError, ProcessDied, CommandError, OSError) as error:
+        named = isinstance(error, OSError) and error.filename
+        reason = f"{named}: {error.args[-1]}" if named else str(error)
+        print(f"stretto: {printable(reason)}", file=sys.stderr)
+        return 1 if run is _serve else 2

@@ -9,13 +9,14 @@ import msgspec
 
 from ..protocol.errors import StartError
 from ..protocol.settings import Settings
-from .supervisor import ProcessDied, serve
+from .crews import ProcessDied
+from .serving import serve
 
 
 def _stop_with_parent() -> None:
     while os.read(sys.stdin.fileno(), 4096):
         pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGHUP)
 
 
 def _report(**outcome: str | None) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -24,7 +25,7 @@ def launch(model: str | os.PathLike[str], **settings: Any) -> Iterator[Client]:
     """
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="stretto-"))
-        defaults = {"port": 0, "zmq_endpoint": f"ipc://{folder}/sdk"}
+        defaults = {"port": 0, "log_level": "warning", "zmq_endpoint": f"ipc://{folder}/sdk"}
         resolved = settings_from(defaults | settings | {"model": os.fspath(model)})
         if registry := sys.modules.get("stretto.worker.sampling.registry"):
             # A provider registered in this process is unknown to the worker's.
@@ -42,7 +43,7 @@ def launch(model: str | os.PathLike[str], **settings: Any) -> Iterator[Client]:
         )
         os.close(server_end)
         stack.enter_context(server)  # on leaving, closes its standard input and waits for it
-        stack.callback(server.terminate)
+        stack.callback(server.send_signal, signal.SIGHUP)  # unlike SIGTERM, it doesn't drain
         assert server.stdin
         server.stdin.write(msgspec.json.encode(resolved) + b"\n")
         server.stdin.flush()

@@ -1,55 +1,89 @@
-"""Starts and stops supervised processes on this host."""
+"""What the supervisor needs of a launcher, and the one that starts processes on this host."""
 
 import contextlib
 import os
 import signal
 import subprocess
 import sys
+from typing import Protocol
 
 import msgspec
+from msgspec.structs import replace
 
-from ..protocol.control import Assignment, Peer
+from ..protocol.control import Assignment
+from ..protocol.settings import Settings
 
 
-class Process:
+class Process(Protocol):
+    exit_fd: int  # turns readable when the process is gone, or could not be started
+
+    def stop(self, grace: float = 0) -> str:
+        """Kill it unless it exits within `grace`, and say how it ended. May be called again."""
+
+
+class Launcher(Protocol):
+    def start_replica(self, members: list[Assignment]) -> list[Process]:
+        """The scheduler, then the workers. The launcher gives them a rendezvous and their GPUs."""
+
+    def close(self) -> None: ...
+
+
+class LocalLauncher:
+    def __init__(self, settings: Settings, folder: str) -> None:
+        self._ranks = settings.tensor_parallel_size
+        self._folder = folder
+
+    def start_replica(self, members: list[Assignment]) -> list[Process]:
+        rendezvous = f"{self._folder}/rendezvous-{members[0].id}"
+        first_gpu = (members[0].replica or 0) * self._ranks
+        return [
+            LocalProcess(replace(member, rendezvous=rendezvous, gpu=first_gpu + member.rank))
+            for member in members
+        ]
+
+    def close(self) -> None:
+        pass
+
+
+class LocalProcess:
+    """It dies with the thread that made it."""
+
     def __init__(self, assignment: Assignment) -> None:
-        self.assignment = assignment
-        self.peer: Peer | None = None  # set once it has said hello
-        # `exit_fd` turns readable when the process, the only holder of the other end, is gone.
-        self.exit_fd, held = os.pipe()
+        self._name = assignment.name
+        self._fate: str | None = None
+        self.exit_fd, held = os.pipe()  # the process is the only holder of the other end
         inherited = [held] if assignment.http_fd is None else [held, assignment.http_fd]
         self._popen = subprocess.Popen(
             # -P: a folder called `worker` or `tokenizers` in the user's directory is not ours.
             [sys.executable, "-P", "-m", "stretto.deploy.child", assignment.role],
             stdin=subprocess.PIPE,
+            bufsize=0,
             pass_fds=inherited,
             env=_environment(assignment),
             process_group=0,  # Ctrl-C is for the supervisor, which stops us in order
         )
         os.close(held)
-        self.pid = self._popen.pid
         assert self._popen.stdin
-        self._popen.stdin.write(msgspec.json.encode(assignment) + b"\n")
-        self._popen.stdin.flush()
+        with contextlib.suppress(BrokenPipeError):  # killed already: `exit_fd` will tell
+            self._popen.stdin.write(msgspec.json.encode(assignment) + b"\n")
 
     def __str__(self) -> str:
-        return f"{self.assignment.role} {self.assignment.rank} (pid {self.pid})"
+        return f"{self._name} (pid {self._popen.pid})"
 
     def stop(self, grace: float = 0) -> str:
-        """Kill it and what it started, unless it exits within `grace`. Say how it ended."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._popen.wait(grace)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        status = self._popen.wait()
-        assert self._popen.stdin
-        self._popen.stdin.close()
-        os.close(self.exit_fd)
-        return (
-            f"was killed by {signal.Signals(-status).name}"
-            if status < 0
-            else f"exited with {status}"
-        )
+        if self._fate is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._popen.wait(grace)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._popen.pid, signal.SIGKILL)  # with any compilers that it ran
+            status = self._popen.wait()
+            assert self._popen.stdin
+            self._popen.stdin.close()
+            os.close(self.exit_fd)
+            self._fate = (
+                f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+            )
+        return self._fate
 
 
 def _environment(assignment: Assignment) -> dict[str, str]:

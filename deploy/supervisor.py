@@ -1,15 +1,14 @@
-"""Starts the processes, introduces them to each other, watches them and stops them."""
+"""Starts the processes, introduces them to each other, restarts them and stops them."""
 
-import contextlib
-import logging
-import os
+import functools
+import itertools
 import signal
 import socket
-import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 
-import msgspec
 import zmq
+from msgspec.structs import replace
 
 from ..protocol.control import (
     Assignment,
@@ -19,55 +18,29 @@ from ..protocol.control import (
     Hello,
     Listening,
     Progress,
+    Proven,
     Role,
     Shutdown,
 )
 from ..protocol.errors import StartError
 from ..protocol.grammars import ReplaceCompiler
+from ..protocol.logs import log
 from ..protocol.mailbox import Mailbox
+from ..protocol.metrics import Samples, Scrape, Series
 from ..protocol.model import ModelInfo
 from ..protocol.settings import Settings
-from .checkpoint import read_checkpoint
-from .listeners import bind_http, url_of
-from .processes import Process
+from ..protocol.weights import UpdateWeights, WeightsChecked, WeightsLoaded
+from .crews import Child, Crew, ProcessDied
+from .listeners import url_of
+from .polling import Polling
+from .processes import Launcher, LocalProcess
+from .weight_updates import WeightUpdates
 
-log = logging.getLogger("stretto")
+Lifecycle = Hello | Progress | CannotStart | Listening | Proven | ReplaceCompiler
+Incoming = Lifecycle | Samples | Scrape | UpdateWeights | WeightsChecked | WeightsLoaded
 
-Incoming = Hello | Progress | CannotStart | Listening | ReplaceCompiler
-
-
-class ProcessDied(Exception):
-    """The server can't go on."""
-
-
-def serve(settings: Settings, on_ready: Callable[[Directory], None]) -> None:
-    """Run until SIGINT or SIGTERM. Call it from the main thread."""
-    settings = _with_host_defaults(settings)
-    assert settings.api_server_count
-    with contextlib.ExitStack() as stack:
-        listeners = bind_http(settings.host, settings.port, settings.api_server_count)
-        for listener in listeners:
-            stack.enter_context(listener)
-        settings = msgspec.structs.replace(settings, port=listeners[0].getsockname()[1])
-        log.info("Reading %s", settings.model)
-        model = read_checkpoint(settings)
-        if settings.skip_tokenizer_init or not model.eos_ids:
-            if settings.grammar_backend not in ("auto", "none"):
-                raise StartError("--grammar-backend needs a tokenizer, and a model with an EOS id")
-            settings = msgspec.structs.replace(settings, grammar_backend="none")
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="stretto-"))
-        Supervisor(settings, model, folder, listeners, on_ready).run()
-
-
-def _with_host_defaults(settings: Settings) -> Settings:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quarter = min((cores or 1) // 4, 4)
-    return msgspec.structs.replace(
-        settings,
-        served_model_name=settings.served_model_name or settings.model,
-        api_server_count=settings.api_server_count or max(quarter, 1),
-        grammar_compilers=settings.grammar_compilers or max(quarter, 2),
-    )
+_STOPPING = "The server is shutting down."
+_FRONT_GRACE = 2  # seconds for a front to tell its clients
 
 
 class Supervisor:
@@ -76,20 +49,25 @@ class Supervisor:
         settings: Settings,
         model: ModelInfo,
         folder: str,
+        launcher: Launcher,
         listeners: list[socket.socket],
         on_ready: Callable[[Directory], None],
     ) -> None:
-        self._settings = settings
+        self._settings = settings  # as asked; once all have started, those in force
         self._model = model
         self._folder = folder
+        self._launcher = launcher
         self._listeners = listeners
         self._on_ready = on_ready
         self._mailbox = Mailbox[Incoming](f"ipc://{folder}/supervisor", Incoming)
-        self._processes: list[Process] = []
+        self._polling = Polling(settings, self._mailbox.send)
+        self._weights = WeightUpdates(settings, model, self._mailbox.send)
+        self._ids = itertools.count(1)
+        self._crews = list(self._plan_crews())
         self._engine: Engine | None = None
-        self._zmq_endpoint: str | None = None
-        self._directory: Directory | None = None
+        self._directory: Directory | None = None  # None until all have started once
         self._fronts_not_listening = len(listeners)
+        self._drain_until: float | None = None
 
     def run(self) -> None:
         signals, signalled = socket.socketpair()
@@ -97,103 +75,179 @@ class Supervisor:
         signal.set_wakeup_fd(signalled.fileno())
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
-        reason = "the server is shutting down"
+        reason = _STOPPING
         try:
-            self._start("worker", replica=0)
-            self._start("scheduler", replica=0)
-            for rank, listener in enumerate(self._listeners):
-                self._start("front", rank=rank, http_fd=listener.fileno())
-                self._start("detokenizer", rank=rank)
-            if self._settings.grammar_backend != "none":
-                for rank in range(self._settings.grammar_compilers or 0):
-                    self._start("compiler", replica=0, rank=rank)
-            self._watch(until_readable=signals.fileno())
+            while self._turn(signals):
+                pass
         except ProcessDied as error:
-            reason = f"{reason}: {error}"
+            reason = f"The server is stopping: {error}"
             raise
         finally:
-            self._stop_all(reason)
+            self._tell_fronts(Shutdown(reason))
+            for crew in self._crews:
+                serving = self._directory and any(peer.role == "front" for peer in crew.peers)
+                crew.stop(_FRONT_GRACE if serving else 0)
+            self._mailbox.close()
 
-    def _start(
-        self, role: Role, replica: int | None = None, rank: int = 0, http_fd: int | None = None
-    ) -> None:
-        inbox = self._mailbox.address
-        assignment = Assignment(
+    def _plan_crews(self) -> Iterator[Crew]:
+        replicas = range(self._settings.data_parallel_size)
+        for replica in replicas:
+            yield Crew(functools.partial(self._start_replica, replica), replica)
+        for rank in range(len(self._listeners)):
+            yield Crew(functools.partial(self._start_here, "front", None, rank))
+            yield Crew(functools.partial(self._start_here, "detokenizer", None, rank))
+        if self._settings.grammar_backend != "none":
+            for place in itertools.product(replicas, range(self._settings.grammar_compilers or 0)):
+                yield Crew(functools.partial(self._start_here, "compiler", *place))
+
+    def _assign(self, role: Role, replica: int | None, rank: int) -> Assignment:
+        return Assignment(
+            id=next(self._ids),
             role=role,
             replica=replica,
             rank=rank,
             settings=self._settings,
             model=self._model,
-            supervisor=inbox,
+            supervisor=self._mailbox.address,
             folder=self._folder,
-            http_fd=http_fd,
-            rendezvous=f"{self._folder}/replica",
+            weights=self._weights.current,
+            http_fd=self._listeners[rank].fileno() if role == "front" else None,
         )
-        self._processes.append(Process(assignment))
 
-    def _watch(self, until_readable: int) -> None:
-        while True:
-            poller = zmq.Poller()
-            for source in (
-                self._mailbox.inbox,
-                until_readable,
-                *(p.exit_fd for p in self._processes),
-            ):
-                poller.register(source, zmq.POLLIN)
-            ready = dict(poller.poll())
-            if until_readable in ready:
-                return
-            for process in [p for p in self._processes if p.exit_fd in ready]:
-                self._replace(process, grace=1)
-            for message in self._mailbox.drain():
-                self._handle(message)
+    def _start_here(self, role: Role, replica: int | None, rank: int) -> list[Child]:
+        assignment = self._assign(role, replica, rank)
+        return [Child(assignment, LocalProcess(assignment))]
 
-    def _replace(self, process: Process, grace: float) -> None:
-        self._processes.remove(process)
-        obituary = f"{process} {process.stop(grace)}"
-        if process.assignment.role != "compiler" or process.peer is None:
-            raise ProcessDied(obituary)
-        log.warning("Replacing a process: %s", obituary)
-        self._mailbox.disconnect(process.peer.address)
-        self._processes.append(Process(process.assignment))
+    def _start_replica(self, replica: int) -> list[Child]:
+        ranks = range(self._settings.tensor_parallel_size)
+        members = [self._assign("scheduler", replica, 0)]
+        members += [self._assign("worker", replica, rank) for rank in ranks]
+        return list(map(Child, members, self._launcher.start_replica(members)))
+
+    def _children(self) -> Iterator[tuple[Crew, Child]]:
+        """Safe to restart crews meanwhile: their children are then skipped."""
+        for crew in self._crews:
+            yield from ((crew, child) for child in list(crew.children) if child in crew.children)
+
+    def _turn(self, signals: socket.socket) -> bool:
+        """Wait for something to happen, and deal with it. False when it is time to stop."""
+        for crew in self._crews:
+            crew.start_if_due()
+        poller = zmq.Poller()
+        exits = (child.process.exit_fd for _, child in self._children())
+        for source in (self._mailbox.inbox, signals.fileno(), *exits):
+            poller.register(source, zmq.POLLIN)
+        ready = dict(poller.poll(self._milliseconds_to_wait()))
+        if signals.fileno() in ready and not self._begin_drain(signals.recv(1)[0]):
+            return False
+        for crew, child in self._children():
+            if child.process.exit_fd in ready:
+                self._lose(crew, child, child.process.stop(grace=1))
+        for message in self._mailbox.drain():
+            self._handle(message)
         self._introduce()
+        if self._directory:
+            hanging = self._polling.tend(self._directory)
+            for crew, child in self._children():
+                if child.assignment.id in hanging:
+                    self._lose(crew, child, "does not answer")
+            self._weights.tend(self._directory)
+            self._introduce()
+        if self._drain_until is None:
+            return True
+        fronts_left = any(child.assignment.role == "front" for _, child in self._children())
+        return fronts_left and time.monotonic() < self._drain_until
+
+    def _milliseconds_to_wait(self) -> int | None:
+        if self._directory is None:
+            return None
+        times = [self._polling.next_deadline, self._drain_until, *(c.start_at for c in self._crews)]
+        return int(max(min(t for t in times if t is not None) - time.monotonic(), 0) * 1000) + 1
+
+    def _begin_drain(self, signal_number: int) -> bool:
+        """Only a first SIGTERM is patient."""
+        if signal_number != signal.SIGTERM or self._drain_until or not self._directory:
+            return False
+        grace = self._settings.shutdown_timeout
+        log.info("Finishing open requests, for at most %g s", grace)
+        self._drain_until = time.monotonic() + grace
+        self._tell_fronts(Shutdown(_STOPPING, drain=True))
+        return True
+
+    def _tell_fronts(self, message: Shutdown) -> None:
+        for front in self._directory.find("front") if self._directory else []:
+            self._mailbox.send(front.address, message)
+
+    def _lose(self, crew: Crew, child: Child, fate: str) -> None:
+        cause = f"{child.process} {fate}"
+        if self._directory is None:
+            raise ProcessDied(cause)
+        if self._drain_until and child.assignment.role == "front":
+            crew.stop()
+            return
+        log.warning("Restarting: %s", cause)
+        if crew.replica is not None:
+            self._polling.totals.replica_down(crew.replica)
+            self._polling.totals.add([Series("replica_restarts_total", crew.replica, (), 1)])
+        crew.restart(cause)
+        self._introduce()
+        self._polling.follow(self._directory)
 
     def _handle(self, message: Incoming) -> None:
         match message:
             case Progress(text):
                 log.info("%s", text)
-            case CannotStart(reason):
-                raise StartError(reason)
+            case CannotStart(sender, reason):
+                if self._directory is None:
+                    raise StartError(reason)
+                for crew, child in self._children():
+                    if child.assignment.id == sender:
+                        self._lose(crew, child, f"can't start: {reason}")
             case Hello():
-                self._engine = message.engine or self._engine
-                self._zmq_endpoint = message.zmq_endpoint or self._zmq_endpoint
-                for process in self._processes:
-                    if process.pid == message.peer.pid:
-                        process.peer = message.peer
-                self._introduce()
-            case ReplaceCompiler(address):
-                for process in [p for p in self._processes if p.peer and p.peer.address == address]:
-                    self._replace(process, grace=0)
+                self._greet(message)
             case Listening():
                 self._fronts_not_listening -= 1
-                if self._directory and not self._fronts_not_listening:
+                if self._directory and self._fronts_not_listening == 0:
                     self._on_ready(self._directory)
+            case Proven(replica):
+                self._crews[replica].deaths = 0
+            case ReplaceCompiler(address):
+                for crew, child in self._children():
+                    if child.peer and child.peer.address == address:
+                        self._lose(crew, child, "is past its deadline")
+            case Samples():
+                self._polling.receive(message)
+            case Scrape() if self._directory:
+                self._polling.scrape(message, self._directory)
+            case UpdateWeights() | WeightsChecked() | WeightsLoaded():
+                self._weights.handle(message)
+
+    def _greet(self, hello: Hello) -> None:
+        for crew in self._crews:
+            crew.greet(hello.peer)
+        if self._directory:
+            return
+        if hello.zmq_endpoint:
+            self._settings = replace(self._settings, zmq_endpoint=hello.zmq_endpoint)
+        if engines := [engine for engine in (self._engine, hello.engine) if engine]:
+            # Any request must fit any replica.
+            self._engine = min(engines, key=lambda engine: engine.settings.kv_cache_tokens or 0)
 
     def _introduce(self) -> None:
-        peers = tuple(process.peer for process in self._processes if process.peer)
-        if self._engine is None or (not self._directory and len(peers) < len(self._processes)):
-            return
-        settings = msgspec.structs.replace(self._engine.settings, zmq_endpoint=self._zmq_endpoint)
-        engine = msgspec.structs.replace(self._engine, settings=settings)
-        self._directory = Directory(peers, engine, url_of(self._listeners[0]))
-        for peer in peers:
-            self._mailbox.send(peer.address, self._directory)
-
-    def _stop_all(self, reason: str) -> None:
-        """Fronts first tell their clients why."""
-        serving = self._directory.find("front") if self._directory else []
-        for peer in serving:
-            self._mailbox.send(peer.address, Shutdown(reason))
-        for process in self._processes:
-            process.stop(grace=2 if process.peer in serving else 0)
-        self._mailbox.close()
+        """Send everyone the directory, if it has changed."""
+        if self._directory is None:
+            if self._engine is None or not all(crew.peers for crew in self._crews):
+                return
+            in_force = replace(self._engine.settings, zmq_endpoint=self._settings.zmq_endpoint)
+            self._engine = replace(self._engine, settings=in_force)
+            self._settings = replace(in_force, sampling_backend=self._settings.sampling_backend)
+        assert self._engine
+        peers = tuple(peer for crew in self._crews for peer in crew.peers)
+        directory = Directory(
+            peers, self._engine, url_of(self._listeners[0]), self._weights.current
+        )
+        if directory != self._directory:
+            self._directory = directory
+            self._mailbox.follow(directory)
+            for peer in peers:
+                self._mailbox.send(peer.address, directory)

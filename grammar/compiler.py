@@ -1,6 +1,5 @@
 """The compiler process. It meets each new grammar first, and is killed if that goes badly."""
 
-import logging
 import os
 import resource
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 from ..protocol.control import Assignment, Directory
 from ..protocol.errors import Failure, RequestError
 from ..protocol.grammars import Tried, TryGrammar, TryValidation
+from ..protocol.logs import log
 from ..protocol.mailbox import Member
 from .engines import Engines
 from .validation import validate
@@ -36,7 +36,7 @@ def _try(engines: Engines, order: TryGrammar | TryValidation, me: str) -> Tried:
     except RequestError as error:
         return Tried(me, error.failure)
     except Exception as error:
-        logging.getLogger("stretto").warning("A grammar raised %s", type(error).__name__)
+        log.warning("A grammar raised %s", type(error).__name__)
         cause = f"{type(error).__name__}: {str(error)[:300]}"
         return Tried(me, Failure(400, f"the grammar can't be processed ({cause})"))
 
@@ -49,11 +49,8 @@ def run(assignment: Assignment) -> None:
     _cap_memory()
     os.nice(5)  # a runaway compile must not take a core from a step
     mailbox.say_hello()
-    directory, early = mailbox.await_directory()
     while True:
-        message = early.pop(0) if early else mailbox.receive()
-        if isinstance(message, Directory):
-            directory = message
+        if not isinstance(message := mailbox.receive(), Directory):
+            mailbox.send(message.reply_to, _try(engines, message, mailbox.address))
         else:
-            scheduler = directory.find("scheduler")[0].address
-            mailbox.send(scheduler, _try(engines, message, mailbox.address))
+            mailbox.follow(message)

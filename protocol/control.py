@@ -38,6 +38,11 @@ class Assignment(Message, frozen=True, kw_only=True):
     gpu: int = 0  # a worker's, among those visible
     http_fd: int | None = None  # fronts only: an inherited socket, bound but not yet listening
 
+    @property
+    def name(self) -> str:
+        place = self.rank if self.replica is None else f"{self.replica}.{self.rank}"
+        return f"{self.role} {place}"
+
 
 class Peer(msgspec.Struct, frozen=True):
     role: Role
@@ -46,6 +51,7 @@ class Peer(msgspec.Struct, frozen=True):
     host: str
     pid: int
     address: str  # its inbox
+    id: int = 0  # that of its assignment
     admission: str = ""  # workers only: the inbox of their admission thread
 
 
@@ -70,16 +76,20 @@ class Progress(Message, frozen=True):
 
 
 class CannotStart(Message, frozen=True):
+    sender: int
     reason: str
 
 
 class Directory(Message, frozen=True):
+    """Lists a replica's scheduler and workers only while all of them are up."""
+
     peers: tuple[Peer, ...]
     engine: Engine
     url: str
+    weights: Weights = Weights("")  # those that every replica is to have
 
-    def find(self, role: Role) -> list[Peer]:
-        return sorted((peer for peer in self.peers if peer.role == role), key=lambda p: p.rank)
+    def find(self, role: Role, replica: int | None = None) -> list[Peer]:
+        return [p for p in self.peers if p.role == role and replica in (None, p.replica)]
 
 
 class Listening(Message, frozen=True):
@@ -87,6 +97,13 @@ class Listening(Message, frozen=True):
 
 
 class Shutdown(Message, frozen=True):
-    """To fronts: fail every open request with this reason, then exit."""
+    """To fronts: refuse requests with this reason, fail the open ones, and exit."""
 
     reason: str
+    drain: bool = False  # let the open ones finish instead
+
+
+class Proven(Message, frozen=True):
+    """The replica has served a request, or a request has taken the blame for its deaths."""
+
+    replica: int

@@ -10,6 +10,10 @@ class Failure(msgspec.Struct, frozen=True):
     message: str
     param: str | None = None  # the request field at fault
 
+    @staticmethod
+    def queue_full(limit: int) -> "Failure":
+        return Failure(429, f"The queue is full (--max-queued-requests {limit}). Try again later.")
+
 
 class RequestError(Exception):
     """Fails one request and harms no other."""
@@ -18,6 +22,14 @@ class RequestError(Exception):
         super().__init__(message)
         self.failure = Failure(status, message, param)
 
+    @staticmethod
+    def of(failure: Failure) -> "RequestError":
+        return RequestError(failure.message, failure.param, failure.status)
+
 
 class StartError(Exception):
     """The server can't start as configured. Shown to the operator without a traceback."""
+
+
+class Fault(Exception):
+    """The process must end, for the supervisor to restart it. Logged without a traceback."""

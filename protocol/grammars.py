@@ -44,11 +44,13 @@ class TryGrammar(Message, frozen=True):
 
     constraint: Constraint
     samples: tuple[str, ...] = ()
+    reply_to: str = ""
 
 
 class TryValidation(Message, frozen=True):
     constraint: Constraint
     text: str
+    reply_to: str = ""
 
 
 class Tried(Message, frozen=True):
@@ -82,3 +84,4 @@ class Verdicts(Message, frozen=True):
     """From the scheduler's consensus thread to its loop."""
 
     by_grammar: dict[int, int]  # `consensus.Status` values other than PENDING
+    round_seconds: list[float] = []  # of the rounds since the last verdicts

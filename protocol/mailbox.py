@@ -25,7 +25,7 @@ def _unpack_array(_: type, packed: Any) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape)  # read-only
 
 
-def encode(message: Message) -> bytes:
+def encode(message: msgspec.Struct) -> bytes:
     return msgspec.msgpack.encode(message, enc_hook=_pack_array)
 
 
@@ -43,17 +43,27 @@ class Mailbox(Generic[Received]):
         self.inbox.bind(address)
         self._decoder = msgspec.msgpack.Decoder(accepts, dec_hook=_unpack_array)
         self._outboxes: dict[str, zmq.Socket[bytes]] = {}
+        self._peers: tuple[Peer, ...] = ()
+        self._gone: set[str] = set()
 
     def send(self, address: str, message: Message) -> None:
+        if address in self._gone:
+            return
         if address not in self._outboxes:
             self._outboxes[address] = self._context.socket(zmq.PUSH)
             self._outboxes[address].connect(address)
         self._outboxes[address].send(encode(message))
 
-    def disconnect(self, address: str) -> None:
-        """Discard what is queued for a process that has gone."""
-        if outbox := self._outboxes.pop(address, None):
-            outbox.close(linger=0)
+    def follow(self, directory: Directory) -> set[Peer]:
+        """Returns the processes that have gone since the last. Messages to them are discarded."""
+        gone = set(self._peers) - set(directory.peers)
+        self._peers = directory.peers
+        for peer in gone:
+            self._gone.add(peer.address)
+            if outbox := self._outboxes.pop(peer.address, None):
+                outbox.close(linger=0)
+        self._gone -= {peer.address for peer in directory.peers}  # a port may be used again
+        return gone
 
     def receive(self) -> Received:
         message: Received = self._decoder.decode(self.inbox.recv())
@@ -76,7 +86,7 @@ class Member(Mailbox[Received]):
     """The mailbox of a supervised process."""
 
     def __init__(self, assignment: Assignment, accepts: Any) -> None:
-        super().__init__(f"ipc://{assignment.folder}/{os.getpid()}", accepts)
+        super().__init__(f"ipc://{assignment.folder}/{assignment.id}", accepts)
         self.assignment = assignment
 
     def tell_supervisor(self, message: Message) -> None:
@@ -86,7 +96,7 @@ class Member(Mailbox[Received]):
         self, engine: Engine | None = None, zmq_endpoint: str | None = None, admission: str = ""
     ) -> None:
         me, host = self.assignment, socket.gethostname()
-        peer = Peer(me.role, me.replica, me.rank, host, os.getpid(), self.address, admission)
+        peer = Peer(me.role, me.replica, me.rank, host, os.getpid(), self.address, me.id, admission)
         self.tell_supervisor(Hello(peer, engine, zmq_endpoint))
 
     def await_directory(self) -> tuple[Directory, list[Received]]:

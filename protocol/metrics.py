@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from .control import Message
+from .sequences import Answer, Call
 
 PREFIX = "stretto_"
 
@@ -44,7 +45,7 @@ METRICS = {
     ),
     "refusals_total": Metric(
         "counter",
-        "Requests refused at a door. They reached no replica, so that label is empty.",
+        "Requests answered with an error status. The replica label is empty.",
         {"status": ("400", "401", "404", "413", "429", "503", "other")},
     ),
     "prefix_cache_queried_tokens_total": Metric("counter", "Prompt tokens looked up in the cache."),
@@ -98,6 +99,14 @@ class Samples(Message, frozen=True):
     sender: int  # its `Peer.id`
     poll: int
     series: list[Series]
+
+
+class Scrape(Call, frozen=True):
+    """From a front to the supervisor, which keeps the totals."""
+
+
+class Scraped(Answer, frozen=True, kw_only=True):
+    text: bytes
 
 
 class Meter:

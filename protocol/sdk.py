@@ -14,7 +14,8 @@ MAX_BODY_BYTES = 32 * 2**20  # over HTTP too
 
 class Header(msgspec.Struct, frozen=True):
     id: int  # chosen by the client, and unique among its open calls
-    method: str  # generate, chat, abort, server_info, or cancel, which takes the id of its target
+    # generate, chat, abort, server_info, update_weights_from_disk, or cancel (with its target's id)
+    method: str
 
 
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -53,6 +54,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     stop_reason: str | int | None  # the stop string or stop id; None for the model's main EOS
     prompt_tokens: int
     cached_tokens: int
+    weight_version: str | None = None  # None if it never ran
     prompt_token_ids: list[int] | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = []

@@ -22,7 +22,7 @@ class Sequence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     id: int  # in [0, 2**63), never reused
     request_id: str  # as the client knows it
-    front: int
+    front: int  # its `Peer.id`
     prompt_ids: np.ndarray  # int32, never empty
     sampling: Sampling
     text: TextOptions = TextOptions()
@@ -32,10 +32,26 @@ class Sequence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0  # lowest first
     cache_salt: str = ""
     resumed: Resumed | None = None  # set only if a delta was delivered, so the prompt's parts were
+    alone: bool = False  # it is suspected of crashing the replica, so nothing runs beside it
+
+
+class Route(msgspec.Struct, frozen=True):
+    """The inboxes that answers go to. The scheduler's own directory may not have them yet."""
+
+    front: str
+    detokenizer: str
 
 
 class Submit(Message, frozen=True):
     sequences: list[Sequence]
+    route: Route
+    replayed: bool = False  # accepted before a crash, so a full queue doesn't refuse them
+
+
+class Seated(Message, frozen=True):
+    """Scheduler to front: these are about to run."""
+
+    sequence_ids: list[int]
 
 
 class Drop(Message, frozen=True):
@@ -54,9 +70,9 @@ class AbortRequests(Message, frozen=True):
 
 
 class Call(Message, frozen=True):
-    """A front's question to the scheduler, which sends that front one `Answer`."""
+    """A front's question, which gets one `Answer`."""
 
-    front: int
+    reply_to: str
     call_id: int
 
 
@@ -129,6 +145,7 @@ class Drawn(msgspec.Struct, frozen=True):
 class Opening(msgspec.Struct, frozen=True):
     sequence: Sequence
     cached_tokens: int
+    weight_version: str | None = None  # None if it never ran
 
 
 class PromptScores(msgspec.Struct, frozen=True):
@@ -155,6 +172,7 @@ class Committed(Message, frozen=True):
     sequence_ids: np.ndarray  # int64 [tokens]
     drawn: Drawn
     endings: list[Ending]
+    scheduler: int = 0  # its `Peer.id`
 
 
 class ToolCallDelta(msgspec.Struct, frozen=True):
@@ -187,6 +205,7 @@ class Delta(msgspec.Struct, omit_defaults=True):
     cumulative_logprob: float | None = None  # of all the output so far, in the vllm dialect
     observations: dict[str, list[Any]] = {}
     cached_tokens: int | None = None  # in the first delta
+    weight_version: str | None = None  # in the first, and in the first after a resumption
     finish: Finish | None = None  # in the last
 
 

@@ -62,6 +62,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Positive | None,
         flag("Tokens in one step. Default: 8192 (GPU) or 512 (CPU).", "chunked-prefill-size"),
     ] = None
+    max_queued_requests: Annotated[
+        int,
+        flag("Sequences that a replica holds beyond --max-num-seqs before it answers 429.", ge=0),
+    ] = 65536
     gpu_memory_utilization: Annotated[
         float,
         flag("Share of the GPU's memory to use in all.", "mem-fraction-static", gt=0, le=1),

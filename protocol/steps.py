@@ -54,6 +54,10 @@ class Step(Message, frozen=True):
         return bool(len(self.decode_rows) or self.chunks)
 
     @property
+    def token_count(self) -> int:
+        return len(self.decode_rows) + sum(chunk.count for chunk in self.chunks)
+
+    @property
     def frees(self) -> bool:
         return bool(self.vacated_rows or self.ended_ids or self.evicted_grammars)
 
@@ -67,3 +71,12 @@ class StepReport(Message, frozen=True):
     drawn: Drawn  # `counts.sum()` tokens
     scores: list[Logprobs] = []  # one for each chunk that scores
     failures: dict[int, Failure] = {}  # by row; such a row commits nothing
+    checksum: int = 0
+    mask_seconds: float = 0.0
+
+
+class Checksum(Message, frozen=True):
+    """What the other ranks send in place of a report: a digest of the tokens that they drew."""
+
+    rank: int
+    value: int

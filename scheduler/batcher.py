@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from ..protocol.errors import Failure
+from ..protocol.metrics import Meter
 from ..protocol.model import ModelInfo
 from ..protocol.sequences import Drawn, Ending
 from ..protocol.settings import Settings
@@ -18,6 +19,8 @@ from .outbox import Outbox
 from .seating import Seating
 
 Reason = Literal["stop", "length", "abort", "error"]
+
+ISOLATED_TOKENS = 64  # that a suspect draws alone; by then its front has seen it make progress
 
 
 @dataclass
@@ -35,7 +38,8 @@ class Batcher:
         self,
         settings: Settings,
         model: ModelInfo,
-        on_end: Callable[[Job], None],
+        meter: Meter,
+        on_end: Callable[[Job, Ending], None],
         lookahead: int = 0,
     ) -> None:
         """A decoding row may commit from 0 to `lookahead` + 1 tokens a step."""
@@ -44,6 +48,7 @@ class Batcher:
         self.waiting = WaitingQueue()
         self.outbox = Outbox()
         self.flights: deque[Flight] = deque()
+        self.meter = meter
         self.generated_tokens = 0
         self.preemptions = 0
         self._on_end = on_end
@@ -54,14 +59,17 @@ class Batcher:
         self.seating.stop_id_users[list(model.eos_ids)] += 1
         self._prefilling: list[Job] = []  # seated, in order
         self._misfit: Job | None = None  # didn't fit, and nothing has been freed since
+        self._isolated: Job | None = None  # seated, and suspected of crashing the replica
 
-    def plan(self) -> Step:
+    def plan(self, now: float) -> Step:
         """Decoding rows go first; chunks of prompts fill the rest of the budget."""
         self._yield_to_priority()
         decode_rows = self._plan_decoding()
-        chunks = self._plan_chunks(self._token_budget - len(decode_rows))
+        chunks = self._plan_chunks(self._token_budget - len(decode_rows), now)
         step = self.seating.make_step(decode_rows, chunks)
         if step.runs:
+            self.meter.observe("batch_size", len(decode_rows) + len(chunks))
+            self.meter.observe("step_tokens", step.token_count)
             rows = step.sampled_rows()
             most = np.ones(len(rows), np.int32)
             most[: len(decode_rows)] += self._lookahead
@@ -83,6 +91,7 @@ class Batcher:
         rows = flight.rows[live]
         seating.ahead[rows] -= flight.most[live]
         stopped = self._append(flight.rows, live, report.counts, report.drawn)
+        self._time_tokens(rows[report.counts[live] > 0], now)
         for row in stopped:
             self.end(seating.jobs[row], "stop")
         for row in rows[seating.length[rows] >= seating.limit[rows]].tolist():
@@ -109,15 +118,26 @@ class Batcher:
             self._vacate(job)
         if job.opened:
             self.seating.note_ended(job)
-        self.outbox.end(job, Ending(job.sequence.id, reason, failure))
-        self._on_end(job)
+        ending = Ending(job.sequence.id, reason, failure)
+        self.outbox.end(job, ending)
+        self._on_end(job, ending)
+
+    def _find_room(self, job: Job) -> list[int] | None:
+        if self._isolated or (job.alone and self.seating.jobs):
+            return None
+        return self.seating.find_room(job)
 
     def _yield_to_priority(self) -> None:
+        if (suspect := self._isolated) and suspect.row is not None:
+            if self.seating.length[suspect.row] < len(suspect.token_ids) + ISOLATED_TOKENS:
+                return
+            suspect.alone = False
+            self._isolated = self._misfit = None
         while (job := self.waiting.first()) and job is not self._misfit and self.seating.jobs:
-            if self.seating.find_room(job) is not None:
+            if self._find_room(job) is not None:
                 return
             last = max(self.seating.jobs.values())
-            if last.sequence.priority > job.sequence.priority:
+            if job.alone or last.sequence.priority > job.sequence.priority:
                 self._preempt(last)
             else:
                 self._misfit = job
@@ -137,23 +157,33 @@ class Batcher:
         rows = np.flatnonzero(runs & seating.decoding).astype(np.int32)
         return rows[np.argsort(-reach[rows], kind="stable")]  # long rows start first on the GPU
 
-    def _plan_chunks(self, budget: int) -> list[Chunk]:
+    def _plan_chunks(self, budget: int, now: float) -> list[Chunk]:
         chunks = []
-        while budget > 0 and (job := self._next_to_prefill()):
+        while budget > 0 and (job := self._next_to_prefill(now)):
             chunks.append(self._cut_chunk(job, budget))
             budget -= chunks[-1].count
         return chunks
 
-    def _next_to_prefill(self) -> Job | None:
+    def _next_to_prefill(self, now: float) -> Job | None:
         job = self.waiting.first()
         if job and job is not self._misfit and not (self._prefilling and self._prefilling[0] < job):
-            cached = self.seating.find_room(job)
+            cached = self._find_room(job)
             if cached is not None:
-                self.waiting.pop()
-                self.seating.seat(job, cached)
-                self.outbox.open(job, min(job.prefilled, job.prompt_len))
-                bisect.insort(self._prefilling, job)
+                self._seat(job, cached, now)
         return self._prefilling[0] if self._prefilling else None
+
+    def _seat(self, job: Job, cached: list[int], now: float) -> None:
+        self.waiting.pop()
+        self.seating.seat(job, cached)
+        bisect.insort(self._prefilling, job)
+        if job.alone:
+            self._isolated = job
+        if not job.opened:
+            hits = min(job.prefilled, job.prompt_len)
+            self.outbox.open(job, hits)
+            self.meter.observe("queue_wait_seconds", now - job.queued_at)
+            self.meter.add("prefix_cache_queried_tokens_total", job.prompt_len)
+            self.meter.add("prefix_cache_hit_tokens_total", hits)
 
     def _cut_chunk(self, job: Job, budget: int) -> Chunk:
         assert job.row is not None
@@ -198,6 +228,14 @@ class Batcher:
         long_enough = position - job.prompt_len >= sampling.min_tokens
         return long_enough and token_id in sampling.stop_token_ids
 
+    def _time_tokens(self, rows: np.ndarray, now: float) -> None:
+        seating = self.seating
+        waits, first = now - seating.last_token_at[rows], seating.awaits_first[rows]
+        seating.last_token_at[rows], seating.awaits_first[rows] = now, False
+        self.meter.observe_all("inter_token_latency_seconds", waits[~first])
+        if first.any():
+            self.meter.observe_all("time_to_first_token_seconds", waits[first])
+
     def _fail_stalled(self, rows: np.ndarray, counts: np.ndarray, now: float) -> None:
         """A row commits nothing while its grammar's mask is late, but not for ever."""
         since = np.where(counts > 0, np.inf, np.minimum(self.seating.stalled_since[rows], now))
@@ -211,9 +249,12 @@ class Batcher:
         self._vacate(job)
         self.waiting.push(job)
         self.preemptions += 1
+        self.meter.add("preemptions_total")
 
     def _vacate(self, job: Job) -> None:
         if job in self._prefilling:
             self._prefilling.remove(job)
+        if job is self._isolated:
+            self._isolated = None
         self.seating.vacate(job)
         self._misfit = None

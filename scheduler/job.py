@@ -8,9 +8,12 @@ from ..protocol.sequences import Sequence
 
 
 class Job:
-    def __init__(self, sequence: Sequence, arrival: int) -> None:
+    def __init__(self, sequence: Sequence, arrival: int, now: float = 0.0) -> None:
         self.sequence = sequence
         self.order = (sequence.priority, arrival)  # lower is served first and preempted last
+        self.alone = sequence.alone  # goes before all others, until it has cleared its name
+        self.queued_at = now  # for its grammar, and then for a row
+        self.last_token_at = now
         self.prompt_len = len(sequence.prompt_ids)
         self.token_ids = sequence.prompt_ids  # with the output as of its last seating
         self.grammar_id: int | None = None
@@ -31,7 +34,7 @@ class Job:
         self.prefilled = 0  # tokens whose KV has been found or planned since it was seated
 
     def __lt__(self, other: "Job") -> bool:
-        return self.order < other.order
+        return (not self.alone, self.order) < (not other.alone, other.order)
 
     @property
     def reusable_tokens(self) -> int:
@@ -46,25 +49,38 @@ class WaitingQueue:
     def __init__(self) -> None:
         self._heap: list[Job] = []
         self._ended = 0
+        self._held: list[Job] | None = None
 
     def __len__(self) -> int:
-        return len(self._heap) - self._ended
+        return len(self._heap) + len(self._held or ()) - self._ended
+
+    def hold_back_new(self, hold: bool) -> None:
+        """While new weights wait to be loaded, only jobs that have already run come first."""
+        if hold and self._held is None:
+            self._held = []
+        elif not hold and self._held is not None:
+            self._heap, self._held = sorted(self._heap + self._held), None
 
     def push(self, job: Job) -> None:
         job.waiting = True
         heapq.heappush(self._heap, job)
 
     def first(self) -> Job | None:
-        while self._heap and self._heap[0].ended:
+        while self._heap:
+            if (job := self._heap[0]).ended:
+                self._ended -= 1
+            elif self._held is not None and not job.opened:
+                self._held.append(job)
+            else:
+                return job
             heapq.heappop(self._heap)
-            self._ended -= 1
-        return self._heap[0] if self._heap else None
+        return None
 
     def pop(self) -> None:
         heapq.heappop(self._heap).waiting = False
 
     def note_ended(self) -> None:
         self._ended += 1
-        if self._ended > len(self._heap) // 2:
+        if self._held is None and self._ended > len(self._heap) // 2:
             self._heap = sorted(job for job in self._heap if not job.ended)
             self._ended = 0

@@ -23,11 +23,12 @@ class Outbox:
 
     def __init__(self) -> None:
         self._drafts: defaultdict[int, _Draft] = defaultdict(_Draft)  # by front
+        self.weight_version: str | None = None
 
-    def open(self, job: Job, cached_tokens: int = 0) -> None:
-        if not job.opened:
-            job.opened = True
-            self._drafts[job.sequence.front].openings.append(Opening(job.sequence, cached_tokens))
+    def open(self, job: Job, cached_tokens: int) -> None:
+        job.opened = True
+        opening = Opening(job.sequence, cached_tokens, self.weight_version)
+        self._drafts[job.sequence.front].openings.append(opening)
 
     def add_scores(self, job: Job, scores: Logprobs) -> None:
         self._drafts[job.sequence.front].prompt_scores.append(PromptScores(job.sequence.id, scores))
@@ -36,17 +37,22 @@ class Outbox:
         self, drawn: Drawn, kept: np.ndarray, sequence_ids: np.ndarray, fronts: np.ndarray
     ) -> None:
         """The three arrays have one entry for each token of `drawn`."""
-        for front in np.flatnonzero(np.bincount(fronts[kept])).tolist():
+        for front in set(fronts[kept].tolist()):
             index = np.flatnonzero(kept & (fronts == front))
             draft = self._drafts[front]
             draft.sequence_ids = sequence_ids[index]
             draft.drawn = drawn if len(index) == len(kept) else drawn.take(index)
 
     def end(self, job: Job, ending: Ending) -> None:
-        self.open(job)
-        self._drafts[job.sequence.front].endings.append(ending)
+        draft = self._drafts[job.sequence.front]
+        if not job.opened:
+            draft.openings.append(Opening(job.sequence, 0))
+        draft.endings.append(ending)
 
-    def take(self) -> dict[int, Committed]:
-        messages = {front: Committed(**vars(draft)) for front, draft in self._drafts.items()}
+    def take(self, scheduler: int = 0) -> dict[int, Committed]:
+        messages = {
+            front: Committed(**vars(draft), scheduler=scheduler)
+            for front, draft in self._drafts.items()
+        }
         self._drafts.clear()
         return messages

@@ -31,6 +31,8 @@ class Seating:
         self.sequence_id = np.zeros(rows, np.int64)
         self.front = np.zeros(rows, np.int32)
         self.stalled_since = np.full(rows, np.inf)  # when it began to sit steps out
+        self.last_token_at = np.zeros(rows)  # at first, when it arrived
+        self.awaits_first = np.zeros(rows, bool)  # it has no output yet
         self.stop_id_users = np.zeros(vocab_size, np.int32)  # by token id
 
         self._vacated_rows: list[int] = []
@@ -63,6 +65,8 @@ class Seating:
         self.sequence_id[row] = sequence.id
         self.front[row] = sequence.front
         self.stalled_since[row] = np.inf
+        self.last_token_at[row] = job.last_token_at
+        self.awaits_first[row] = len(job.token_ids) == job.prompt_len
         self.stop_id_users[list(sequence.sampling.stop_token_ids)] += 1
 
         self.pool.hold(cached)
@@ -102,6 +106,7 @@ class Seating:
         row = job.row
         assert row is not None
         job.token_ids = self.tokens[row, : self.length[row]].copy()
+        job.last_token_at = self.last_token_at[row]
         if (computed := len(job.token_ids) - 1) > job.prefilled and self.decoding[row]:
             self._name_pages(job, job.token_ids)
             self.advance_prefill(job, computed)

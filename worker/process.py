@@ -1,6 +1,8 @@
 """The worker's loop."""
 
 import gc
+import time
+import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +12,12 @@ import torch
 from msgspec.structs import replace
 
 from ..protocol.control import Assignment, Directory, Engine, Progress
+from ..protocol.errors import StartError
 from ..protocol.mailbox import Member
 from ..protocol.options import LogprobOptions
 from ..protocol.sequences import Drawn, Logprobs
-from ..protocol.steps import Step, StepReport
+from ..protocol.steps import Checksum, Step, StepReport
+from ..protocol.weights import CheckWeights, LoadWeights, WeightsChecked, WeightsLoaded
 from .grammar.constraints import Constraints
 from .grammar.masks import Plan
 from .runner import Runner
@@ -21,7 +25,7 @@ from .sampling.sampler import Draw, Sampler
 from .startup import build
 from .transfer import Fence
 
-Incoming = Directory | Step
+Incoming = Directory | Step | CheckWeights | LoadWeights
 Scores = list[Callable[[], Logprobs]]  # the pieces of one chunk, still on their way to the host
 
 
@@ -31,6 +35,7 @@ class Launched:
     plan: Plan | None
     draw: Draw | None  # None when the step samples no row
     scores: list[Scores]
+    mask_seconds: float
     fence: Fence
 
 
@@ -59,11 +64,15 @@ class Worker:
         scores = self._forward(step)
         self._settle()
         rows = step.sampled_rows()
+        started = time.monotonic()
         plan = self._constraints.masks.make(rows) if self._constraints else None
+        mask_seconds = time.monotonic() - started if plan else 0.0
         if plan:
             self._runner.decoder.ranks.share_flags(plan.masks.late)
         draw = self._sampler.draw(rows, plan.masks if plan else None) if len(rows) else None
-        self._launched = Launched(rows, plan, draw, scores, Fence(self._runner.tables.device))
+        self._launched = Launched(
+            rows, plan, draw, scores, mask_seconds, Fence(self._runner.tables.device)
+        )
 
     def _reseat(self, step: Step) -> None:
         if step.vacated_rows:
@@ -100,22 +109,34 @@ class Worker:
             nothing = np.empty(0, np.int32)
             self._report(StepReport(nothing, Drawn(nothing), scores))
             return
+        checksum = zlib.crc32(launched.draw.token_ids[launched.draw.wanted])
         settled = launched.draw.settle()
         counts, drawn, failures = settled.counts, settled.drawn, settled.failures
         if plan := launched.plan:
             drawn = replace(drawn, satisfied=np.repeat(plan.satisfied, counts))
             failures = failures | plan.failures
-        self._report(StepReport(counts, drawn, scores, failures))
+        self._report(StepReport(counts, drawn, scores, failures, checksum, launched.mask_seconds))
         if plan and self._constraints:
             self._constraints.masks.commit(np.repeat(launched.rows, counts), drawn.token_ids)
+
+
+def _check_weights(runner: Runner, folder: str) -> str | None:
+    try:
+        runner.decoder.weights.check(folder)
+    except StartError as error:
+        return str(error)
+    return None
 
 
 @torch.inference_mode()
 def run(assignment: Assignment) -> None:
     mailbox = Member[Incoming](assignment, Incoming)
-    settings, runner, sampler = build(
-        assignment, lambda text: mailbox.tell_supervisor(Progress(text))
-    )
+
+    def say(text: str) -> None:
+        if assignment.rank == 0:
+            mailbox.tell_supervisor(Progress(text))
+
+    settings, runner, sampler = build(assignment, say)
     constraints = None
     if settings.grammar_backend != "none":
         constraints = Constraints(assignment, settings, f"{mailbox.address}-admission")
@@ -123,9 +144,20 @@ def run(assignment: Assignment) -> None:
     engine = Engine(settings, sampler.features, sampler.observers)
     mailbox.say_hello(engine, admission=constraints.store.address if constraints else "")
     directory, early = mailbox.await_directory()
-    scheduler = directory.find("scheduler")[0].address
-    worker = Worker(runner, sampler, constraints, lambda report: mailbox.send(scheduler, report))
+    scheduler = directory.find("scheduler", assignment.replica)[0].address
+
+    def report(message: StepReport) -> None:
+        rank = assignment.rank
+        mailbox.send(scheduler, Checksum(rank, message.checksum) if rank else message)
+
+    worker = Worker(runner, sampler, constraints, report)
     while True:
-        message = early.pop(0) if early else mailbox.receive()
-        if isinstance(message, Step):
-            worker.step(message)
+        match early.pop(0) if early else mailbox.receive():
+            case Step() as step:
+                worker.step(step)
+            case CheckWeights(weights):
+                problem = _check_weights(runner, weights.folder)
+                mailbox.tell_supervisor(WeightsChecked(assignment.id, weights.serial, problem))
+            case LoadWeights(weights):
+                runner.decoder.weights.load(weights.folder)
+                mailbox.send(scheduler, WeightsLoaded(assignment.id, weights.serial))

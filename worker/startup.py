@@ -33,6 +33,9 @@ def build(assignment: Assignment, say: Callable[[str], None]) -> tuple[Settings,
         name = torch.cuda.get_device_name() if on_gpu else "the CPU"
         say(f"Loading {model.architecture} as {settings.dtype} on {name}")
         runner = Runner(settings, model, ranks, device)
+        runner.decoder.weights.load(
+            assignment.weights.folder if assignment.weights else model.folder
+        )
         sampler = Sampler(
             settings, model, runner.tables, runner.graphs, runner.logits, ranks.rank == 0
         )

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec.structs import replace
+
 from ...protocol.control import Message
 from ...protocol.grammars import ReplaceCompiler, Tried, TryGrammar, TryValidation
 
@@ -24,11 +26,13 @@ class CompilerPool:
         self,
         timeout: float,
         send: Callable[[str, Message], None],
+        inbox: str,
         supervisor: str,
         clock: Callable[[], float],
     ) -> None:
         self._timeout = timeout
         self._send = send
+        self._inbox = inbox
         self._supervisor = supervisor
         self._clock = clock
         self._known: set[str] = set()  # compilers, by address
@@ -78,4 +82,4 @@ class CompilerPool:
             compiler, task = self._idle.pop(), self._queue.popleft()
             task.deadline = self._clock() + self._timeout
             self._busy[compiler] = task
-            self._send(compiler, task.order)
+            self._send(compiler, replace(task.order, reply_to=self._inbox))

@@ -39,13 +39,20 @@ class AdmissionDesk:
         self._claims: dict[Job, Claim] = {}
         self.compilers = compilers
         self.cache = GrammarCache(
-            settings, compilers, propose, batcher.seating.note_evicted, time.monotonic
+            settings,
+            compilers,
+            propose,
+            batcher.seating.note_evicted,
+            batcher.meter,
+            time.monotonic,
         )
 
     def hold(self, job: Job) -> None:
         """The job joins the waiting queue, in its place by arrival, once its grammar is ready."""
 
         def settle(outcome: Grammar | Failure) -> None:
+            arrived_at, job.queued_at = job.queued_at, time.monotonic()
+            self._batcher.meter.observe("grammar_wait_seconds", job.queued_at - arrived_at)
             if isinstance(outcome, Failure):
                 self._batcher.end(job, "error", outcome)
             else:

@@ -12,6 +12,7 @@ import msgspec
 from ...protocol.consensus import Status
 from ...protocol.errors import Failure
 from ...protocol.grammars import Compile, Tried, TryGrammar, Verdicts
+from ...protocol.metrics import Meter
 from ...protocol.options import Constraint
 from ...protocol.settings import Settings
 from .compilers import CompilerPool, Mishap, Task
@@ -24,7 +25,8 @@ UNUSED_CAPACITY = 512  # compiled grammars that are kept though no sequence need
 class Grammar:
     id: int  # never reused
     key: bytes
-    engine: str = ""
+    kind: str
+    engine: str = "none"
     ready: bool = False
     compile_started: float = 0.0
     compile_seconds: float = 0.0
@@ -56,12 +58,14 @@ class GrammarCache:
         compilers: CompilerPool,
         propose: Callable[[Compile, float], None],
         evict: Callable[[int], None],
+        meter: Meter,
         clock: Callable[[], float],
     ) -> None:
         self._timeout = settings.grammar_compile_timeout
         self._compilers = compilers
         self._propose = propose
         self._evict = evict
+        self._meter = meter
         self._clock = clock
         self._ids = itertools.count()
         self._by_key: dict[bytes, Grammar] = {}
@@ -76,13 +80,14 @@ class GrammarCache:
             claim.settle(failure)
             return
         if (grammar := self._by_key.get(key)) is None:
-            grammar = self._by_key[key] = Grammar(next(self._ids), key)
+            grammar = self._by_key[key] = Grammar(next(self._ids), key, constraint.kind)
             finish = functools.partial(self._tried, grammar)
             self._compilers.submit(Task(TryGrammar(constraint), finish))
         claim.grammar = grammar
         grammar.claims[claim] = None
         self._unused.pop(grammar, None)
         if grammar.ready:
+            self._meter.add("grammar_cache_hits_total")
             claim.settle(grammar)
 
     def release(self, claim: Claim) -> None:
@@ -93,14 +98,16 @@ class GrammarCache:
             self._shelve_if_unused(grammar)
 
     def decide(self, verdicts: Verdicts) -> None:
+        for seconds in verdicts.round_seconds:
+            self._meter.observe("consensus_round_seconds", seconds)
         for grammar_id, verdict in verdicts.by_grammar.items():
             grammar = self._undecided.pop(grammar_id)
             if verdict == Status.READY:
                 self._admit(grammar)
             elif verdict == Status.EXPIRED:
-                self._fail(grammar, self._refusals.add_timeout(grammar.key, self._clock()))
+                self._time_out(grammar)
             else:  # it compiled in the compiler, so the fault is not held against it
-                self._fail(grammar, Failure(500, "a worker failed to compile the grammar"))
+                self._fail(grammar, "error", Failure(500, "a worker failed to compile the grammar"))
 
     def flush(self) -> None:
         """Forget all that no sequence is using."""
@@ -109,7 +116,7 @@ class GrammarCache:
 
     def _tried(self, grammar: Grammar, task: Task, outcome: Tried | Mishap) -> None:
         if outcome == "timeout":
-            self._fail(grammar, self._refusals.add_timeout(grammar.key, self._clock()))
+            self._time_out(grammar)
         elif isinstance(outcome, Tried) and outcome.recipe:
             grammar.engine = outcome.recipe.engine
             grammar.compile_started = task.deadline - self._timeout
@@ -120,17 +127,25 @@ class GrammarCache:
             assert failure
             if failure.status < 500:
                 self._refusals.add_invalid(grammar.key, failure)
-            self._fail(grammar, failure)
+            self._fail(grammar, "invalid" if failure.status < 500 else "busy", failure)
 
     def _admit(self, grammar: Grammar) -> None:
         grammar.ready = True
         grammar.compile_seconds = self._clock() - grammar.compile_started
+        self._meter.add("grammar_compiles_total", 1, grammar.engine, "ready")
+        self._meter.observe(
+            "grammar_compile_seconds", grammar.compile_seconds, grammar.engine, grammar.kind
+        )
         self._refusals.forget(grammar.key)
         for claim in list(grammar.claims):
             claim.settle(grammar)
         self._shelve_if_unused(grammar)
 
-    def _fail(self, grammar: Grammar, failure: Failure) -> None:
+    def _time_out(self, grammar: Grammar) -> None:
+        self._fail(grammar, "timeout", self._refusals.add_timeout(grammar.key, self._clock()))
+
+    def _fail(self, grammar: Grammar, outcome: str, failure: Failure) -> None:
+        self._meter.add("grammar_compiles_total", 1, grammar.engine, outcome)
         del self._by_key[grammar.key]
         for claim in list(grammar.claims):
             self.release(claim)

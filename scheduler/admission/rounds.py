@@ -24,6 +24,7 @@ class Rounds:
         self._report_to = report_to
         self._proposals: queue.SimpleQueue[tuple[Compile, float]] = queue.SimpleQueue()
         self._deadlines: dict[int, float] = {}  # of undecided grammars, by id
+        self._round_seconds: list[float] = []
         self._mailbox = Mailbox[None](f"inproc://{id(self)}", None)
         threading.Thread(target=self._run, name="admission", daemon=True).start()
 
@@ -49,10 +50,12 @@ class Rounds:
         now = time.monotonic()
         own = [Status.EXPIRED if self._deadlines[i] < now else Status.READY for i in ids]
         verdicts = zip(ids, agree(self._group, number, own), strict=True)
+        self._round_seconds.append(time.monotonic() - now)
         if decided := {i: int(verdict) for i, verdict in verdicts if verdict != Status.PENDING}:
             for grammar_id in decided:
                 del self._deadlines[grammar_id]
-            self._mailbox.send(self._report_to, Verdicts(decided))
+            self._mailbox.send(self._report_to, Verdicts(decided, self._round_seconds))
+            self._round_seconds = []
 
     def _tell_ranks(self, message: Compile | Round) -> None:
         for rank in self._ranks:

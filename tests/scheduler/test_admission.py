@@ -5,6 +5,7 @@ import pytest
 from stretto.protocol.consensus import Status
 from stretto.protocol.errors import Failure
 from stretto.protocol.grammars import Recipe, ReplaceCompiler, Tried, Verdicts
+from stretto.protocol.metrics import Meter
 from stretto.protocol.options import Constraint
 from stretto.protocol.settings import Settings
 from stretto.scheduler.admission import grammars, refusals
@@ -15,12 +16,15 @@ from stretto.scheduler.admission.grammars import Claim, GrammarCache
 class Rig:
     def __init__(self):
         self.now, self.sent, self.proposed, self.evicted = 0.0, [], [], []
-        self.pool = CompilerPool(10, lambda *sent: self.sent.append(sent), "boss", lambda: self.now)
+        self.pool = CompilerPool(
+            10, lambda *sent: self.sent.append(sent), "me", "boss", lambda: self.now
+        )
         self.cache = GrammarCache(
             Settings(),
             self.pool,
             lambda *p: self.proposed.append(p),
             self.evicted.append,
+            Meter(0),
             lambda: self.now,
         )
         self.compiler = "0"

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from fake_engine import FAKE_EOS, FAKE_MODEL, FAKE_VOCAB, make_sequence
 
+from stretto.protocol.metrics import Meter
 from stretto.protocol.options import LogprobOptions
 from stretto.protocol.sequences import Drawn, Logprobs
 from stretto.protocol.settings import Settings
@@ -84,7 +85,7 @@ class Simulation:
     def __init__(self, draw_count=lambda: 1, lookahead=0, **overrides):
         defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
         settings = Settings(max_model_len=MAX_LEN, **defaults | {"kv_cache_tokens": 80} | overrides)
-        self.batcher = Batcher(settings, FAKE_MODEL, lambda job: None, lookahead)
+        self.batcher = Batcher(settings, FAKE_MODEL, Meter(0), lambda *_: None, lookahead)
         self.worker = PagedWorker(settings, draw_count)
         self.jobs, self.reports, self.now = [], deque(), 0.0
         self.cached, self.endings = {}, {}
@@ -96,7 +97,7 @@ class Simulation:
         return self.jobs[-1]
 
     def tick(self):
-        while len(self.batcher.flights) < 2 and (step := self.batcher.plan()).runs:
+        while len(self.batcher.flights) < 2 and (step := self.batcher.plan(self.now)).runs:
             self.reports.append(self.worker.run(step))
         if self.reports:
             self.batcher.commit(self.reports.popleft(), self.now)
@@ -135,6 +136,7 @@ def submit_random(simulation, rng, stems):
         {"ignore_eos": rng.random() < 0.5, "stop_token_ids": rng.choice([(), (7,), (7, 9)])},
         priority=rng.choice([0, 0, 0, -1, 3]),
         front=rng.randrange(2),
+        alone=rng.random() < 0.05,
         cache_salt=rng.choice(["", "", "pepper"]),
         logprobs=rng.choice([None, None, LogprobOptions(prompt_start=rng.randint(1, 20))]),
     )

@@ -5,16 +5,19 @@ from itertools import islice
 
 from ...protocol.control import Assignment, Directory
 from ...protocol.mailbox import Member
+from ...protocol.metrics import Poll, Samples
 from ...protocol.sequences import Committed, Deltas, Drop
 from ..tokenizer import load_tokenizer
 from .replies import Replies
 from .vocabulary import Vocabulary
 
+Incoming = Committed | Directory | Poll
+
 MAX_BACKLOG = 16  # steps taken in before the front hears of them
 
 
 def run(assignment: Assignment) -> None:
-    mailbox: Member[Committed | Directory] = Member(assignment, Committed | Directory)
+    mailbox: Member[Incoming] = Member(assignment, Incoming)
     model, vocabulary = assignment.model, None
     if not assignment.settings.skip_tokenizer_init:
         vocabulary = Vocabulary(load_tokenizer(model.folder), model.vocab_size)
@@ -25,16 +28,20 @@ def run(assignment: Assignment) -> None:
 
     front: str | None = None
     schedulers: list[str] = []
+    dead: set[int] = set()
     while True:
         for message in [mailbox.receive(), *islice(mailbox.drain(), MAX_BACKLOG)]:
-            if isinstance(message, Committed):
-                replies.add(message)
-                continue
-            for gone in {front, *schedulers} - {peer.address for peer in message.peers}:
-                mailbox.disconnect(gone or "")
-            fronts = {peer.rank: peer.address for peer in message.find("front")}
-            front = fronts.get(assignment.rank)
-            schedulers = [peer.address for peer in message.find("scheduler")]
+            match message:
+                case Committed() if message.scheduler not in dead:
+                    replies.add(message)
+                case Poll(number):
+                    mailbox.tell_supervisor(Samples(assignment.id, number, []))
+                case Directory():
+                    dead |= {peer.id for peer in mailbox.follow(message)}
+                    replies.abandon(dead)
+                    fronts = {peer.rank: peer.address for peer in message.find("front")}
+                    front = fronts.get(assignment.rank)
+                    schedulers = [peer.address for peer in message.find("scheduler")]
         if front is None:
             continue
         deltas, dropped = replies.collect()

@@ -20,6 +20,7 @@ class Replies:
     def __init__(self, vocabulary: Vocabulary | None, eos_ids: tuple[int, ...]) -> None:
         self._vocabulary, self._eos_ids = vocabulary, frozenset(eos_ids)
         self._open: dict[int, Reply] = {}
+        self._schedulers: dict[int, int] = {}  # of the open replies
         self._due: dict[int, Ending | None] = {}
         self._deltas: list[Delta] = []
         self._dropped: list[int] = []
@@ -29,6 +30,7 @@ class Replies:
         for opening in committed.openings:
             try:
                 replies[opening.sequence.id] = Reply(opening, self._vocabulary, self._eos_ids)
+                self._schedulers[opening.sequence.id] = committed.scheduler
             except Exception as error:
                 self._deliver(_failed(opening.sequence.id, error), None)
         for scores in committed.prompt_scores:
@@ -43,6 +45,12 @@ class Replies:
         for ending in committed.endings:
             if ending.sequence_id in replies:
                 due[ending.sequence_id] = ending
+
+    def abandon(self, schedulers: set[int]) -> None:
+        """Forget the replies of dead schedulers. The front sends those sequences again."""
+        for sequence_id in [i for i, owner in self._schedulers.items() if owner in schedulers]:
+            del self._open[sequence_id], self._schedulers[sequence_id]
+            self._due.pop(sequence_id, None)
 
     def collect(self) -> tuple[list[Delta], list[int]]:
         """At most one delta a sequence, and the sequences that the scheduler should drop."""
@@ -61,6 +69,7 @@ class Replies:
         self._deltas.append(delta)
         if delta.finish:
             self._open.pop(delta.sequence_id, None)
+            self._schedulers.pop(delta.sequence_id, None)
             if not ending:
                 self._dropped.append(delta.sequence_id)
 

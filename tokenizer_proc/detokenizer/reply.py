@@ -21,6 +21,7 @@ class Reply:
 
         self._sequence, self._vocabulary = sequence, vocabulary
         self._cached_tokens = opening.cached_tokens
+        self._weight_version = opening.weight_version
         self._delivered = 0
         self._started = False
         self._cumulative_logprob = 0.0
@@ -58,6 +59,7 @@ class Reply:
             return None
 
         delta = Delta(self._sequence.id, token_ids, finish=finish)
+        delta.weight_version, self._weight_version = self._weight_version, None
         columns = None if self._started else self._start(delta)
         self._add_text(delta, b"".join(pieces)[:cut])
         if self._renderer:

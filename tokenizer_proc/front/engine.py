@@ -1,279 +1,279 @@
-"""The front's side of the engine: every live sequence, and every question to the scheduler."""
+"""The front's side of the engine. It keeps every live sequence, to send it again after a crash."""
 
 import asyncio
 import itertools
+import logging
 import secrets
-from collections.abc import AsyncIterator, Callable
-from typing import Any, Self
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
-from ...protocol.control import Directory, Message
+from ...protocol.control import Directory, Peer, Proven
 from ...protocol.errors import Failure, RequestError
 from ...protocol.grammars import ValidateText
+from ...protocol.logs import event
 from ...protocol.mailbox import Member
+from ...protocol.metrics import Meter, Samples
 from ...protocol.sequences import (
     AbortRequests,
-    Answer,
     Call,
     Delta,
     Drop,
     Finish,
+    Resumed,
+    Route,
     Sequence,
     Submit,
-    ToolCallDelta,
 )
+from .calls import Calls
+from .generation import Choice, Generation
+from .routing import Router
 
-
-class Choice:
-    """A live sequence, and what has come back for it."""
-
-    def __init__(self, generation: "Generation", index: int, sequence: Sequence) -> None:
-        self.generation = generation
-        self.index = index  # within its request
-        self.sequence = sequence
-        self.token_ids: list[int] = []  # all that were delivered
-        self.unread: list[Delta] = []
-        self.cached_tokens = 0
-        self.cumulative_logprob = 0.0
-        self.calls_tools = False
-        lenient = sequence.constraint is not None and sequence.constraint.lenient
-        self.text_to_validate: list[str] | None = [] if lenient else None
-
-    def finish_reason(self, delta: Delta) -> str | None:
-        reason = delta.finish.reason if delta.finish else None
-        return "tool_calls" if reason == "stop" and self.calls_tools else reason
-
-    def observations(self, delta: Delta) -> dict[str, list[Any]]:
-        return {name: delta.observations.get(name, []) for name in self.sequence.observers}
-
-
-class Generation:
-    """One request's choices. Use it in a `with`, whose end drops those that still run.
-
-    If one choice fails, the request does: reading raises `RequestError`.
-    """
-
-    def __init__(self, link: "EngineLink", groups: list[list[Sequence]]) -> None:
-        """`groups` has the sequences of each prompt."""
-        numbers = itertools.count()
-        self.groups = [[Choice(self, next(numbers), each) for each in group] for group in groups]
-        self.choices = [choice for group in self.groups for choice in group]
-        self.request_id = groups[0][0].request_id
-        self.prompt_tokens = sum(len(group[0].prompt_ids) for group in groups)
-        self.completion_tokens = 0
-        self.running = len(self.choices)
-        self.failure: Failure | None = None
-        self._link = link
-        self._streamed = groups[0][0].text.stream
-        self._fresh: list[Choice] = []  # those with unread deltas
-        self._waiter: asyncio.Future[None] | None = None
-
-    @property
-    def cached_tokens(self) -> int:
-        """Like `prompt_tokens`, counted once a prompt."""
-        return sum(group[0].cached_tokens for group in self.groups)
-
-    async def updates(self) -> AsyncIterator[list[tuple[Choice, Delta]]]:
-        """Yield all that has arrived since the last time, merged into one delta a choice."""
-        started = False
-        while self.running or self._fresh or self.failure:
-            if not self._fresh and not self.failure:
-                await self._sleep()
-            if self.failure and not (started and self._fresh):
-                raise _error(self.failure)
-            fresh, self._fresh, started = self._fresh, [], True
-            yield [(choice, _take_unread(choice)) for choice in fresh]
-
-    async def results(self) -> list[tuple[Choice, Delta]]:
-        """Wait for the end. Each choice's delta is its whole reply."""
-        while self.running and not self.failure:
-            await self._sleep()
-        if self.failure:
-            raise _error(self.failure)
-        return [(choice, _take_unread(choice)) for choice in self.choices]
-
-    def abort(self) -> None:
-        """End each choice early, with the reason "abort"."""
-        self._link.abort(self.choices)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._link.forget(self.choices)
-        self.choices, self.groups, self._fresh = [], [], []  # cycles would wait for the collector
-
-    def add(self, choice: Choice, delta: Delta) -> None:
-        if not choice.unread:
-            self._fresh.append(choice)
-        choice.unread.append(delta)
-        choice.token_ids += delta.token_ids
-        if delta.cached_tokens:
-            choice.cached_tokens = delta.cached_tokens
-        if delta.cumulative_logprob is not None:
-            choice.cumulative_logprob = delta.cumulative_logprob
-        if delta.tool_calls:
-            choice.calls_tools = True
-        self.completion_tokens += len(delta.token_ids)
-        if delta.finish:
-            self.running -= 1
-        if self._streamed or not self.running:
-            self._wake()
-
-    def fail(self, failure: Failure) -> None:
-        self.failure = self.failure or failure
-        self._link.forget(self.choices)
-        self._wake()
-
-    def _sleep(self) -> asyncio.Future[None]:
-        self._waiter = self._link.loop.create_future()
-        return self._waiter
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+CRASHES_BEFORE_ISOLATION = 3
 
 
 class EngineLink:
     def __init__(self, mailbox: Member[Any], directory: Directory) -> None:
-        self.directory = directory
         self.loop = asyncio.get_running_loop()
+        self.rank = mailbox.assignment.rank
+        self.calls = Calls(mailbox)
+        self.refusing: Failure | None = None  # set once the server is stopping
+        self._on_idle: Callable[[], object] = lambda: None
         self._mailbox = mailbox
-        self.front = mailbox.assignment.rank
         # A random start keeps ids apart from those of other fronts, past and present.
         self._ids = itertools.count(secrets.randbits(62))
+        self._generations: set[Generation] = set()
         self._live: dict[int, Choice] = {}
-        self._calls: dict[int, Callable[[Answer], None]] = {}
-        self._closed: Failure | None = None
+        self._parked: dict[Choice, None] = {}  # live, but there is no replica or no detokenizer
+        self._router = Router()
+        replicas = [None, *range(directory.engine.settings.data_parallel_size)]
+        self.meters = {replica: Meter(replica) for replica in replicas}
+        self._validations: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+        self.meet(directory)
 
     def start(self, groups: list[list[Sequence]]) -> Generation:
-        """Give the sequences their ids, and submit them."""
-        self._check_open()
-        generation = Generation(
-            self,
-            [
-                [replace(sequence, id=next(self._ids), front=self.front) for sequence in group]
-                for group in groups
-            ],
-        )
-        self._send(Submit([choice.sequence for choice in generation.choices]))
-        self._live.update((choice.sequence.id, choice) for choice in generation.choices)
+        if self.refusing:
+            raise RequestError.of(self.refusing)
+        settings = self.directory.engine.settings
+        if len(self._parked) >= settings.max_queued_requests + (settings.max_num_seqs or 0):
+            raise RequestError.of(Failure.queue_full(settings.max_queued_requests))
+        generation = Generation(groups, self.abort, self._release)
+        self._generations.add(generation)
+        self._submit(generation.choices, replayed=False)
         return generation
 
     def abort(self, choices: list[Choice]) -> None:
-        if live := [choice.sequence.id for choice in choices if choice.sequence.id in self._live]:
-            self._send(Drop(live))
-
-    def forget(self, choices: list[Choice]) -> None:
-        self.abort(choices)
-        for choice in choices:
-            self._live.pop(choice.sequence.id, None)
+        """Each ends with the reason "abort", even if its replica dies first."""
+        live = [choice for choice in choices if choice.sequence.id in self._live]
+        self._drop(live)
+        for choice in live:
+            choice.aborted = True
+            if choice in self._parked:
+                self._end_here(choice, Finish("abort"))
 
     def abort_requests(self, prefix: str) -> None:
-        self._send(AbortRequests(prefix))
+        self.abort([c for c in self._parked if c.sequence.request_id.startswith(prefix)])
+        for scheduler in self.schedulers:
+            self._mailbox.send(scheduler.address, AbortRequests(prefix))
 
-    async def ask(self, question: type[Call], **fields: Any) -> Any:
-        """Return the scheduler's answer, or raise its failure."""
-        self._check_open()
-        answers: asyncio.Queue[Answer] = asyncio.Queue()
-        self._call(question, fields, answers.put_nowait)
-        answer = await answers.get()
-        if answer.failure:
-            raise _error(answer.failure)
-        return answer
+    async def ask_each(self, question: type[Call], **fields: Any) -> list[Any]:
+        """The answers of the replicas that are up, and stay up."""
+        asked = (self.calls.ask(peer.address, question, fields) for peer in self.schedulers)
+        return [answer for answer in await asyncio.gather(*asked) if answer]
 
-    def on_answer(self, answer: Answer) -> None:
-        if then := self._calls.pop(answer.call_id, None):
-            then(answer)
+    async def ask_any(self, question: type[Call], each: bool = False, **fields: Any) -> Any:
+        """One answer, if need be after a restart. With `each`, all replicas are asked."""
+        while True:
+            if self.refusing and not self._generations:
+                raise RequestError.of(self.refusing)
+            if not self.schedulers:
+                await self._changed.wait()
+            elif each:
+                if answers := await self.ask_each(question, **fields):
+                    return answers[0]
+            elif answer := await self.calls.ask(self.schedulers[0].address, question, fields):
+                return answer
+
+    async def ask_supervisor(self, question: type[Call], **fields: Any) -> Any:
+        return await self.calls.ask(self._mailbox.assignment.supervisor, question, fields)
+
+    def on_seated(self, sequence_ids: list[int]) -> None:
+        for sequence_id in sequence_ids:
+            if choice := self._live.get(sequence_id):
+                choice.seated = True
 
     def on_deltas(self, deltas: list[Delta]) -> None:
         live = self._live
         for delta in deltas:
             if (choice := live.get(delta.sequence_id)) is None:
                 continue
+            meter = self.meters[choice.replica]
+            meter.add("generation_tokens_total", len(delta.token_ids))
+            if choice.unbilled_prompt and (delta.token_ids or choice.seated):
+                meter.add("prompt_tokens_total", choice.unbilled_prompt)
+                choice.unbilled_prompt = 0
             if choice.text_to_validate is not None:
                 choice.text_to_validate.append(delta.text)
             if delta.finish:
-                del live[delta.sequence_id]
                 self._finish(choice, delta, delta.finish)
             else:
                 choice.generation.add(choice, delta)
 
+    def on_poll(self, number: int) -> None:
+        series = [each for meter in self.meters.values() for each in meter.take()]
+        self._mailbox.tell_supervisor(Samples(self._mailbox.assignment.id, number, series))
+
+    def meet(self, directory: Directory) -> None:
+        """Send again what was with a process that has gone, and what had nowhere to go."""
+        gone = self._mailbox.follow(directory)
+        self.directory = directory
+        self.schedulers = directory.find("scheduler")
+        mine = (peer for peer in directory.find("detokenizer") if peer.rank == self.rank)
+        self.detokenizer = next(mine, None)
+        self.calls.give_up_on({peer.address for peer in gone})
+        self._changed.set()
+        self._changed.clear()
+
+        lost_detokenizer = any(p.role == "detokenizer" and p.rank == self.rank for p in gone)
+        for choice in list(self._live.values()):
+            if choice.sequence.id not in self._live or choice.scheduler is None:
+                continue
+            if choice.scheduler in gone:
+                self._orphan(choice, crashed=choice.seated)
+            elif lost_detokenizer:
+                self._drop([choice])
+                self._orphan(choice, crashed=False)
+        self._submit(list(self._parked), replayed=True)
+
+    def when_idle(self, callback: Callable[[], object]) -> None:
+        """Call it as soon as no request is open."""
+        self._on_idle = callback
+        if not self._generations:
+            callback()
+
     def close(self, reason: str) -> None:
         """Fail all that is open, and all that comes later."""
-        self._closed = Failure(503, reason)
-        for generation in {choice.generation for choice in self._live.values()}:
-            generation.fail(self._closed)
-        for call_id in list(self._calls):
-            self.on_answer(Answer(call_id=call_id, failure=self._closed))
+        self.refusing = Failure(503, reason)
+        for generation in list(self._generations):
+            self._fail(generation, self.refusing)
+        self.calls.fail_all(self.refusing)
+
+    def _submit(self, choices: list[Choice], replayed: bool) -> None:
+        """Each sending has a new id, so that nothing of an earlier one can be mistaken for it."""
+        batches: defaultdict[Peer, list[Sequence]] = defaultdict(list)
+        for choice in choices:
+            self._withdraw(choice)
+            choice.sequence = replace(
+                choice.sequence, id=next(self._ids), front=self._mailbox.assignment.id
+            )
+            self._live[choice.sequence.id] = choice
+            if self.schedulers and self.detokenizer:
+                choice.scheduler = self._router.choose(choice.sequence, self.schedulers)
+                choice.replica = choice.scheduler.replica
+                self._router.load[choice.scheduler.id] += 1
+                batches[choice.scheduler].append(choice.sequence)
+            else:
+                self._parked[choice] = None
+        for scheduler, sequences in batches.items():
+            assert self.detokenizer
+            route = Route(self._mailbox.address, self.detokenizer.address)
+            self._mailbox.send(scheduler.address, Submit(sequences, route, replayed))
+
+    def _withdraw(self, choice: Choice) -> None:
+        self._live.pop(choice.sequence.id, None)
+        self._parked.pop(choice, None)
+        if choice.scheduler:
+            self._router.load[choice.scheduler.id] -= 1
+        choice.scheduler = None
+
+    def _orphan(self, choice: Choice, crashed: bool) -> None:
+        """Park it, to resume after what it delivered. `crashed`: it ran when its replica died."""
+        delivered = len(choice.token_ids)
+        if delivered > choice.tokens_at_last_crash:
+            choice.crashes = 0
+        choice.crashes, choice.tokens_at_last_crash = choice.crashes + crashed, delivered
+        choice.seated = False
+        if choice.aborted:
+            self._end_here(choice, Finish("abort"))
+        elif choice.crashes > CRASHES_BEFORE_ISOLATION:
+            self._mailbox.tell_supervisor(Proven(choice.replica or 0))
+            failure = Failure(500, "This request crashes the engine, also when it runs alone.")
+            self._end_here(choice, Finish("error", failure=failure))
+        else:
+            self.meters[choice.replica].add("resumed_requests_total")
+            resumed = Resumed(np.array(choice.token_ids, np.int32), choice.cumulative_logprob)
+            alone = choice.crashes == CRASHES_BEFORE_ISOLATION
+            choice.sequence = replace(
+                choice.sequence, resumed=resumed if delivered else None, alone=alone
+            )
+            self._withdraw(choice)
+            self._live[choice.sequence.id] = choice
+            self._parked[choice] = None
+
+    def _drop(self, choices: list[Choice]) -> None:
+        by_scheduler = defaultdict(list)
+        for choice in choices:
+            if choice.scheduler:
+                by_scheduler[choice.scheduler.address].append(choice.sequence.id)
+        for address, sequence_ids in by_scheduler.items():
+            self._mailbox.send(address, Drop(sequence_ids))
+
+    def _end_here(self, choice: Choice, finish: Finish) -> None:
+        self._finish(choice, Delta(choice.sequence.id, finish=finish), finish)
 
     def _finish(self, choice: Choice, last: Delta, finish: Finish) -> None:
-        def settle(failure: Failure | None) -> None:
-            if failure:
-                choice.generation.fail(failure)
-            else:
-                choice.generation.add(choice, last)
-
+        self._withdraw(choice)
         if finish.reason == "error":
-            settle(finish.failure or Failure(500, "The engine failed this request."))
+            failure = finish.failure or Failure(500, "The engine failed this request.")
+            self._fail(choice.generation, failure)
         elif finish.reason == "stop" and choice.text_to_validate is not None:
-            fields = {
-                "constraint": choice.sequence.constraint,
-                "text": "".join(choice.text_to_validate),
-            }
-            self._call(ValidateText, fields, lambda answer: settle(answer.failure))
+            task = self.loop.create_task(self._validate(choice, last))
+            self._validations.add(task)
+            task.add_done_callback(self._validations.discard)
         else:
-            settle(None)
+            choice.generation.add(choice, last)
 
-    def _call(
-        self, question: type[Call], fields: dict[str, Any], then: Callable[[Answer], None]
-    ) -> None:
-        call_id = next(self._ids)
-        self._calls[call_id] = then
-        self._send(question(front=self.front, call_id=call_id, **fields))
+    async def _validate(self, choice: Choice, last: Delta) -> None:
+        text = "".join(choice.text_to_validate or [])
+        try:
+            await self.ask_any(ValidateText, constraint=choice.sequence.constraint, text=text)
+            choice.generation.add(choice, last)
+        except RequestError as error:
+            self._fail(choice.generation, error.failure)
 
-    def _send(self, message: Message) -> None:
-        if not self._closed:
-            self._mailbox.send(self.directory.find("scheduler")[0].address, message)
+    def _fail(self, generation: Generation, failure: Failure) -> None:
+        generation.fail(failure)
+        self._forget(generation)
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise _error(self._closed)
+    def _forget(self, generation: Generation) -> None:
+        self._drop(generation.choices)
+        for choice in generation.choices:
+            self._withdraw(choice)
 
-
-def _error(failure: Failure) -> RequestError:
-    return RequestError(failure.message, failure.param, failure.status)
-
-
-def _take_unread(choice: Choice) -> Delta:
-    deltas, choice.unread = choice.unread, []
-    return merge(deltas)
-
-
-def merge(deltas: list[Delta]) -> Delta:
-    """One delta that says what these say."""
-    if len(deltas) == 1:
-        return deltas[0]
-    merged = Delta(
-        deltas[0].sequence_id,
-        text="".join([delta.text for delta in deltas]),
-        reasoning="".join([delta.reasoning for delta in deltas]),
-        finish=deltas[-1].finish,
-    )
-    columns: dict[str, list[bytes]] = {}
-    calls: dict[int, list[ToolCallDelta]] = {}
-    for delta in deltas:
-        merged.token_ids += delta.token_ids
-        for name, fragment in delta.logprobs.items():
-            columns.setdefault(name, []).append(fragment)
-        for name, values in delta.observations.items():
-            merged.observations.setdefault(name, []).extend(values)
-        for call in delta.tool_calls:
-            calls.setdefault(call.index, []).append(call)
-    merged.logprobs = {name: b",".join(filter(None, parts)) for name, parts in columns.items()}
-    merged.tool_calls = [
-        replace(pieces[0], arguments="".join(piece.arguments for piece in pieces))
-        for pieces in calls.values()
-    ]
-    return merged
+    def _release(self, generation: Generation) -> None:
+        """Every request leaves by this way, however it ended."""
+        self._forget(generation)
+        self._generations.remove(generation)
+        if not self._generations:
+            self._on_idle()
+        now, reasons = time.monotonic(), set()
+        for choice in generation.choices:
+            reason = choice.outcome or ("error" if generation.failure else "abort")
+            reasons.add(reason)
+            meter = self.meters[choice.replica or 0]
+            meter.add("requests_total", 1, reason)
+            meter.observe("request_seconds", (choice.finished_at or now) - generation.started_at)
+        event(
+            logging.INFO,
+            "Request ended",
+            request_id=generation.request_id,
+            finish_reason=",".join(sorted(reasons)),
+            prompt_tokens=generation.prompt_tokens,
+            completion_tokens=generation.completion_tokens,
+            seconds=round(now - generation.started_at, 3),
+        )

@@ -20,7 +20,7 @@ STALL_SECONDS = 60.0  # for a reader that takes nothing; then its request is dro
 DONE = b"data: [DONE]\n\n"
 
 _VISIBLE = "".join(map(chr, range(33, 127)))
-_ERROR_TYPES = {404: "NotFoundError", 503: "ServiceUnavailableError"}
+_ERROR_TYPES = {404: "NotFoundError", 429: "RateLimitError", 503: "ServiceUnavailableError"}
 _log = logging.getLogger(__name__)
 _encode = msgspec.json.Encoder().encode
 
@@ -150,6 +150,10 @@ def serve(
             return await handler(exchange)
         except Exception as error:
             failure = failure_of(error)
-            return exchange.json(error_body(failure), failure.status)
+            service.note_refusal(exchange.request_id, failure)
+            response = exchange.json(error_body(failure), failure.status)
+            if failure.status == 429:
+                response.headers["Retry-After"] = "1"
+            return response
 
     return handle

@@ -7,7 +7,7 @@ from msgspec import Raw
 from ...protocol.errors import RequestError
 from ...protocol.options import LogprobOptions, LogprobsMode, TextOptions
 from ...protocol.sequences import Delta
-from .engine import Choice
+from .generation import Choice
 from .requests import ChatRequest, CompletionRequest, GenerateRequest, NativeLogprobs
 
 

@@ -8,8 +8,8 @@ from aiohttp import web
 
 from ...protocol.errors import RequestError
 from ...protocol.sequences import Delta, ToolCallDelta
-from .engine import Choice, Generation
 from .exchange import DONE, Exchange, event
+from .generation import Choice, Generation
 from .logprobs import column
 from .requests import ChatRequest, CompletionRequest, OpenAIRequest, StreamOptions
 from .service import Service
@@ -65,7 +65,7 @@ class _Reply:
         self.request = request
         self.generation = generation
         self.with_token_ids = request.return_token_ids or service.settings.skip_tokenizer_init
-        self.head = {
+        self.head: Json = {
             "id": self.id_prefix + generation.request_id,
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(time.time()),
@@ -76,7 +76,8 @@ class _Reply:
         if self.request.stream:
             return await exchange.stream(self._events())
         body = self.whole(await self.generation.results())
-        return exchange.json(self.head | body | {"usage": usage(self.generation)})
+        tail = {"usage": usage(self.generation), "weight_version": self.generation.weight_version}
+        return exchange.json(self.head | body | tail)
 
     def whole(self, results: list[tuple[Choice, Delta]]) -> Json:
         raise NotImplementedError
@@ -110,6 +111,7 @@ class _Reply:
         opened: set[Choice] = set()
         async for updates in generation.updates():
             tail = {"usage": usage(generation)} if options.continuous_usage_stats else {}
+            head["weight_version"] = generation.weight_version
             events = []
             for choice, delta in updates:
                 for chunk in self.chunks(choice, delta, choice not in opened):

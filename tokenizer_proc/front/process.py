@@ -13,16 +13,20 @@ import zmq.asyncio
 from aiohttp import web
 
 from ...protocol.control import Assignment, Directory, Listening, Shutdown
+from ...protocol.errors import Failure
 from ...protocol.grammars import GrammarChecked
 from ...protocol.mailbox import Member
-from ...protocol.sequences import Answer, Deltas, Load
+from ...protocol.metrics import Poll, Scraped
+from ...protocol.sequences import Answer, Deltas, Load, Seated
+from ...protocol.weights import WeightsUpdated
 from . import sdk_door
 from .engine import EngineLink
 from .prompts import Prompter
 from .routes import application
 from .service import Service
 
-Inbound = Deltas | Answer | Load | GrammarChecked | Directory | Shutdown
+Answers = Answer | Load | GrammarChecked | Scraped | WeightsUpdated
+Inbound = Deltas | Seated | Answers | Directory | Poll | Shutdown
 
 # A front that is behind reads on, so that more deltas share a write; but clients get their turn.
 READ_SECONDS = 0.02
@@ -79,9 +83,16 @@ def _read_inbox(mailbox: Member[Inbound], link: EngineLink, stopping: asyncio.Fu
                 case Deltas():
                     link.on_deltas(message.deltas)
                 case Answer():
-                    link.on_answer(message)
+                    link.calls.receive(message)
+                case Seated():
+                    link.on_seated(message.sequence_ids)
+                case Poll():
+                    link.on_poll(message.number)
                 case Directory():
-                    link.directory = message
+                    link.meet(message)
+                case Shutdown(reason, drain=True):
+                    link.refusing = Failure(503, reason)
+                    link.when_idle(lambda: None if stopping.done() else stopping.set_result(None))
                 case Shutdown() if not stopping.done():
                     link.close(message.reason)
                     stopping.set_result(None)

@@ -239,3 +239,14 @@ class CompileRequest(ConstraintFields, kw_only=True):
 class AbortRequest(Struct, kw_only=True):
     rid: str = ""
     abort_all: bool = False
+
+
+class UpdateWeightsRequest(Struct, kw_only=True):
+    model_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+    weight_version: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
+    # SGLang's other fields, with the values that describe what is done here:
+    load_format: Literal["auto", "safetensors"] = "auto"
+    abort_all_requests: Literal[False] = False
+    is_async: Literal[False] = False
+    keep_pause: Literal[False] = False
+    flush_cache: Literal[True] = True

@@ -12,8 +12,8 @@ from msgspec import Struct
 from ...protocol.errors import Failure, RequestError
 from ...protocol.sequences import Delta
 from . import requests
-from .engine import Generation
 from .exchange import Exchange, error_body, event
+from .generation import Generation
 from .openai import tool_call_id
 from .requests import CalledFunction, ChatMessage, ChatRequest, PastToolCall, TextPart
 from .service import Service

@@ -8,6 +8,7 @@ from aiohttp import web
 from ...protocol import VERSION
 from ...protocol.errors import RequestError
 from ...protocol.grammars import CheckGrammar
+from ...protocol.metrics import Scrape
 from ...protocol.sdk import MAX_BODY_BYTES
 from ...protocol.sequences import FlushCaches
 from . import openai, responses, sglang
@@ -22,8 +23,17 @@ _STARTED = int(time.time())
 
 
 async def health(exchange: Exchange) -> web.Response:
-    await exchange.service.load()
+    link = exchange.service.link
+    return exchange.reply(status=200 if link.schedulers and not link.refusing else 503)
+
+
+async def live(exchange: Exchange) -> web.Response:
     return exchange.reply()
+
+
+async def metrics(exchange: Exchange) -> web.Response:
+    scraped = await exchange.service.link.ask_supervisor(Scrape)
+    return exchange.reply(scraped.text, "text/plain; version=0.0.4; charset=utf-8")
 
 
 async def version(exchange: Exchange) -> web.Response:
@@ -103,12 +113,7 @@ async def tokenizer_info(exchange: Exchange) -> web.Response:
 async def reset_prefix_cache(exchange: Exchange) -> web.Response:
     if exchange.request.query.get("reset_running_requests", "").lower() in ("true", "1"):
         raise RequestError("`reset_running_requests` is not supported.", "reset_running_requests")
-    try:
-        await exchange.service.link.ask(FlushCaches)
-    except RequestError as error:
-        if error.failure.status >= 500:
-            raise
-        return exchange.json({"success": False})
+    await exchange.service.link.ask_each(FlushCaches)
     return exchange.json({"success": True})
 
 
@@ -119,15 +124,15 @@ async def compile_grammar(exchange: Exchange) -> web.Response:
             "Give one of `json_schema`, `regex`, `choice`, `ebnf`, `structural_tag`."
         )
     exchange.service.check_constraint(constraint)
-    checked = await exchange.service.link.ask(
-        CheckGrammar, constraint=constraint, samples=tuple(request.samples)
+    checked = await exchange.service.link.ask_any(
+        CheckGrammar, each=True, constraint=constraint, samples=tuple(request.samples)
     )
     shown = ("engine", "cached", "compile_seconds", "accepted")
     return exchange.json({name: getattr(checked, name) for name in shown})
 
 
 async def flush_grammars(exchange: Exchange) -> web.Response:
-    await exchange.service.link.ask(FlushCaches, prefixes=False, grammars=True)
+    await exchange.service.link.ask_each(FlushCaches, prefixes=False, grammars=True)
     return exchange.json({"success": True})
 
 
@@ -149,6 +154,8 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/detokenize", detokenize),
     ("GET", "/tokenizer_info", tokenizer_info),
     ("GET HEAD", "/health", health),
+    ("GET HEAD", "/live", live),
+    ("GET", "/metrics", metrics),
     ("GET", "/version", version),
     ("GET", "/server_info", server_info),
     ("POST", "/reset_prefix_cache", reset_prefix_cache),
@@ -157,6 +164,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST PUT", "/generate", sglang.generate),
     ("POST", "/abort_request", sglang.abort_request),
     ("GET POST", "/flush_cache", sglang.flush_cache),
+    ("POST", "/update_weights_from_disk", sglang.update_weights_from_disk),
     ("GET", "/health_generate", sglang.health_generate),
     ("GET", "/model_info", sglang.model_info),
     ("GET", "/get_model_info", sglang.model_info),

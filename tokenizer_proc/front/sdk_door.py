@@ -13,11 +13,17 @@ from ...protocol.errors import Failure, RequestError, StartError
 from ...protocol.sdk import MAX_BODY_BYTES, Header, Reply
 from ...protocol.sequences import Delta
 from . import bodies
-from .engine import Choice, Generation
 from .exchange import STALL_SECONDS, failure_of
+from .generation import Choice, Generation
 from .logprobs import native_columns
 from .openai import tool_call_id
-from .requests import ChatRequest, CompletionRequest, NativeLogprobs, RequestId
+from .requests import (
+    ChatRequest,
+    CompletionRequest,
+    NativeLogprobs,
+    RequestId,
+    UpdateWeightsRequest,
+)
 from .service import Service
 
 PROBE_SECONDS = 0.25  # a ROUTER learns that a client has gone only by sending to it
@@ -116,11 +122,16 @@ class SdkDoor:
             else:
                 await self._send(caller, Reply(header.id, await self._answer(caller, header, body)))
         except Exception as error:
-            await self._send(caller, Reply(header.id, error=failure_of(error)))
+            failure = failure_of(error)
+            self._service.note_refusal(f"sdk-{header.id}", failure)
+            await self._send(caller, Reply(header.id, error=failure))
 
     async def _answer(self, caller: _Caller, header: Header, body: bytes) -> Any:
         if header.method == "server_info":
             return await self._service.server_info()
+        if header.method == "update_weights_from_disk":
+            request = _parse_strictly(bodies.decode(body), UpdateWeightsRequest)
+            return await self._service.update_weights(request)
         if header.method != "abort":
             raise RequestError(f"There is no method {header.method[:64]!r}.", status=404)
         request_id = _parse_strictly(bodies.decode(body), _Abort).request_id
@@ -183,6 +194,7 @@ class SdkDoor:
             ),
             "prompt_tokens": len(sequence.prompt_ids),
             "cached_tokens": choice.cached_tokens,
+            "weight_version": choice.weight_version,
             **native_columns(choice, delta),
         }
         if first and request.return_token_ids:

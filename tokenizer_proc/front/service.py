@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import random
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,14 +13,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from ...protocol import VERSION
-from ...protocol.errors import RequestError
+from ...protocol.errors import Failure, RequestError
+from ...protocol.logs import event
 from ...protocol.mailbox import encode
+from ...protocol.metrics import METRICS
 from ...protocol.model import ModelInfo
 from ...protocol.options import Constraint, TextOptions
-from ...protocol.sequences import Load, Ping, Sequence, Submit
+from ...protocol.sequences import Answer, Load, Ping, Sequence
+from ...protocol.weights import UpdateWeights, WeightsUpdated
 from . import logprobs
 from .constraints import MAX_GRAMMAR_BYTES, constraint_of
-from .engine import EngineLink, Generation
+from .engine import EngineLink
+from .generation import Generation
 from .logprobs import Scoring
 from .prompts import Prompt, Prompter, split_prompts
 from .requests import (
@@ -29,6 +34,7 @@ from .requests import (
     NativeLogprobs,
     OpenAIRequest,
     SamplingFields,
+    UpdateWeightsRequest,
 )
 from .sampling import SamplingRules
 
@@ -67,7 +73,7 @@ class Service:
         self.context = self.settings.max_model_len or model.context
         self._rules = SamplingRules(self._engine, model, prompter)
         seed = self.settings.seed
-        self._seeds = random.Random(None if seed is None else f"{seed}/{link.front}")
+        self._seeds = random.Random(None if seed is None else f"{seed}/{link.rank}")
         self._threads = ThreadPoolExecutor(4, "prepare")
 
     async def complete(
@@ -97,12 +103,23 @@ class Service:
         except TimeoutError:
             raise RequestError(f"The engine gave no answer in {seconds} s.", status=503) from None
 
-    async def load(self) -> Load:
-        load: Load = await self.in_time(10, self.link.ask(Ping))
-        return load
+    async def load(self) -> dict[str, int]:
+        """Summed over the replicas that are up."""
+        loads = await self.in_time(10, self.link.ask_each(Ping))
+        names = [name for name in Load.__struct_fields__ if name not in Answer.__struct_fields__]
+        return {name: sum(getattr(load, name) for load in loads) for name in names}
+
+    async def update_weights(self, request: UpdateWeightsRequest) -> str:
+        """Returns the new version, once every replica has it."""
+        if not self.settings.allow_weight_updates:
+            raise RequestError("This server runs without --allow-weight-updates.", status=404)
+        updated: WeightsUpdated = await self.link.ask_supervisor(
+            UpdateWeights, folder=request.model_path, version=request.weight_version
+        )
+        return updated.version
 
     async def server_info(self) -> dict[str, Any]:
-        load = msgspec.structs.asdict(await self.load())
+        load = await self.load()
         directory = self.link.directory
         shown = ("role", "replica", "rank", "host", "pid")
         return {
@@ -115,8 +132,16 @@ class Service:
             ],
             "sampling_features": sorted(self._engine.sampling_features),
             "observers": self._engine.observers,
-            "load": {name: n for name, n in load.items() if name not in ("call_id", "failure")},
+            "weight_version": directory.weights.version,
+            "load": load,
         }
+
+    def note_refusal(self, request_id: str, failure: Failure) -> None:
+        """Not the message, which may quote the request."""
+        status = str(failure.status)
+        known = status in METRICS["refusals_total"].labels["status"]
+        self.link.meters[None].add("refusals_total", 1, status if known else "other")
+        event(logging.INFO, "Request refused", request_id=request_id, status=failure.status)
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
@@ -317,7 +342,7 @@ def _within_limits(prepared: Iterable[Job]) -> list[Job]:
     for job in prepared:
         jobs.append(job)
         choices += job.n
-        size += job.n * len(encode(Submit([job.sequence]))) if choices > 1 else 0
+        size += job.n * len(encode(job.sequence)) if choices > 1 else 0
         if choices > MAX_CHOICES:
             raise RequestError(f"Prompts times `n` must be at most {MAX_CHOICES}.", "n")
         if size > MAX_SUBMIT_BYTES:

@@ -9,11 +9,17 @@ from aiohttp import web
 from ...protocol.errors import RequestError
 from ...protocol.options import MAX_LOGPROB_TOKEN_IDS
 from ...protocol.sequences import Delta, FlushCaches
-from .engine import Choice, Generation, merge
-from .exchange import DONE, Exchange, event
+from .exchange import DONE, Exchange, error_body, event
+from .generation import Choice, Generation, merge
 from .logprobs import native_columns
 from .prompts import split_prompts
-from .requests import AbortRequest, GenerateRequest, NativeLogprobs, SamplingParams
+from .requests import (
+    AbortRequest,
+    GenerateRequest,
+    NativeLogprobs,
+    SamplingParams,
+    UpdateWeightsRequest,
+)
 from .service import NativePrompt
 
 
@@ -42,12 +48,23 @@ async def abort_request(exchange: Exchange) -> web.Response:
 
 
 async def flush_cache(exchange: Exchange) -> web.Response:
-    await exchange.service.link.ask(FlushCaches)
+    await exchange.service.link.ask_each(FlushCaches)
     return exchange.reply(b"Cache flushed.\n")
+
+
+async def update_weights_from_disk(exchange: Exchange) -> web.Response:
+    try:
+        version = await exchange.service.update_weights(await exchange.read(UpdateWeightsRequest))
+    except RequestError as error:
+        refusal = {"success": False, "message": error.failure.message} | error_body(error.failure)
+        return exchange.json(refusal, error.failure.status)
+    return exchange.json({"success": True, "message": "Updated.", "weight_version": version})
 
 
 async def health_generate(exchange: Exchange) -> web.Response:
     service = exchange.service
+    if not service.link.schedulers:
+        raise RequestError("No replica is up.", status=503)
     options = SamplingParams(max_tokens=1, temperature=0, seed=0)
     probe = NativePrompt([0], options, NativeLogprobs(), exchange.request_id)
     with await service.generate(GenerateRequest(priority=-(2**31)), [probe]) as generation:
@@ -62,6 +79,7 @@ async def model_info(exchange: Exchange) -> web.Response:
             "model_path": service.settings.model,
             "tokenizer_path": service.settings.model,
             "served_model_name": service.model_name,
+            "weight_version": service.link.directory.weights.version,
             "is_generation": True,
             "preferred_sampling_params": service.model.generation_defaults,
             "model_type": service.model.model_type,
@@ -141,6 +159,7 @@ def _item(choice: Choice, delta: Delta, started: float) -> dict[str, Any]:
         "prompt_tokens": len(sequence.prompt_ids),
         "completion_tokens": len(choice.token_ids),
         "cached_tokens": choice.cached_tokens,
+        "weight_version": choice.weight_version,
         **native_columns(choice, delta),
     }
     if "sglang" in sequence.text.dialects:

@@ -24,7 +24,6 @@ class Decoder:
         self.ranks = ranks
         self.shard = shard_of(model, ranks.rank, ranks.size)
         self.weights = Weights(model, self.shard, device, dtype)
-        self.weights.load(model.folder)
         self._rope = rope_table(model.shape, max_len).to(device)
         self._ops: ModuleType = torch_ops
         if device.type == "cuda":

@@ -80,7 +80,13 @@ def host():
     with tempfile.TemporaryDirectory() as folder:
         host = Host(folder)
         assignment = Assignment(
-            "detokenizer", None, 0, Settings(), model, host.supervisor.address, folder
+            role="detokenizer",
+            replica=None,
+            rank=0,
+            settings=Settings(),
+            model=model,
+            supervisor=host.supervisor.address,
+            folder=folder,
         )
         with subprocess.Popen([sys.executable, "-c", MAIN], stdin=subprocess.PIPE) as process:
             try:

@@ -61,10 +61,22 @@ class Front:
 
         settings, model = Settings(served_model_name="m", **settings), model_info(defaults)
         address, fd = self._engine.address, listener.detach()
-        assignment = Assignment("front", None, 0, settings, model, address, self._folder.name, fd)
+        assignment = Assignment(
+            role="front",
+            replica=None,
+            rank=0,
+            settings=settings,
+            model=model,
+            supervisor=address,
+            folder=self._folder.name,
+            http_fd=fd,
+        )
         self._mailbox = Member(assignment, process.Inbound)
-        scheduler = Peer("scheduler", 0, 0, "here", 1, address)
-        directory = Directory((scheduler,), Engine(settings, features, ("entropy",)), self.url)
+        peers = (
+            Peer("scheduler", 0, 0, "here", 1, address),
+            Peer("detokenizer", None, 0, "here", 2, address),
+        )
+        directory = Directory(peers, Engine(settings, features, ("entropy",)), self.url)
         serving = process.serve(self._mailbox, directory, Prompter(settings, model), door)
         self._thread = threading.Thread(target=uvloop.run, args=[serving], daemon=True)
         self._thread.start()

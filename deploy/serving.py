@@ -1,0 +1,60 @@
+"""From settings to a running supervisor."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..protocol.control import Directory
+from ..protocol.errors import StartError
+from ..protocol.logs import configure, log
+from ..protocol.model import ModelInfo
+from ..protocol.settings import Settings
+from .checkpoint import read_checkpoint
+from .listeners import bind_http
+from .processes import LocalLauncher
+from .supervisor import Supervisor
+
+
+def serve(settings: Settings, on_ready: Callable[[Directory], None]) -> None:
+    """Run until SIGINT or SIGTERM. Call it from the main thread."""
+    configure(settings)
+    settings = _with_host_defaults(settings)
+    assert settings.api_server_count
+    with contextlib.ExitStack() as stack:
+        listeners = bind_http(settings.host, settings.port, settings.api_server_count)
+        for listener in listeners:
+            stack.enter_context(listener)
+        settings = replace(settings, port=listeners[0].getsockname()[1])
+        log.info("Reading %s", settings.model)
+        model = read_checkpoint(settings)
+        settings = _with_model_defaults(settings, model)
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="stretto-"))
+        launcher = stack.enter_context(contextlib.closing(LocalLauncher(settings, folder)))
+        Supervisor(settings, model, folder, launcher, listeners, on_ready).run()
+
+
+def _with_host_defaults(settings: Settings) -> Settings:
+    if (allowed := settings.allow_weight_updates) is not None and not (
+        allowed and Path(allowed).is_dir()
+    ):
+        raise StartError(f"--allow-weight-updates: {allowed!r} is not a folder")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quarter = min((cores or 1) // 4, 4)
+    return replace(
+        settings,
+        served_model_name=settings.served_model_name or settings.model,
+        api_server_count=settings.api_server_count or max(quarter, 1),
+        grammar_compilers=settings.grammar_compilers or max(quarter, 2),
+    )
+
+
+def _with_model_defaults(settings: Settings, model: ModelInfo) -> Settings:
+    if model.eos_ids and not settings.skip_tokenizer_init:
+        return settings
+    if settings.grammar_backend not in ("auto", "none"):
+        raise StartError("--grammar-backend needs a tokenizer, and a model with an EOS id")
+    return replace(settings, grammar_backend="none")

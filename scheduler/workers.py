@@ -1,0 +1,102 @@
+"""The scheduler's side of its workers: steps, the watchdog, checksums and weight loads."""
+
+import time
+from collections import deque
+from typing import Any
+
+from ..protocol.control import Directory, Message, Weights
+from ..protocol.errors import Fault
+from ..protocol.mailbox import Member
+from ..protocol.model import ModelInfo
+from ..protocol.steps import Step
+from ..protocol.weights import LoadWeights, WeightsLoaded
+
+# Operations a second that even a slow, shared device reaches.
+_SLOWEST = {"cpu": 2e9, "cuda": 2e12}
+_LEAST_TOKENS = 16  # below this, a step costs as much as reading the weights
+_LOAD_SECONDS = 1800
+
+
+def _operations(model: ModelInfo) -> tuple[int, int]:
+    """For each token, and for each pair of a token and one that it attends to."""
+    shape = model.shape
+    heads = shape.num_heads + shape.num_kv_heads
+    layer = 2 * heads * shape.head_dim + 3 * shape.intermediate_size
+    weights = shape.hidden_size * (shape.num_layers * layer + model.vocab_size)
+    return 2 * weights, 4 * shape.num_layers * shape.num_heads * shape.head_dim
+
+
+class Workers:
+    """Raises `Fault`, which ends the replica, if they hang or disagree."""
+
+    def __init__(self, mailbox: Member[Any], directory: Directory) -> None:
+        assignment, settings = mailbox.assignment, directory.engine.settings
+        assert assignment.weights
+        self.peers = directory.find("worker", assignment.replica)
+        self.weights = assignment.weights  # those that they hold
+        self._mailbox = mailbox
+        self._timeout = settings.watchdog_timeout
+        self._token_seconds, self._pair_seconds = (
+            count / _SLOWEST[settings.device] for count in _operations(assignment.model)
+        )
+        self._allowances: deque[float] = deque()  # seconds for each job that is unanswered
+        self._busy_since = 0.0
+        self._checksums: list[deque[int]] = [deque() for _ in self.peers]
+        self._loading: Weights | None = None
+        self._ranks_loading = 0
+
+    def run(self, step: Step, decode_context: int) -> None:
+        self._tell(step)
+        if step.runs:
+            pairs = decode_context + sum(c.count * (c.start + c.count) for c in step.chunks)
+            tokens = max(step.token_count, _LEAST_TOKENS)
+            self._expect(tokens * self._token_seconds + pairs * self._pair_seconds)
+
+    def note_report(self, now: float) -> float:
+        """Returns how long the step took."""
+        self._allowances.popleft()
+        took, self._busy_since = now - self._busy_since, now
+        return took
+
+    def note_checksum(self, rank: int, checksum: int) -> None:
+        self._checksums[rank].append(checksum)
+        if all(self._checksums) and len({each.popleft() for each in self._checksums}) > 1:
+            raise Fault("the tensor-parallel ranks have sampled different tokens")
+
+    def load(self, weights: Weights) -> None:
+        """Only when no step is in flight."""
+        if self._loading is None:
+            self._loading, self._ranks_loading = weights, len(self.peers)
+            self._tell(LoadWeights(weights))
+            self._expect(_LOAD_SECONDS)
+
+    def note_loaded(self) -> None:
+        self._ranks_loading -= 1
+        if self._loading and not self._ranks_loading:
+            self.weights, self._loading = self._loading, None
+            self._allowances.clear()
+            self.tell_supervisor_of_weights()
+
+    def tell_supervisor_of_weights(self) -> None:
+        self._mailbox.tell_supervisor(
+            WeightsLoaded(self._mailbox.assignment.id, self.weights.serial)
+        )
+
+    def next_deadline(self) -> float | None:
+        # A report can be held back until the next step is launched, so it has both allowances.
+        allowance = self._timeout + sum(self._allowances)
+        return self._busy_since + allowance if self._allowances else None
+
+    def check_deadline(self) -> None:
+        now, deadline = time.monotonic(), self.next_deadline()
+        if deadline is not None and deadline < now:
+            raise Fault(f"the workers have not answered for {now - self._busy_since:.0f} s")
+
+    def _expect(self, allowance: float) -> None:
+        if not self._allowances:
+            self._busy_since = time.monotonic()
+        self._allowances.append(allowance)
+
+    def _tell(self, message: Message) -> None:
+        for peer in self.peers:
+            self._mailbox.send(peer.address, message)

@@ -1,0 +1,45 @@
+"""A front's open questions to schedulers and the supervisor."""
+
+import asyncio
+import itertools
+from typing import Any
+
+from ...protocol.errors import Failure, RequestError
+from ...protocol.mailbox import Member
+from ...protocol.sequences import Answer, Call
+
+
+class Calls:
+    def __init__(self, mailbox: Member[Any]) -> None:
+        self._mailbox = mailbox
+        self._ids = itertools.count()
+        self._open: dict[int, tuple[str, asyncio.Future[Answer | None]]] = {}
+
+    async def ask(self, address: str, question: type[Call], fields: dict[str, Any]) -> Any:
+        """Return the answer, or None if the process dies first. A failure is raised."""
+        call_id, future = next(self._ids), asyncio.Future[Answer | None]()
+        self._open[call_id] = address, future
+        self._mailbox.send(address, question(self._mailbox.address, call_id, **fields))
+        try:
+            answer = await future
+        finally:
+            del self._open[call_id]
+        if answer and answer.failure:
+            raise RequestError.of(answer.failure)
+        return answer
+
+    def receive(self, answer: Answer) -> None:
+        self._settle(answer.call_id, answer)
+
+    def give_up_on(self, addresses: set[str]) -> None:
+        for call_id, (address, _) in self._open.items():
+            if address in addresses:
+                self._settle(call_id, None)
+
+    def fail_all(self, failure: Failure) -> None:
+        for call_id in self._open:
+            self._settle(call_id, Answer(call_id=call_id, failure=failure))
+
+    def _settle(self, call_id: int, answer: Answer | None) -> None:
+        if call_id in self._open and not (future := self._open[call_id][1]).done():
+            future.set_result(answer)
