@@ -1,0 +1,183 @@
+"""`stretto batch`: answer a file in OpenAI's batch format, and resume where a run stopped."""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from rich import progress
+from rich.console import Console
+
+from ...protocol.settings import Settings
+from ..flags import FLAGS, add_flags, settings_from_flags
+from ..launching import launch
+from . import CommandError
+from .batch_files import Error, Job, Output, Record, Response, read_input
+from .inputs import positive
+from .remote import Refused, Remote, Unreachable, add_server
+
+_PASSING = (429, 502, 503, 504)  # statuses that say nothing about the request
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s IN.jsonl OUT.jsonl (--url URL | --model MODEL) [options]"
+    parser.epilog = (
+        "The options from --config on are `stretto serve`'s, for a server that it starts."
+    )
+    add = parser.add_argument
+    add("input", type=Path, metavar="IN.jsonl", help="Requests: custom_id, method, url, body.")
+    add("output", type=Path, metavar="OUT.jsonl", help="Records. Run again to resume.")
+    add_server(parser, "--url", default=None)
+    add(
+        "--concurrency",
+        type=positive(int),
+        default=512,
+        metavar="N",
+        help="Requests open at once. Default: 512.",
+    )
+    add("--retry-failed", action="store_true", help="Drop the error records and try them again.")
+    add(
+        "--retry-for",
+        type=positive(float),
+        default=120,
+        metavar="SECONDS",
+        help="How long to wait for a server that has gone away. Default: 120.",
+    )
+    add(
+        "--timeout",
+        type=positive(float),
+        default=3600,
+        metavar="SECONDS",
+        help="When a request without an answer is sent again. Default: 3600.",
+    )
+    add_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = _server_settings(arguments)
+    ids = {item.id for item in read_input(arguments.input)}
+    with contextlib.ExitStack() as stack:
+        output = Output(stack, arguments.output, ids, arguments.retry_failed)
+        stack.callback(_print_summary, output, output.total - len(output.pending))
+        if output.pending:
+            url = stack.enter_context(_serving(settings)) if settings else arguments.url
+            remote = Remote(url, arguments.api_key, arguments.timeout)
+            items = (item for item in read_input(arguments.input) if item.id in output.pending)
+            asyncio.run(
+                Batch(remote, output, arguments.retry_for).run(items, arguments.concurrency)
+            )
+    if output.pending:
+        raise CommandError(f"{arguments.input} changed while it was read")
+    return 0
+
+
+def _server_settings(arguments: argparse.Namespace) -> Settings | None:
+    names = ["positional_model", "config", *(flag.setting for flag in FLAGS)]
+    given = [name for name in names if name != "api_key" and getattr(arguments, name) is not None]
+    if arguments.url and given:
+        flag = given[0].removeprefix("positional_").replace("_", "-")
+        raise CommandError(f"--{flag} is for starting a server, and doesn't go with --url")
+    if arguments.url:
+        return None
+    if not given:
+        raise CommandError("give --url for a running server, or --model to start one")
+    own = {"port": 0, "log_level": "warning"}  # a line for each request would bury the bar
+    own = {name: value for name, value in own.items() if name not in given}
+    return settings_from_flags(argparse.Namespace(**vars(arguments) | own))
+
+
+@contextlib.contextmanager
+def _serving(settings: Settings) -> Iterator[str]:
+    print(f"Starting {settings.model}", file=sys.stderr)
+    given = {name: v for name, v in msgspec.structs.asdict(settings).items() if v is not None}
+    with launch(**given) as client:
+        yield client.server_info()["url"]
+
+
+def _print_summary(output: Output, earlier: int) -> None:
+    done = output.total - len(output.pending)
+    text = f"{output.path}: {done:,} of {output.total:,} lines done, {output.failed:,} failed"
+    text += f" ({earlier:,} from earlier runs)" if earlier else ""
+    print(text + (". Run the same command to resume." if output.pending else "."), file=sys.stderr)
+
+
+class Batch:
+    def __init__(self, remote: Remote, output: Output, patience: float) -> None:
+        self._remote, self._output, self._patience = remote, output, patience
+        self._last_answer = time.monotonic()
+        console = Console(stderr=True)
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.description}"),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        )
+        done = output.total - len(output.pending)
+        self._task = self._bar.add_task("", total=output.total, completed=done)
+
+    async def run(self, items: Iterator[Job | Record], concurrency: int) -> None:
+        async with self._remote:
+            await self._remote.model()  # a wrong URL or key fails now, and not after a wait
+            count = min(concurrency, len(self._output.pending))
+            workers = [asyncio.create_task(self._work(items)) for _ in range(count)]
+            try:
+                with self._bar:
+                    await asyncio.gather(*workers)
+            finally:
+                for worker in workers:
+                    worker.cancel()
+                await asyncio.gather(*workers, return_exceptions=True)
+
+    async def _work(self, items: Iterator[Job | Record]) -> None:
+        for item in items:
+            self._output.write(await self._answer(item) if isinstance(item, Job) else item)
+            self._bar.update(self._task, advance=1, description=f"{self._output.failed:,} failed")
+
+    async def _answer(self, job: Job) -> Record:
+        """The server's trouble is never recorded as the line's: it passes, or the run stops."""
+        pause, failing_since = 0.1, None
+        while True:
+            try:
+                record = await self._send(job)
+            except (Unreachable, Refused) as trouble:
+                status = trouble.status if isinstance(trouble, Refused) else None
+                now = time.monotonic()
+                failing_since = now if status == 429 else failing_since or now
+                silence = now - max(failing_since, self._last_answer)
+                if status not in (None, *_PASSING) or silence > self._patience:
+                    raise
+                self._bar.update(self._task, description="waiting for the server")
+                await asyncio.sleep(pause * random.uniform(0.5, 1))
+                pause = min(pause * 2, 5)
+            else:
+                self._last_answer = time.monotonic()
+                return record
+
+    async def _send(self, job: Job) -> Record:
+        try:
+            async with self._remote.request(job.request.url, job.request.body) as reply:
+                status, headers, body = 200, reply.headers, _one_line(await reply.read())
+                error = None
+        except Refused as refusal:
+            if refusal.status in (401, 403, *_PASSING):
+                raise
+            status, headers = refusal.status, refusal.headers
+            error = Error(f"http_{status}", f"Line {job.line}: {refusal.reason}", job.line)
+            try:
+                body = _one_line(refusal.body)
+            except ValueError:
+                body = msgspec.Raw(b"null")  # such as a proxy's page
+        response = Response(status, headers.get("X-Request-Id", ""), body)
+        return Record(job.id, job.request.custom_id, response, error)
+
+
+def _one_line(body: bytes) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.format(body.decode(), indent=-1))

@@ -1,0 +1,197 @@
+"""The two files of `stretto batch`. The output is also the only record of progress.
+
+A record's id is a digest of its request, so a later run knows what is answered however the
+input's lines have moved, and notices an answer to a request that has since changed.
+"""
+
+import fcntl
+import hashlib
+import io
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
+
+import msgspec
+
+from ...protocol.sdk import MAX_BODY_BYTES
+from . import CommandError
+from .inputs import encoding_of
+
+CustomId = str | int
+
+_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_RECORD_START = b'{"id":"batch_req_'
+
+
+class Request(msgspec.Struct, forbid_unknown_fields=True):
+    custom_id: CustomId
+    url: str
+    body: msgspec.Raw  # sent as it was written
+    method: Literal["POST"] = "POST"
+
+
+class Response(msgspec.Struct):
+    status_code: int
+    request_id: str
+    body: msgspec.Raw
+
+
+class Error(msgspec.Struct):
+    code: str
+    message: str
+    line: int
+
+
+class Record(msgspec.Struct):
+    id: Annotated[str, msgspec.Meta(pattern="^batch_req_")]
+    custom_id: CustomId | None
+    response: Response | None
+    error: Error | None
+
+
+class Job(NamedTuple):
+    id: str
+    line: int
+    request: Request
+
+
+class _Named(msgspec.Struct):
+    custom_id: CustomId | None = None
+
+
+class _Body(msgspec.Struct):
+    stream: Any = None
+
+
+def read_input(path: Path) -> Iterator[Job | Record]:
+    """For each line that isn't blank, its job, or the record of why it is bad."""
+    first_lines: dict[CustomId, int] = {}
+    for number, line in _numbered_lines(path):
+        custom_id = None
+        try:
+            custom_id = msgspec.json.decode(line, type=_Named).custom_id
+            if custom_id is not None and first_lines.setdefault(custom_id, number) != number:
+                taken, custom_id = custom_id, None  # a reader by id must find the real answer
+                raise ValueError(f"custom_id {taken!r} is already on line {first_lines[taken]}")
+            request = _request(line)
+        except (ValueError, RecursionError) as error:
+            reason = "the text is not UTF-8" if isinstance(error, UnicodeError) else error
+            problem = Error("invalid_line", f"Line {number}: {reason}", number)
+            yield Record(_id(problem.message, ascii(line)), custom_id, None, problem)
+        else:
+            body = msgspec.json.format(request.body, indent=-1).decode()
+            yield Job(_id(request.custom_id, request.url, body), number, request)
+
+
+def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    if path.exists() and not path.is_file():
+        raise CommandError(f"{path} must be a plain file, since it is read twice")
+    with open(path, "rb") as file:
+        encoding = encoding_of(start := file.peek(4))
+        if start.startswith((b"\x1f\x8b", b"PK\x03\x04")):
+            raise CommandError(f"{path} is compressed: unpack it first")
+        try:
+            for number, line in enumerate(io.TextIOWrapper(file, encoding, "surrogateescape"), 1):
+                if line := line.lstrip("\ufeff").strip():  # joined files have marks inside
+                    yield number, line
+        except UnicodeError as error:
+            raise CommandError(f"{path} is not valid {encoding}: {error}") from None
+
+
+def _request(line: str) -> Request:
+    request = msgspec.json.decode(line, type=Request)
+    if request.url not in _ROUTES:
+        raise ValueError(f"`url` must be one of {', '.join(_ROUTES)}")
+    if len(request.body) > MAX_BODY_BYTES:
+        raise ValueError(f"`body` is over {MAX_BODY_BYTES >> 20} MiB")
+    if not bytes(request.body).startswith(b"{"):
+        raise ValueError("`body` must be an object")
+    if msgspec.json.decode(request.body, type=_Body).stream:
+        raise ValueError("a batch can't `stream`")
+    return request
+
+
+def _id(*parts: CustomId) -> str:
+    return "batch_req_" + hashlib.blake2b(msgspec.json.encode(parts), digest_size=16).hexdigest()
+
+
+class Output:
+    """Opens the file for this run alone, and keeps what earlier runs left that still holds.
+
+    `pending` starts as the ids of all the input's lines, and ends as those without a record.
+    """
+
+    def __init__(self, stack: ExitStack, path: Path, pending: set[str], retry_failed: bool) -> None:
+        if path.exists() and not path.is_file():
+            raise CommandError(f"{path} must be a plain file, since a later run resumes from it")
+        self.path, self.pending = path, pending
+        self.total, self.failed = len(pending), 0
+        self._stack = stack
+        self._file = self._locked(path)
+        if dropped := self._review(retry_failed):
+            self._rewrite(without=dropped)
+        stack.callback(lambda: os.fsync(self._file.fileno()))
+
+    def write(self, record: Record) -> None:
+        self._file.write(msgspec.json.encode(record) + b"\n")
+        self._file.flush()
+        self.pending.discard(record.id)
+        self.failed += record.error is not None
+
+    def _locked(self, path: Path) -> BinaryIO:
+        file = self._stack.enter_context(open(path, "a+b"))  # noqa: SIM115
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CommandError(f"another run is writing {self.path}") from None
+        return file
+
+    def _review(self, retry_failed: bool) -> set[int]:
+        """Returns the numbers of the lines to drop. Nothing changes unless all is understood."""
+        dropped, torn, line = set(), 0, b""
+        self._file.seek(0)
+        for number, line in enumerate(self._file, 1):
+            try:
+                record = msgspec.json.decode(line, type=Record)
+            except ValueError:
+                if not line.endswith(b"\n") and _RECORD_START.startswith(
+                    line[: len(_RECORD_START)]
+                ):
+                    torn = len(line)  # a run was killed as it wrote this
+                elif line.strip():
+                    problem = "is not a record of `stretto batch`: name another output file"
+                    raise CommandError(f"{self.path}, line {number} {problem}") from None
+                continue
+            if record.error and (retry_failed or record.id not in self.pending):
+                dropped.add(number)
+            elif record.id in self.pending:
+                self.pending.remove(record.id)
+                self.failed += record.error is not None
+            else:
+                raise CommandError(
+                    f"{self.path}, line {number} answers {record.custom_id!r}, whose request has "
+                    "changed or left the input, or was answered above: delete that line, or name "
+                    "another output file"
+                )
+        if torn:
+            self._file.truncate(self._file.tell() - torn)
+        elif line and not line.endswith(b"\n"):
+            self._file.write(b"\n")
+        self._file.flush()
+        return dropped
+
+    def _rewrite(self, without: set[int]) -> None:
+        target = self.path.resolve()
+        draft = target.with_name(f".{target.name}.draft")
+        draft.unlink(missing_ok=True)
+        kept = self._locked(draft)  # the old file stays locked too, for whoever has it open
+        shutil.copymode(target, draft)
+        self._file.seek(0)
+        kept.writelines(line for n, line in enumerate(self._file, 1) if n not in without)
+        kept.flush()
+        os.fsync(kept.fileno())
+        draft.replace(target)
+        self._file = kept

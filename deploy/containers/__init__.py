@@ -1,0 +1,1 @@
+"""Container and Kubernetes files, and the step that builds the image's kernels."""

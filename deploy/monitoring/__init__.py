@@ -1,0 +1,1 @@
+"""Prometheus and Grafana files, and the generator of the dashboards."""
