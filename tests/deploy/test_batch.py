@@ -1,0 +1,210 @@
+import itertools
+import json
+import subprocess
+import sys
+import threading
+
+import pytest
+from http_calls import CHAT, COMPLETIONS, HELLO, post, wait_until
+from stand_in import stand_in
+
+from stretto.deploy.cli import execute
+
+
+def line(name, prompt=None, **fields):
+    body = {"prompt": prompt or f"é {name}"}
+    request = {"custom_id": name, "method": "POST", "url": COMPLETIONS, "body": body} | fields
+    return json.dumps(request, ensure_ascii=False)
+
+
+def echo(body):
+    return 200, {"echo": body["prompt"]}
+
+
+class Files:
+    def __init__(self, folder):
+        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
+
+    def write(self, *lines):
+        self.input.write_text("".join(f"{one}\n" for one in lines))
+
+    def words(self, server, *flags):
+        return ["batch", str(self.input), str(self.output), "--url", server.url, *flags]
+
+    def run(self, server, *flags):
+        return execute(self.words(server, *flags))
+
+    def records(self):
+        assert self.output.read_bytes().endswith(b"\n")
+        return [json.loads(one) for one in self.output.read_bytes().splitlines()]
+
+    def echoes(self):
+        good = [record for record in self.records() if not record["error"]]
+        return sorted((one["custom_id"], one["response"]["body"]["echo"]) for one in good)
+
+    def errors(self):
+        return {one["error"]["line"]: one for one in self.records() if one["error"]}
+
+
+@pytest.fixture
+def files(tmp_path):
+    return Files(tmp_path)
+
+
+@pytest.fixture
+def server():
+    with stand_in(echo) as server:
+        yield server
+
+
+def test_it_starts_a_server_whose_answers_are_those_of_direct_requests(files, tiny_model, tiny_url):
+    chat = {"model": "tiny", "messages": HELLO, "max_tokens": 5, "temperature": 0}
+    files.write(line("chat", url=CHAT, body=chat), line("bad", body={"prompt": "a", "top_p": 2}))
+    flags = ["--model", str(tiny_model), "--served-model-name", "tiny", "--device", "cpu"]
+    assert execute(["batch", *flags, str(files.input), str(files.output)]) == 0
+    records = {record["custom_id"]: record for record in files.records()}
+    assert records["chat"]["response"]["body"]["choices"] == post(tiny_url, CHAT, **chat)["choices"]
+    assert records["chat"]["response"]["request_id"]
+    assert records["bad"]["response"]["status_code"] == 400
+    assert records["bad"]["error"]["line"] == 2
+    assert "top_p" in records["bad"]["error"]["message"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_marks_line_endings_and_blank_lines_are_fine(files, server, encoding, newline):
+    lines = [line("a"), "", " \t", "{", "\ufeff" + line(7, "x\u2028y\x85z")]
+    files.input.write_bytes(newline.join(lines).encode(encoding))
+    assert files.run(server) == 0
+    assert sorted(body["prompt"] for body in server.bodies) == ["x\u2028y\x85z", "é a"]
+    assert {record["custom_id"] for record in files.records()} == {"a", 7, None}
+    assert list(files.errors()) == [4]
+
+
+def test_each_bad_line_gets_a_record_and_harms_no_other(files, server):
+    bad = {
+        "[1]": (None, "Expected `object`"),
+        line("a", "again"): (None, "already on line 1"),
+        json.dumps({"url": CHAT, "body": {}}): (None, "custom_id"),
+        line("b", url="/reset_prefix_cache"): ("b", "`url` must be one of"),
+        line("c", method="GET"): ("c", "method"),
+        line("d", body="text"): ("d", "must be an object"),
+        line("e", body={"stream": True}): ("e", "stream"),
+        line("f", max_tokens=1): ("f", "max_tokens"),
+        line("g", "\udce9"): (None, "not UTF-8"),
+        '{"body":' + "[" * 100_000: (None, "recursion"),
+    }
+    text = "\n".join([line("a"), *bad, line("z")])
+    files.input.write_bytes(text.encode(errors="surrogateescape"))
+    for _ in range(2):
+        assert files.run(server) == 0
+        assert files.echoes() == [("a", "é a"), ("z", "é z")]
+        assert (len(server.bodies), len(files.records())) == (2, 2 + len(bad))
+    for number, (custom_id, reason) in enumerate(bad.values(), 2):
+        record = files.errors()[number]
+        assert (record["custom_id"], record["response"]) == (custom_id, None)
+        assert reason in record["error"]["message"]
+
+
+def test_it_resumes_from_an_output_cut_at_any_byte(files, server):
+    files.write(line("a"), "{", line("b"))
+    files.run(server)
+    whole = files.output.read_bytes()
+    ends = [index for index, byte in enumerate(whole) if byte == ord("\n")]
+    near_ends = [end + step for end in ends for step in (-1, 0, 1, 2)]
+    for size in [*range(0, len(whole), 23), *near_ends]:
+        files.output.write_bytes(whole[:size])
+        server.bodies.clear()
+        assert files.run(server) == 0
+        assert sorted(files.output.read_bytes().splitlines()) == sorted(whole.splitlines())
+        assert len(server.bodies) == sum(end > size for end in ends[1:])  # the bad line came first
+
+
+def test_a_killed_run_loses_nothing_and_a_live_one_keeps_others_out(files, server, capsys):
+    names = [f"{number:03}" for number in range(60)]
+    files.write(*map(line, names))
+    released = threading.Event()
+    server.answer = lambda body: (body["prompt"] < "é 025" or released.wait()) and echo(body)
+    words = files.words(server, "--concurrency", "4")
+    with subprocess.Popen([sys.executable, "-m", "stretto.deploy", *words]) as first:
+        try:
+            wait_until(lambda: len(server.bodies) == 29)
+            assert files.run(server) == 2
+            assert "another run is writing" in capsys.readouterr().err
+        finally:
+            first.kill()
+            released.set()
+    server.bodies.clear()
+    assert files.run(server) == 0
+    assert files.echoes() == [(name, f"é {name}") for name in names]
+    assert len(server.bodies) == 35
+
+
+def test_lines_may_be_moved_added_and_mended_between_runs(files, server):
+    files.write(line("a"), line("b")[:-1], line("c"))
+    files.run(server)
+    respaced = json.dumps(json.loads(line("a")), separators=(",", ":"), ensure_ascii=False)
+    files.write(line("new"), line("c"), line("b"), respaced)
+    assert files.run(server) == 0
+    assert [name for name, _ in files.echoes()] == ["a", "b", "c", "new"]
+    assert (len(files.records()), len(server.bodies)) == (4, 4)
+    assert sorted(files.input.parent.iterdir()) == [files.input, files.output]
+
+
+@pytest.mark.parametrize("lines", [[line("a"), line("b", "changed")], [line("a")]])
+def test_an_answer_to_a_request_that_changed_stops_the_run(files, server, capsys, lines):
+    files.write(line("a"), line("b"))
+    files.run(server)
+    before = files.output.read_bytes()
+    files.write(*lines)
+    assert files.run(server) == 2
+    assert "answers 'b', whose request has changed" in capsys.readouterr().err
+    assert files.output.read_bytes() == before
+
+
+@pytest.mark.parametrize("content", ["notes without a newline", line("a"), '{"id":"x"}\n'])
+def test_another_kind_of_file_is_never_written_to(files, server, capsys, content):
+    files.write(line("a"))
+    files.output.write_text(content)
+    assert files.run(server) == 2
+    assert "line 1 is not a record" in capsys.readouterr().err
+    assert files.output.read_text() == content
+
+
+def test_trouble_that_passes_is_waited_out(files, server):
+    troubles = itertools.chain(
+        [None, (503, b""), (429, b""), None, (502, b"")], itertools.repeat(0)
+    )
+    server.answer = lambda body: echo(body) if (trouble := next(troubles)) == 0 else trouble
+    files.write(*map(line, "abc"))
+    assert files.run(server) == 0
+    assert [name for name, _ in files.echoes()] == list("abc")
+    assert len(files.records()) == 3
+
+
+@pytest.mark.parametrize("trouble", [None, (503, b""), (401, b""), (200, b"<html>")])
+def test_a_server_that_goes_away_is_not_blamed_on_the_lines(files, server, capsys, trouble):
+    server.answer = lambda body: echo(body) if body["prompt"] == "é a" else trouble
+    files.write(*map(line, "abc"))
+    assert files.run(server, "--retry-for", "0.1", "--concurrency", "1") == 2
+    assert "1 of 3 lines done" in capsys.readouterr().err
+    server.answer = echo
+    assert files.run(server) == 0
+    assert len(files.echoes()) == len(files.records()) == 3
+
+
+def test_failures_stay_recorded_until_asked_to_retry(files, server):
+    server.answer = lambda body: echo(body) if body["prompt"] == "é a" else (500, b"<b>\nOops</b>")
+    files.write(line("a"), line("b"))
+    files.run(server)
+    server.answer = echo
+    files.run(server)
+    assert files.errors()[2]["error"]["message"] == "Line 2: <b> Oops</b>"
+    assert files.run(server, "--retry-failed") == 0
+    assert (len(files.echoes()), len(files.records()), len(server.bodies)) == (2, 2, 3)
+
+
+def test_flags_of_serve_are_refused_beside_a_url(files, server, capsys):
+    files.write(line("a"))
+    assert files.run(server, "--max-model-len", "9") == 2
+    assert "--max-model-len is for starting a server" in capsys.readouterr().err
