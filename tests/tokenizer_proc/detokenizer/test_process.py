@@ -37,7 +37,10 @@ class Host:
 
     def announce(self, front):
         peers = [("front", None, front.address), ("scheduler", 0, self.scheduler.address)]
-        peers = tuple(Peer(role, replica, 0, "host", 1, at) for role, replica, at in peers)
+        peers = tuple(
+            Peer(role, replica, 0, "host", 1, at, id=int(role == "front"))
+            for role, replica, at in peers
+        )
         self.scheduler.send(self.address, Directory(peers, Engine(Settings(), frozenset(), ()), ""))
 
     def commit(self, tokens, opened=(), ended=()):
