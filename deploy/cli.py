@@ -3,13 +3,12 @@
 import argparse
 import importlib
 import json
-import logging
 import os
 import shlex
 import sys
 from collections.abc import Callable
 
-from ..protocol import VERSION
+from ..protocol import VERSION, logs
 from ..protocol.control import Directory
 from ..protocol.errors import StartError
 from .commands import CommandError
@@ -31,9 +30,9 @@ Run = Callable[[argparse.Namespace], int]
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("stretto").setLevel(logging.INFO)
-    serve(settings_from_flags(arguments), _print_welcome)
+    settings = settings_from_flags(arguments)
+    logs.configure(settings)
+    serve(settings, _print_welcome)
     return 0
 
 

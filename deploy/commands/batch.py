@@ -18,7 +18,7 @@ from ..flags import FLAGS, add_flags, settings_from_flags
 from ..launching import launch
 from . import CommandError
 from .batch_files import Error, Job, Output, Record, Response, read_input
-from .inputs import positive
+from .inputs import positive, printable
 from .remote import Refused, Remote, Unreachable, add_server
 
 _PASSING = (429, 502, 503, 504)  # statuses that say nothing about the request
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
             )
     if output.pending:
         raise CommandError(f"{arguments.input} changed while it was read")
-    return 0
+    return int(0 < output.total == output.failed)
 
 
 def _server_settings(arguments: argparse.Namespace) -> Settings | None:
@@ -100,6 +100,8 @@ def _serving(settings: Settings) -> Iterator[str]:
 
 
 def _print_summary(output: Output, earlier: int) -> None:
+    if output.first_error:
+        print(printable(output.first_error.message[:500]), file=sys.stderr)
     done = output.total - len(output.pending)
     text = f"{output.path}: {done:,} of {output.total:,} lines done, {output.failed:,} failed"
     text += f" ({earlier:,} from earlier runs)" if earlier else ""

@@ -129,6 +129,7 @@ class Output:
             raise CommandError(f"{path} must be a plain file, since a later run resumes from it")
         self.path, self.pending = path, pending
         self.total, self.failed = len(pending), 0
+        self.first_error: Error | None = None
         self._stack = stack
         self._file = self._locked(path)
         if dropped := self._review(retry_failed):
@@ -138,8 +139,12 @@ class Output:
     def write(self, record: Record) -> None:
         self._file.write(msgspec.json.encode(record) + b"\n")
         self._file.flush()
+        self._count(record)
+
+    def _count(self, record: Record) -> None:
         self.pending.discard(record.id)
         self.failed += record.error is not None
+        self.first_error = self.first_error or record.error
 
     def _locked(self, path: Path) -> BinaryIO:
         file = self._stack.enter_context(open(path, "a+b"))  # noqa: SIM115
@@ -168,8 +173,7 @@ class Output:
             if record.error and (retry_failed or record.id not in self.pending):
                 dropped.add(number)
             elif record.id in self.pending:
-                self.pending.remove(record.id)
-                self.failed += record.error is not None
+                self._count(record)
             else:
                 raise CommandError(
                     f"{self.path}, line {number} answers {record.custom_id!r}, whose request has "

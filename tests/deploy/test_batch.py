@@ -208,3 +208,9 @@ def test_flags_of_serve_are_refused_beside_a_url(files, server, capsys):
     files.write(line("a"))
     assert files.run(server, "--max-model-len", "9") == 2
     assert "--max-model-len is for starting a server" in capsys.readouterr().err
+
+
+def test_a_file_without_one_good_line_is_a_failure(files, server, capsys):
+    files.write(f"[{line('a')}]")
+    assert files.run(server) == 1
+    assert "Line 1: Expected `object`, got `array`" in capsys.readouterr().err
