@@ -71,7 +71,8 @@ def rates(title: str, **names: str) -> Panel:
 
 
 def ratio(title: str, part: str, whole: str) -> Panel:
-    return Panel(title, "percentunit", {"share": f"{rate(part)} / {rate(whole)}"})
+    query = f"{rate(part)} / clamp_min({rate(whole)}, 1e-9)"
+    return Panel(title, "percentunit", {"share": query}, "0 while there are none.")
 
 
 _WAITING = Panel(
