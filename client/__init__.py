@@ -4,6 +4,7 @@ from ..protocol.sdk import Logprob, Result, ToolCall
 from .asynchronous import AsyncClient
 from .blocking import Client
 from .errors import (
+    AuthenticationError,
     BadRequestError,
     RequestTimeoutError,
     ServerError,
@@ -13,6 +14,7 @@ from .errors import (
 
 __all__ = [
     "AsyncClient",
+    "AuthenticationError",
     "BadRequestError",
     "Client",
     "Logprob",

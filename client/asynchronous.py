@@ -1,6 +1,7 @@
 """The SDK for asyncio."""
 
 import asyncio
+import functools
 import json
 import os
 from collections.abc import AsyncGenerator, Sequence
@@ -9,7 +10,7 @@ from typing import Any, Self
 
 import msgspec
 
-from ..protocol.sdk import Result
+from ..protocol.sdk import API_KEY_VARIABLE, Result
 from .connection import Connection
 from .errors import BadRequestError, ServerUnavailableError, StrettoError
 
@@ -18,14 +19,26 @@ Messages = Sequence[dict[str, Any]]
 
 
 class AsyncClient:
-    """Options have their HTTP names. `timeout` is in seconds, for a whole call or stream."""
+    """Options have their HTTP names. `timeout` is in seconds, for a whole call or stream.
+
+    `api_key` defaults to $STRETTO_API_KEY. `server_key` is the server's public CURVE key.
+    """
 
     def __init__(
-        self, endpoint: str, *, timeout: float | None = None, connect_timeout: float = 5.0
+        self,
+        endpoint: str,
+        *,
+        api_key: str | None = None,
+        server_key: str | None = None,
+        timeout: float | None = None,
+        connect_timeout: float = 5.0,
     ) -> None:
         self.endpoint = endpoint
         self._timeout = timeout
-        self._connect_timeout = connect_timeout
+        key = os.environ.get(API_KEY_VARIABLE, "") if api_key is None else api_key
+        self._connect = functools.partial(
+            Connection, endpoint, key.strip(), server_key, connect_timeout
+        )
         self._connection: Connection | None = None  # made on first use, inside the event loop
         self._closed = False
 
@@ -79,7 +92,7 @@ class AsyncClient:
         if self._closed:
             raise ServerUnavailableError("The client was closed.")
         if self._connection is None or self._connection.closed:
-            self._connection = Connection(self.endpoint, self._connect_timeout)
+            self._connection = self._connect()
         if self._connection.loop is not asyncio.get_running_loop():
             raise StrettoError("This AsyncClient is in use on another event loop.")
         timeout = body.pop("timeout", self._timeout)

@@ -17,10 +17,22 @@ class Client:
     """Has the methods of `AsyncClient`. Any number of threads may share one."""
 
     def __init__(
-        self, endpoint: str, *, timeout: float | None = None, connect_timeout: float = 5.0
+        self,
+        endpoint: str,
+        *,
+        api_key: str | None = None,
+        server_key: str | None = None,
+        timeout: float | None = None,
+        connect_timeout: float = 5.0,
     ) -> None:
         self.endpoint = endpoint
-        self._client = AsyncClient(endpoint, timeout=timeout, connect_timeout=connect_timeout)
+        self._client = AsyncClient(
+            endpoint,
+            api_key=api_key,
+            server_key=server_key,
+            timeout=timeout,
+            connect_timeout=connect_timeout,
+        )
         self._loop = asyncio.new_event_loop()
         self._lock = threading.Lock()  # no work may be handed to a loop that is stopping
         self._closed = False

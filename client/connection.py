@@ -22,14 +22,33 @@ from .errors import (
 _replies = msgspec.json.Decoder(Reply)
 
 
+def _connect(socket: zmq.asyncio.Socket, endpoint: str, server_key: str | None) -> None:
+    if server_key is not None:
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+        try:
+            socket.curve_serverkey = server_key.strip().encode()
+        except zmq.ZMQError:
+            raise StrettoError("`server_key` must be 40 characters of Z85.") from None
+    try:
+        socket.connect(endpoint)
+    except zmq.ZMQError as error:
+        raise StrettoError(
+            f"{endpoint!r} is not a ZeroMQ endpoint such as tcp://127.0.0.1:5555: {error}"
+        ) from None
+
+
 class Connection:
     """Belongs to the event loop that makes it. Reconnects by itself for later calls."""
 
-    def __init__(self, endpoint: str, connect_timeout: float) -> None:
+    def __init__(
+        self, endpoint: str, api_key: str, server_key: str | None, connect_timeout: float
+    ) -> None:
         self.loop = asyncio.get_running_loop()
-        self.closed = False
+        self.closed = ""  # the reason, once it is
         self._endpoint = endpoint
+        self._api_key = api_key
         self._connect_timeout = connect_timeout
+        self._turned_away = False  # something listens there, but the handshake failed
         self._ids = itertools.count()
         self._calls: dict[int, asyncio.Queue[Reply | StrettoError]] = {}
         self._settled = asyncio.Event()  # connected, or closed for good
@@ -43,12 +62,10 @@ class Connection:
             zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         )
         try:
-            self._socket.connect(endpoint)
-        except zmq.ZMQError as error:
+            _connect(self._socket, endpoint, server_key)
+        except StrettoError:
             self._context.destroy(linger=0)
-            raise StrettoError(
-                f"{endpoint!r} is not a ZeroMQ endpoint such as tcp://127.0.0.1:5555: {error}"
-            ) from None
+            raise
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]
         for task in self._tasks:  # `asyncio.run` cancels them when it ends
             task.add_done_callback(lambda _: self.close())
@@ -63,7 +80,7 @@ class Connection:
         await self._wait_connected(timeout)
         call_id = next(self._ids)
         replies = self._calls[call_id] = asyncio.Queue()
-        self._send(Header(call_id, method), body)
+        self._send(call_id, method, body)
         more = True
         try:
             while more:
@@ -80,13 +97,13 @@ class Connection:
                 yield msgspec.convert(reply.data, answer, str_keys=True)
         finally:
             if self._calls.pop(call_id, None) and more:
-                self._send(Header(call_id, "cancel"), b"{}")
+                self._send(call_id, "cancel", b"{}")
 
-    def close(self) -> None:
+    def close(self, reason: str = "The client was closed.") -> None:
         if self.closed:
             return
-        self.closed = True
-        self._fail_calls("The client was closed.")
+        self.closed = reason
+        self._fail_calls(reason)
         for task in self._tasks:
             task.cancel()
         self._context.destroy(linger=0)
@@ -98,13 +115,21 @@ class Connection:
             try:
                 await asyncio.wait_for(self._settled.wait(), seconds)
             except TimeoutError:
-                raise ServerUnavailableError(
-                    f"No server answered at {self._endpoint} within {seconds} s."
-                ) from None
+                message = f"No server answered at {self._endpoint} within {seconds} s."
+                if self._turned_away:
+                    message += (
+                        " The handshake failed: is this the --zmq-endpoint, and does `server_key`"
+                        " match the server's CURVE key, or its lack of one?"
+                    )
+                    self.close(
+                        message
+                    )  # ZeroMQ may have stopped trying; the next call starts afresh
+                raise ServerUnavailableError(message) from None
         if self.closed:
-            raise ServerUnavailableError("The client was closed.")
+            raise ServerUnavailableError(self.closed)
 
-    def _send(self, header: Header, body: bytes) -> None:
+    def _send(self, call_id: int, method: str, body: bytes) -> None:
+        header = Header(call_id, method, self._api_key)
         # With no high-water mark, this is done by the time it returns.
         self._socket.send_multipart([msgspec.json.encode(header), body])
 
@@ -124,8 +149,11 @@ class Connection:
         while True:
             event = parse_monitor_message(await self._monitor.recv_multipart())["event"]
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._turned_away = False
                 self._settled.set()
-            elif self._settled.is_set():
+            elif not self._settled.is_set():
+                self._turned_away = True
+            else:
                 self._settled.clear()
                 await asyncio.sleep(0.05)  # the server's last replies may still be unread
                 self._fail_calls(f"The server at {self._endpoint} has gone away.")

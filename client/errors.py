@@ -14,12 +14,16 @@ class BadRequestError(StrettoError, ValueError):
     """The request is at fault (4xx)."""
 
 
+class AuthenticationError(BadRequestError):
+    """The API key is missing or wrong (401)."""
+
+
 class ServerError(StrettoError):
     """The server could not finish the request (5xx)."""
 
 
 class ServerUnavailableError(ServerError, ConnectionError):
-    """The server can't be reached, has gone, is shutting down or is too busy (503)."""
+    """The server can't be reached, has gone, is shutting down or is too busy (503, 429)."""
 
 
 class RequestTimeoutError(StrettoError, TimeoutError):
@@ -27,7 +31,6 @@ class RequestTimeoutError(StrettoError, TimeoutError):
 
 
 def error_for(failure: Failure) -> StrettoError:
-    kind: type[StrettoError] = BadRequestError
-    if failure.status >= 500:
-        kind = ServerUnavailableError if failure.status == 503 else ServerError
+    special = {401: AuthenticationError, 429: ServerUnavailableError, 503: ServerUnavailableError}
+    kind = special.get(failure.status, BadRequestError if failure.status < 500 else ServerError)
     return kind(failure.message, failure.status, failure.param)

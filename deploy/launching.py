@@ -5,15 +5,16 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from ..client import Client
+from ..protocol.credentials import api_key, curve_public
 from ..protocol.errors import StartError
 from .flags import settings_from
+from .processes import private_folder
 
 
 @contextlib.contextmanager
@@ -24,7 +25,7 @@ def launch(model: str | os.PathLike[str], **settings: Any) -> Iterator[Client]:
     Raises `StartError` if the server can't start. It never outlives this process.
     """
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="stretto-"))
+        folder = stack.enter_context(private_folder())
         defaults = {"port": 0, "log_level": "warning", "zmq_endpoint": f"ipc://{folder}/sdk"}
         resolved = settings_from(defaults | settings | {"model": os.fspath(model)})
         if registry := sys.modules.get("stretto.worker.sampling.registry"):
@@ -50,4 +51,8 @@ def launch(model: str | os.PathLike[str], **settings: Any) -> Iterator[Client]:
         outcome = msgspec.json.decode(outcomes.readline() or b"{}")
         if "endpoint" not in outcome:
             raise StartError(outcome.get("error", "the server died while starting"))
-        yield stack.enter_context(Client(outcome["endpoint"]))
+        yield stack.enter_context(
+            Client(
+                outcome["endpoint"], api_key=api_key(resolved), server_key=curve_public(resolved)
+            )
+        )

@@ -69,6 +69,7 @@ class Constraint(msgspec.Struct, frozen=True, omit_defaults=True):
     # With a reasoning parser, the constraint starts after the thinking:
     think_end: str = ""  # closes it; empty when the model doesn't think
     think_start: str = ""  # opens it, if the model chooses; empty when the prompt already has
+    think_gap: str = ""  # exactly this comes between `think_end` and the answer
 
 
 class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -83,6 +84,7 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     # The logprob shapes to render; `Delta.logprobs` names their columns.
     dialects: tuple[Literal["completions", "chat", "sglang", "vllm", "vllm_prompt"], ...] = ()
     shown_top: int = 0  # alternatives of an echoed prompt token in the completions dialect
+    shown_prompt_top: int | None = None  # in the vllm_prompt dialect; None for all that are scored
     shown_prompt_start: int | None = None  # SGLang's logprob_start_len
     text_in_logprobs: bool = False  # SGLang's return_text_in_logprobs
     tokens_as_ids: bool = False  # vLLM's return_tokens_as_token_ids

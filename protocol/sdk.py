@@ -10,12 +10,14 @@ import msgspec
 from .errors import Failure
 
 MAX_BODY_BYTES = 32 * 2**20  # over HTTP too
+API_KEY_VARIABLE = "STRETTO_API_KEY"
 
 
-class Header(msgspec.Struct, frozen=True):
+class Header(msgspec.Struct, frozen=True, omit_defaults=True):
     id: int  # chosen by the client, and unique among its open calls
     # generate, chat, abort, server_info, update_weights_from_disk, or cancel (with its target's id)
     method: str
+    api_key: str = ""
 
 
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -33,6 +33,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     zmq_endpoint: Annotated[
         str | None, flag("Where the SDK connects, such as tcp://127.0.0.1:5555. Default: off.")
     ] = None
+    zmq_curve_key_file: Annotated[
+        str | None,
+        flag("Encrypt the SDK's door with the CURVE secret key in this file, made if missing."),
+    ] = None
+    # `credentials.api_key` checks its type, since an error from here would quote it.
+    api_key: Annotated[
+        Any, flag("Key that clients must send. Default: $STRETTO_API_KEY, or else none.")
+    ] = None
     api_server_count: Annotated[
         Positive | None,
         flag(

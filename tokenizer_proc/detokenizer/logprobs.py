@@ -73,7 +73,8 @@ class Renderer:
             shown[:1] = [(token_id, None) for token_id, _ in shown[:1]]
             columns |= self._sglang("input", shown, asked.prompt_top)
         if "vllm_prompt" in options.dialects:
-            columns["prompt_logprobs"] = self._vllm(scored, asked.prompt_top)
+            top = asked.prompt_top if options.shown_prompt_top is None else options.shown_prompt_top
+            columns["prompt_logprobs"] = self._vllm(scored, top)
         return columns
 
     def output(self, scored: Scored, pieces: list[bytes]) -> Columns:

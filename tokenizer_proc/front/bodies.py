@@ -13,6 +13,7 @@ from .requests import (
     ChatRequest,
     CompletionRequest,
     GenerateRequest,
+    RequestId,
     ResponseFormat,
     SamplingParams,
 )
@@ -73,6 +74,15 @@ def decode(body: bytes) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
     return fields
+
+
+def request_id(fields: dict[str, Any]) -> str | None:
+    """Read apart from the rest, so that a refusal has the id too."""
+    try:
+        named: str = msgspec.convert(fields.get("request_id") or fields.get("rid"), RequestId)
+    except msgspec.ValidationError:
+        return None
+    return named
 
 
 def parse(fields: dict[str, Any], kind: type[Request]) -> tuple[Request, list[str]]:

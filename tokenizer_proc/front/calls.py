@@ -17,6 +17,8 @@ class Calls:
 
     async def ask(self, address: str, question: type[Call], fields: dict[str, Any]) -> Any:
         """Return the answer, or None if the process dies first. A failure is raised."""
+        if address in self._mailbox.gone:
+            return None
         call_id, future = next(self._ids), asyncio.Future[Answer | None]()
         self._open[call_id] = address, future
         self._mailbox.send(address, question(self._mailbox.address, call_id, **fields))

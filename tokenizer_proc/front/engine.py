@@ -77,7 +77,7 @@ class EngineLink:
                 self._end_here(choice, Finish("abort"))
 
     def abort_requests(self, prefix: str) -> None:
-        self.abort([c for c in self._parked if c.sequence.request_id.startswith(prefix)])
+        self.abort([c for c in self._live.values() if c.sequence.request_id.startswith(prefix)])
         for scheduler in self.schedulers:
             self._mailbox.send(scheduler.address, AbortRequests(prefix))
 
@@ -105,6 +105,8 @@ class EngineLink:
     def on_seated(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:
             if choice := self._live.get(sequence_id):
+                if choice.seated and choice.sequence.alone:  # it has run alone, and done no harm
+                    choice.crashes = 0
                 choice.seated = True
 
     def on_deltas(self, deltas: list[Delta]) -> None:

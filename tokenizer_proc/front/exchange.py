@@ -5,7 +5,7 @@ import logging
 import secrets
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import msgspec
@@ -20,7 +20,13 @@ STALL_SECONDS = 60.0  # for a reader that takes nothing; then its request is dro
 DONE = b"data: [DONE]\n\n"
 
 _VISIBLE = "".join(map(chr, range(33, 127)))
-_ERROR_TYPES = {404: "NotFoundError", 429: "RateLimitError", 503: "ServiceUnavailableError"}
+_ERROR_TYPES = {
+    401: "AuthenticationError",
+    404: "NotFoundError",
+    429: "RateLimitError",
+    503: "ServiceUnavailableError",
+}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _log = logging.getLogger(__name__)
 _encode = msgspec.json.Encoder().encode
 
@@ -62,14 +68,15 @@ class Exchange:
     async def read(self, kind: type[bodies.Request]) -> bodies.Request:
         body = await self._body()
         self.body_size = len(body)
-        parsed, self._ignored = await self.service.off_loop(
-            len(body) // bodies.CHEAPER_THAN_TOKENIZING,
-            lambda: bodies.parse(bodies.decode(body), kind),
-        )
-        named = getattr(parsed, "request_id", None) or getattr(parsed, "rid", None)
-        if isinstance(named, str) and not self._named:
-            self.request_id = named
-        return parsed
+
+        def parse() -> bodies.Request:
+            fields = bodies.decode(body)
+            if not self._named:
+                self.request_id = bodies.request_id(fields) or self.request_id
+            parsed, self._ignored = bodies.parse(fields, kind)
+            return parsed
+
+        return await self.service.off_loop(len(body) // bodies.CHEAPER_THAN_TOKENIZING, parse)
 
     def json(self, data: Any, status: int = 200) -> web.Response:
         return self.reply(_encode(data), "application/json", status)
@@ -138,22 +145,28 @@ async def _write_all(
         await write_in_time(on_failure(failure_of(error)))
 
 
-Handler = Callable[[Exchange], Awaitable[web.StreamResponse]]
+class Route(NamedTuple):
+    methods: str
+    path: str
+    handler: Callable[[Exchange], Awaitable[web.StreamResponse]]
+    summary: str
+    body: type[msgspec.Struct] | None = None  # what the handler reads
+    keyless: bool = False  # for probes and scrapers, which have no API key
 
 
-def serve(
-    handler: Handler, service: Service
-) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+def serve(route: Route, service: Service) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
     async def handle(request: web.Request) -> web.StreamResponse:
         exchange = Exchange(request, service)
         try:
-            return await handler(exchange)
+            if service.keys.required and not route.keyless:
+                scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+                service.keys.check(key.strip() if scheme.lower() == "bearer" else "")
+            return await route.handler(exchange)
         except Exception as error:
             failure = failure_of(error)
             service.note_refusal(exchange.request_id, failure)
             response = exchange.json(error_body(failure), failure.status)
-            if failure.status == 429:
-                response.headers["Retry-After"] = "1"
+            response.headers.update(_ERROR_HEADERS.get(failure.status, {}))
             return response
 
     return handle

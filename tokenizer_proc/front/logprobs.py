@@ -46,10 +46,13 @@ def openai_scoring(request: CompletionRequest | ChatRequest) -> Scoring:
         prompt_top=max(shown_top, prompt_top or 0),
         token_ids=tuple(request.logprob_token_ids),
     )
-    as_ids = request.return_tokens_as_token_ids
-    return Scoring(
-        options, TextOptions(dialects=tuple(dialects), shown_top=shown_top, tokens_as_ids=as_ids)
+    text = TextOptions(
+        dialects=tuple(dialects),
+        shown_top=shown_top,
+        shown_prompt_top=prompt_top,
+        tokens_as_ids=request.return_tokens_as_token_ids,
     )
+    return Scoring(options, text)
 
 
 def native_scoring(

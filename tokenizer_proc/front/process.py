@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import socket
 import time
@@ -13,6 +14,7 @@ import zmq.asyncio
 from aiohttp import web
 
 from ...protocol.control import Assignment, Directory, Listening, Shutdown
+from ...protocol.credentials import Keys, curve_secret
 from ...protocol.errors import Failure
 from ...protocol.grammars import GrammarChecked
 from ...protocol.mailbox import Member
@@ -34,28 +36,39 @@ READ_SECONDS = 0.02
 
 def run(assignment: Assignment) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # one text a call: a pool would only spin
-    prompter = Prompter(assignment.settings, assignment.model)
-    endpoint = assignment.settings.zmq_endpoint
-    door = sdk_door.bind(endpoint) if endpoint and assignment.rank == 0 else None
+    logging.getLogger("aiohttp.server").addFilter(_without_quotes)
+    settings = assignment.settings
+    prompter, keys = Prompter(settings, assignment.model), Keys(settings)
+    door = None
+    if settings.zmq_endpoint and assignment.rank == 0:
+        door = sdk_door.bind(settings.zmq_endpoint, curve_secret(settings))
     mailbox: Member[Inbound] = Member(assignment, Inbound)
     try:
         bound = None if door is None else door.getsockopt_string(zmq.LAST_ENDPOINT)
         mailbox.say_hello(zmq_endpoint=bound)
         if isinstance(directory := mailbox.receive(), Directory):
             gc.freeze()  # collections then skip all that was loaded
-            uvloop.run(serve(mailbox, directory, prompter, door))
+            uvloop.run(serve(mailbox, directory, prompter, keys, door))
     finally:
         mailbox.close()
+
+
+def _without_quotes(record: logging.LogRecord) -> bool:
+    """aiohttp's errors quote the bytes that it couldn't parse, which may be a key or a prompt."""
+    if record.exc_info and (kind := record.exc_info[0]):
+        record.fields, record.exc_info = {"cause": kind.__name__}, None
+    return True
 
 
 async def serve(
     mailbox: Member[Inbound],
     directory: Directory,
     prompter: Prompter,
+    keys: Keys,
     door: zmq.asyncio.Socket | None,
 ) -> None:
     link = EngineLink(mailbox, directory)
-    service = Service(link, mailbox.assignment.model, prompter)
+    service = Service(link, mailbox.assignment.model, prompter, keys)
     stopping: asyncio.Future[None] = link.loop.create_future()
     inbox: Any = mailbox.inbox.get(zmq.FD)
     link.loop.add_reader(inbox, _read_inbox, mailbox, link, stopping)

@@ -253,7 +253,7 @@ class _Response:
             "store": False,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **dict.fromkeys(("error", "incomplete_details", "usage", "weight_version")),
             **{name: getattr(request, name) for name in _ECHOED},
         }
 
@@ -273,6 +273,7 @@ class _Response:
         return self._take_events()
 
     def add(self, delta: Delta) -> None:
+        self.body["weight_version"] = self._generation.weight_version
         self._write("reasoning", delta.reasoning)
         for call in delta.tool_calls:
             if call.name is None:  # the open call goes on, before any text that follows it

@@ -1,8 +1,10 @@
 """The route table, and the routes that generate nothing."""
 
+import functools
 import time
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
 from ...protocol import VERSION
@@ -11,10 +13,19 @@ from ...protocol.grammars import CheckGrammar
 from ...protocol.metrics import Scrape
 from ...protocol.sdk import MAX_BODY_BYTES
 from ...protocol.sequences import FlushCaches
-from . import openai, responses, sglang
+from . import openai, openapi, responses, sglang
 from .constraints import constraint_of
-from .exchange import Exchange, Handler, serve
-from .requests import CompileRequest, DetokenizeRequest, TokenizeRequest
+from .exchange import Exchange, Route, serve
+from .requests import (
+    AbortRequest,
+    ChatRequest,
+    CompileRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerateRequest,
+    TokenizeRequest,
+    UpdateWeightsRequest,
+)
 from .service import Service
 
 MAX_TOKENIZED = 2**20
@@ -136,44 +147,60 @@ async def flush_grammars(exchange: Exchange) -> web.Response:
     return exchange.json({"success": True})
 
 
+async def describe_api(exchange: Exchange) -> web.Response:
+    return exchange.reply(_description(exchange.service.keys.required), "application/json")
+
+
+@functools.cache
+def _description(guarded: bool) -> bytes:
+    return msgspec.json.encode(openapi.document(ROUTES, guarded))
+
+
 async def unknown(exchange: Exchange) -> web.Response:
     path = exchange.request.rel_url.raw_path[:200]
-    for methods, known, _ in ROUTES:
-        if known == path:
-            raise RequestError(f"{path} takes {' or '.join(methods.split())}.", status=405)
+    for route in ROUTES:
+        if route.path == path:
+            raise RequestError(f"{path} takes {' or '.join(route.methods.split())}.", status=405)
     raise RequestError(f"There is no route {path}.", status=404)
 
 
-ROUTES: list[tuple[str, str, Handler]] = [
-    ("POST", "/v1/completions", openai.completions),
-    ("POST", "/v1/chat/completions", openai.chat_completions),
-    ("POST", "/v1/responses", responses.responses),
-    ("GET", "/v1/models", models),
-    ("GET", "/v1/models/{id:.+}", model),
-    ("POST", "/tokenize", tokenize),
-    ("POST", "/detokenize", detokenize),
-    ("GET", "/tokenizer_info", tokenizer_info),
-    ("GET HEAD", "/health", health),
-    ("GET HEAD", "/live", live),
-    ("GET", "/metrics", metrics),
-    ("GET", "/version", version),
-    ("GET", "/server_info", server_info),
-    ("POST", "/reset_prefix_cache", reset_prefix_cache),
-    ("POST", "/grammar/compile", compile_grammar),
-    ("POST", "/grammar/flush", flush_grammars),
-    ("POST PUT", "/generate", sglang.generate),
-    ("POST", "/abort_request", sglang.abort_request),
-    ("GET POST", "/flush_cache", sglang.flush_cache),
-    ("POST", "/update_weights_from_disk", sglang.update_weights_from_disk),
-    ("GET", "/health_generate", sglang.health_generate),
-    ("GET", "/model_info", sglang.model_info),
-    ("GET", "/get_model_info", sglang.model_info),
+ROUTES = [
+    Route("POST", "/v1/completions", openai.completions, "Continue prompts", CompletionRequest),
+    Route("POST", "/v1/chat/completions", openai.chat_completions, "Answer a chat", ChatRequest),
+    Route("POST", "/v1/responses", responses.responses, "Respond", responses.ResponsesRequest),
+    Route("GET", "/v1/models", models, "List the served model"),
+    Route("GET", "/v1/models/{id:.+}", model, "Describe the served model"),
+    Route("POST", "/tokenize", tokenize, "Turn a text or a chat into tokens", TokenizeRequest),
+    Route("POST", "/detokenize", detokenize, "Turn tokens into text", DetokenizeRequest),
+    Route("GET", "/tokenizer_info", tokenizer_info, "Get special tokens and the chat template"),
+    Route("GET HEAD", "/health", health, "See whether some replica serves", keyless=True),
+    Route("GET HEAD", "/live", live, "See whether the front answers", keyless=True),
+    Route("GET", "/metrics", metrics, "Get metrics in Prometheus's format", keyless=True),
+    Route("GET", "/version", version, "Get the server's version"),
+    Route("GET", "/server_info", server_info, "Get the settings, processes and load"),
+    Route("GET", "/openapi.json", describe_api, "Get this document"),
+    Route("POST", "/reset_prefix_cache", reset_prefix_cache, "Forget cached prefixes"),
+    Route("POST", "/grammar/compile", compile_grammar, "Compile and try a grammar", CompileRequest),
+    Route("POST", "/grammar/flush", flush_grammars, "Forget compiled and refused grammars"),
+    Route("POST PUT", "/generate", sglang.generate, "Generate as SGLang does", GenerateRequest),
+    Route("POST", "/abort_request", sglang.abort_request, "End requests early", AbortRequest),
+    Route("GET POST", "/flush_cache", sglang.flush_cache, "Forget cached prefixes"),
+    Route(
+        "POST",
+        "/update_weights_from_disk",
+        sglang.update_weights_from_disk,
+        "Load new weights in place",
+        UpdateWeightsRequest,
+    ),
+    Route("GET", "/health_generate", sglang.health_generate, "Generate one token"),
+    Route("GET", "/model_info", sglang.model_info, "Describe the model as SGLang does"),
+    Route("GET", "/get_model_info", sglang.model_info, "Describe the model as SGLang did"),
 ]
 
 
 def application(service: Service) -> web.Application:
     app = web.Application(client_max_size=MAX_BODY_BYTES)
-    for methods, path, handler in [*ROUTES, ("*", "/{path:.*}", unknown)]:
-        for method in methods.split():
-            app.router.add_route(method, path, serve(handler, service))
+    for route in [*ROUTES, Route("*", "/{path:.*}", unknown, "")]:
+        for method in route.methods.split():
+            app.router.add_route(method, route.path, serve(route, service))
     return app

@@ -1,6 +1,7 @@
 """The ZMQ door. `protocol/sdk.py` has its wire."""
 
 import asyncio
+import logging
 import secrets
 from contextlib import suppress
 from typing import Any
@@ -10,10 +11,12 @@ import zmq
 import zmq.asyncio
 
 from ...protocol.errors import Failure, RequestError, StartError
+from ...protocol.logs import event
 from ...protocol.sdk import MAX_BODY_BYTES, Header, Reply
 from ...protocol.sequences import Delta
 from . import bodies
 from .exchange import STALL_SECONDS, failure_of
+from .floods import FloodGuard
 from .generation import Choice, Generation
 from .logprobs import native_columns
 from .openai import tool_call_id
@@ -28,15 +31,22 @@ from .service import Service
 
 PROBE_SECONDS = 0.25  # a ROUTER learns that a client has gone only by sending to it
 MAX_OPEN_CALLS = 65536  # of one client
+MAX_OPEN_BYTES = 2**30  # in the bodies of those calls
+MAX_HEADER_BYTES = 2**16
+
+_USAGE = 'Send two JSON frames: {"id": integer, "method": string}, then the body.'
+_HEADERS = msgspec.json.Decoder(Header)
 
 
-def bind(endpoint: str) -> zmq.asyncio.Socket:
+def bind(endpoint: str, curve_secret: bytes | None = None) -> zmq.asyncio.Socket:
     socket = zmq.asyncio.Context().socket(zmq.ROUTER)
     socket.router_mandatory = True  # report a full queue or a lost client, rather than drop
-    socket.maxmsgsize = MAX_BODY_BYTES
+    socket.maxmsgsize = MAX_BODY_BYTES + 64  # with room for CURVE's wrapping
     socket.rcvhwm = 16
     socket.sndhwm = 256
     socket.ipv6 = "[" in endpoint
+    if curve_secret:
+        socket.curve_server, socket.curve_secretkey = True, curve_secret
     try:
         socket.bind(endpoint)
     except zmq.ZMQError as error:
@@ -49,12 +59,27 @@ class _Abort(msgspec.Struct):
     request_id: RequestId
 
 
+class _Call(msgspec.Struct):
+    header: Header
+    body: bytes
+    request_id: str  # drawn, until the body gives one
+
+    def parse(self) -> tuple[CompletionRequest | ChatRequest, NativeLogprobs]:
+        fields = bodies.decode(self.body)
+        self.request_id = bodies.request_id(fields) or self.request_id
+        names = fields.keys() & NativeLogprobs.__struct_fields__
+        native = {name: fields.pop(name) for name in names}
+        kind: Any = ChatRequest if self.header.method == "chat" else CompletionRequest
+        return _parse_strictly(fields, kind), _parse_strictly(native, NativeLogprobs)
+
+
 class _Caller:
     """A client that has open calls."""
 
     def __init__(self, identity: bytes) -> None:
         self.identity = identity
         self.calls: dict[int, asyncio.Task[None]] = {}
+        self.open_bytes = 0
         self.starting = asyncio.Lock()  # calls start in order, so that an abort finds its target
 
 
@@ -65,7 +90,11 @@ class SdkDoor:
         self._callers: dict[bytes, _Caller] = {}
         self._generations: set[Generation] = set()
         self._busy = asyncio.Event()
-        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._probe())]
+        self._frames: zmq.Socket[bytes] = zmq.Socket.shadow(socket.underlying)  # without futures
+        self._floods = FloodGuard(socket)
+        self._tasks = list(
+            map(asyncio.create_task, (self._read(), self._probe(), self._floods.run()))
+        )
 
     async def close(self) -> None:
         """Call it once the engine has failed all requests, to let their errors out."""
@@ -77,33 +106,56 @@ class SdkDoor:
 
     async def _read(self) -> None:
         while True:
-            identity, *frames = await self._socket.recv_multipart()
-            try:
-                header, body = frames
-                self._accept(identity, msgspec.json.decode(header, type=Header), body)
-            except (ValueError, RecursionError):
-                usage = 'Send two JSON frames: {"id": integer, "method": string}, then the body.'
-                self._try_send(identity, Reply(error=Failure(400, usage)))
+            identity = await self._socket.recv()
+            if call := await self._read_call():
+                try:
+                    self._accept(identity, *call)
+                except RequestError as error:
+                    self._service.note_refusal(f"sdk-{call[0].id}", error.failure)
+                    self._try_send(identity, Reply(call[0].id, error=error.failure))
+            else:
+                event(logging.INFO, "Malformed SDK message")
+                self._try_send(identity, Reply(error=Failure(400, _USAGE)))
             await asyncio.sleep(0)  # receiving doesn't yield while messages are waiting
 
+    async def _read_call(self) -> tuple[Header, bytes] | None:
+        """The rest of a message, all of which has arrived. None if it is malformed."""
+        frames = self._frames
+        header = frames.recv(copy=False)
+        self._floods.note_message(int(header.get(zmq.SRCFD)))
+        if not header.more:
+            return None
+        body, surplus = frames.recv(), 0
+        while frames.get(zmq.RCVMORE):
+            frames.recv()
+            if (surplus := surplus + 1) % 1000 == 0:
+                await asyncio.sleep(0)
+        with suppress(ValueError, RecursionError):
+            if not surplus and len(header) <= MAX_HEADER_BYTES:
+                return _HEADERS.decode(header.bytes), body
+        return None
+
     def _accept(self, identity: bytes, header: Header, body: bytes) -> None:
-        caller = self._callers.get(identity) or _Caller(identity)
+        self._service.keys.check(header.api_key)
+        caller, size = self._callers.get(identity) or _Caller(identity), len(body)
         if header.method == "cancel":
             if call := caller.calls.get(header.id):
                 call.cancel()
         elif header.id in caller.calls:
             self._try_send(identity, Reply(error=Failure(400, f"Call {header.id} is still open.")))
-        elif len(caller.calls) >= MAX_OPEN_CALLS:
-            failure = Failure(429, f"A client may have {MAX_OPEN_CALLS} open calls.")
-            self._try_send(identity, Reply(header.id, error=failure))
+        elif len(caller.calls) >= MAX_OPEN_CALLS or caller.open_bytes + size > MAX_OPEN_BYTES:
+            limits = f"{MAX_OPEN_CALLS} open calls, of {MAX_OPEN_BYTES} bytes in all"
+            raise RequestError(f"A client may have {limits}.", status=429)
         else:
+            caller.open_bytes += size
             self._callers[identity] = caller
             call = caller.calls[header.id] = asyncio.create_task(self._serve(caller, header, body))
-            call.add_done_callback(lambda _: self._retire(caller, header.id))
+            call.add_done_callback(lambda _: self._retire(caller, header.id, size))
             self._busy.set()
 
-    def _retire(self, caller: _Caller, call_id: int) -> None:
+    def _retire(self, caller: _Caller, call_id: int, size: int) -> None:
         del caller.calls[call_id]
+        caller.open_bytes -= size
         if not caller.calls:
             del self._callers[caller.identity]
         if not self._callers:
@@ -116,14 +168,15 @@ class SdkDoor:
                 self._try_send(identity, Reply())
 
     async def _serve(self, caller: _Caller, header: Header, body: bytes) -> None:
+        call = _Call(header, body, secrets.token_hex(16))
         try:
             if header.method in ("generate", "chat"):
-                await self._generate(caller, header, body)
+                await self._generate(caller, call)
             else:
                 await self._send(caller, Reply(header.id, await self._answer(caller, header, body)))
         except Exception as error:
             failure = failure_of(error)
-            self._service.note_refusal(f"sdk-{header.id}", failure)
+            self._service.note_refusal(call.request_id, failure)
             await self._send(caller, Reply(header.id, error=failure))
 
     async def _answer(self, caller: _Caller, header: Header, body: bytes) -> Any:
@@ -141,15 +194,14 @@ class SdkDoor:
                     generation.abort()
         return None
 
-    async def _generate(self, caller: _Caller, header: Header, body: bytes) -> None:
-        service = self._service
+    async def _generate(self, caller: _Caller, call: _Call) -> None:
+        service, header = self._service, call.header
         async with caller.starting:
             request, native = await service.off_loop(
-                len(body) // bodies.CHEAPER_THAN_TOKENIZING, lambda: _parse(header.method, body)
+                len(call.body) // bodies.CHEAPER_THAN_TOKENIZING, call.parse
             )
-            request_id = request.request_id or request.rid or secrets.token_hex(16)
             start: Any = service.chat if header.method == "chat" else service.complete
-            generation: Generation = await start(request, request_id, native)
+            generation: Generation = await start(request, call.request_id, native)
         self._generations.add(generation)
         try:
             with generation:
@@ -236,13 +288,6 @@ class SdkDoor:
         if caller := self._callers.get(identity):
             for call in caller.calls.values():
                 call.cancel()
-
-
-def _parse(method: str, body: bytes) -> tuple[CompletionRequest | ChatRequest, NativeLogprobs]:
-    fields = bodies.decode(body)
-    native = {name: fields.pop(name) for name in NativeLogprobs.__struct_fields__ if name in fields}
-    kind: Any = ChatRequest if method == "chat" else CompletionRequest
-    return _parse_strictly(fields, kind), _parse_strictly(native, NativeLogprobs)
 
 
 def _parse_strictly(fields: dict[str, Any], kind: type[bodies.Request]) -> bodies.Request:

@@ -13,6 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ...protocol import VERSION
+from ...protocol.credentials import Keys
 from ...protocol.errors import Failure, RequestError
 from ...protocol.logs import event
 from ...protocol.mailbox import encode
@@ -63,7 +64,8 @@ class NativePrompt(msgspec.Struct):
 
 
 class Service:
-    def __init__(self, link: EngineLink, model: ModelInfo, prompter: Prompter) -> None:
+    def __init__(self, link: EngineLink, model: ModelInfo, prompter: Prompter, keys: Keys) -> None:
+        self.keys = keys
         self.link = link
         self.model = model
         self.prompter = prompter
@@ -126,7 +128,8 @@ class Service:
             "version": VERSION,
             "url": directory.url,
             "zmq_endpoint": self.settings.zmq_endpoint,
-            "settings": self.settings,
+            "zmq_server_key": self.keys.curve_public,
+            "settings": replace(self.settings, api_key="(hidden)" if self.keys.required else None),
             "processes": [
                 {name: getattr(peer, name) for name in shown} for peer in directory.peers
             ],

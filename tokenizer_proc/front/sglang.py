@@ -56,6 +56,7 @@ async def update_weights_from_disk(exchange: Exchange) -> web.Response:
     try:
         version = await exchange.service.update_weights(await exchange.read(UpdateWeightsRequest))
     except RequestError as error:
+        exchange.service.note_refusal(exchange.request_id, error.failure)
         refusal = {"success": False, "message": error.failure.message} | error_body(error.failure)
         return exchange.json(refusal, error.failure.status)
     return exchange.json({"success": True, "message": "Updated.", "weight_version": version})

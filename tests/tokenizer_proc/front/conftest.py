@@ -12,6 +12,7 @@ from http_calls import http
 from tiny_models import EOS, VOCAB, smollm2_folder
 
 from stretto.protocol.control import Assignment, Directory, Engine, Listening, Peer, Shutdown
+from stretto.protocol.credentials import Keys
 from stretto.protocol.grammars import CheckGrammar, ValidateText
 from stretto.protocol.mailbox import Mailbox, Member
 from stretto.protocol.model import ModelInfo, Shape
@@ -77,7 +78,8 @@ class Front:
             Peer("detokenizer", None, 0, "here", 2, address),
         )
         directory = Directory(peers, Engine(settings, features, ("entropy",)), self.url)
-        serving = process.serve(self._mailbox, directory, Prompter(settings, model), door)
+        prompter, keys = Prompter(settings, model), Keys(settings)
+        serving = process.serve(self._mailbox, directory, prompter, keys, door)
         self._thread = threading.Thread(target=uvloop.run, args=[serving], daemon=True)
         self._thread.start()
         self.hear(Listening)

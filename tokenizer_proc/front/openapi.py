@@ -1,0 +1,62 @@
+"""The OpenAPI document, made from the route table and the structs that validate requests."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from ...protocol import VERSION
+from .exchange import Route
+
+Json = dict[str, Any]
+
+_ABOUT = "In a request, a null means that the field is not given."
+_REFERENCE = "#/components/schemas/{name}"
+
+
+def document(routes: list[Route], guarded: bool) -> Json:
+    kinds = list(dict.fromkeys(route.body for route in routes if route.body))
+    references, schemas = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
+    bodies = dict(zip(kinds, references, strict=True))
+    paths = {}
+    for route in routes:
+        operation = _operation(route, bodies[route.body] if route.body else None, guarded)
+        path = route.path.replace(":.+}", "}")
+        paths[path] = dict.fromkeys(route.methods.lower().split(), operation)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Stretto", "version": VERSION, "description": _ABOUT},
+        "paths": paths,
+        "components": {
+            "schemas": schemas | {"Error": _error_schema()},
+            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(route: Route, body: Json | None, guarded: bool) -> Json:
+    error = _content({"$ref": _REFERENCE.format(name="Error")})
+    operation: Json = {
+        "summary": route.summary,
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall(r"{(\w+)", route.path)
+        ],
+        "security": [{"apiKey": []}] if guarded and not route.keyless else [],
+        "responses": {
+            "200": {"description": "Done. A stream is sent as server-sent events."},
+            "default": {"description": "Refused, or failed.", **error},
+        },
+    }
+    return operation | ({"requestBody": {"required": True, **_content(body)}} if body else {})
+
+
+def _content(schema: Json) -> Json:
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def _error_schema() -> Json:
+    fields = {"message": "string", "type": "string", "param": ["string", "null"], "code": "integer"}
+    properties = {name: {"type": kind} for name, kind in fields.items()}
+    error = {"type": "object", "properties": properties, "required": list(fields)}
+    return {"type": "object", "properties": {"error": error}, "required": ["error"]}
