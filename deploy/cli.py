@@ -10,7 +10,9 @@ from collections.abc import Callable
 
 from ..protocol import VERSION, logs
 from ..protocol.control import Directory
+from ..protocol.credentials import api_key
 from ..protocol.errors import StartError
+from ..protocol.sdk import API_KEY_VARIABLE
 from .commands import CommandError
 from .commands.inputs import printable
 from .crews import ProcessDied
@@ -32,20 +34,21 @@ Run = Callable[[argparse.Namespace], int]
 def _serve(arguments: argparse.Namespace) -> int:
     settings = settings_from_flags(arguments)
     logs.configure(settings)
-    serve(settings, _print_welcome)
+    serve(settings, lambda directory: _print_welcome(directory, bool(api_key(settings))))
     return 0
 
 
-def _print_welcome(directory: Directory) -> None:
+def _print_welcome(directory: Directory, locked: bool) -> None:
     settings = directory.engine.settings
     route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     request = {"prompt": [1, 2, 3]} if settings.skip_tokenizer_init else body
     route = "completions" if settings.skip_tokenizer_init else route
     payload = json.dumps({"model": settings.served_model_name, **request, "max_tokens": 64})
     sdk = f" (SDK: {settings.zmq_endpoint})" if settings.zmq_endpoint else ""
+    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if locked else ""
     print(
         f"\nServing {settings.served_model_name} at {directory.url}{sdk}. Try:\n\n"
-        f"  curl {directory.url}/v1/{route} -H 'Content-Type: application/json' \\\n"
+        f"  curl {directory.url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(payload)}\n",
         flush=True,
     )
@@ -81,9 +84,8 @@ def command_parser(name: str) -> tuple[argparse.ArgumentParser, Run]:
 
 def parse(words: list[str]) -> tuple[argparse.Namespace, Run]:
     parser, run = command_parser(_command(words))
-    if "--" in words:  # what follows is text, which intermixed parsing would read as flags
-        return parser.parse_args(words[1:]), run
-    return parser.parse_intermixed_args([_dashed(word) for word in words[1:]]), run
+    end = words.index("--") if "--" in words else len(words)
+    return parser.parse_intermixed_args([*map(_dashed, words[1:end]), *words[end:]]), run
 
 
 def _dashed(argument: str) -> str:

@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         stack.callback(_print_summary, output, output.total - len(output.pending))
         if output.pending:
             url = stack.enter_context(_serving(settings)) if settings else arguments.url
-            remote = Remote(url, arguments.api_key, arguments.timeout)
+            remote = Remote(url, (settings or arguments).api_key, arguments.timeout)
             items = (item for item in read_input(arguments.input) if item.id in output.pending)
             asyncio.run(
                 Batch(remote, output, arguments.retry_for).run(items, arguments.concurrency)

@@ -13,6 +13,7 @@ import aiohttp
 import msgspec
 from aiohttp.http import HttpProcessingError
 
+from ...protocol.sdk import API_KEY_VARIABLE
 from . import CommandError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -61,7 +62,7 @@ class Remote:
         self.url = url
         self._silence = silence
         self._headers = {"Content-Type": "application/json"}
-        if key := (api_key or os.environ.get("STRETTO_API_KEY", "")).strip():
+        if key := (api_key or os.environ.get(API_KEY_VARIABLE, "")).strip():
             if not key.isprintable():
                 raise CommandError("the API key has characters that can't be sent")
             self._headers["Authorization"] = f"Bearer {key}"

@@ -61,6 +61,7 @@ def test_it_starts_a_server_whose_answers_are_those_of_direct_requests(files, ti
     chat = {"model": "tiny", "messages": HELLO, "max_tokens": 5, "temperature": 0}
     files.write(line("chat", url=CHAT, body=chat), line("bad", body={"prompt": "a", "top_p": 2}))
     flags = ["--model", str(tiny_model), "--served-model-name", "tiny", "--device", "cpu"]
+    flags += ["--api-key", "secret"]
     assert execute(["batch", *flags, str(files.input), str(files.output)]) == 0
     records = {record["custom_id"]: record for record in files.records()}
     assert records["chat"]["response"]["body"]["choices"] == post(tiny_url, CHAT, **chat)["choices"]
