@@ -13,7 +13,7 @@ import msgspec
 from ..protocol.control import Assignment, CannotStart
 from ..protocol.errors import Fault, StartError
 from ..protocol.logs import configure, log
-from ..protocol.mailbox import Mailbox
+from ..protocol.mailbox import Mailbox, use_keys
 
 _MODULES = {
     "front": "tokenizer_proc.front.process",
@@ -49,6 +49,7 @@ def main() -> None:
     assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
     _die_with_parent()
     configure(assignment.settings, assignment.name)
+    use_keys(assignment.network)
     # Full collections of a heap with torch in it stall a step for tens of milliseconds.
     gc.set_threshold(50_000, 20, 100)
     try:

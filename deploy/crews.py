@@ -29,7 +29,7 @@ class Crew:
     def __init__(self, start: Callable[[], list[Child]], replica: int | None = None) -> None:
         self.replica = replica
         self.children: list[Child] = []
-        self.start_at: float | None = 0.0  # None while it runs
+        self.start_at: float | None = 0.0  # None unless a start is due
         self.deaths = 0
         self._start = start
         self._up_since: float | None = None
@@ -53,7 +53,7 @@ class Crew:
     def stop(self, grace: float = 0) -> None:
         for child in self.children:
             child.process.stop(grace)
-        self.children = []
+        self.children, self.start_at = [], None
 
     def restart(self, cause: str) -> None:
         """At once the first time, then after ever longer pauses."""

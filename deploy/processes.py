@@ -5,13 +5,18 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
 from typing import Protocol
 
 import msgspec
 from msgspec.structs import replace
 
-from ..protocol.control import Assignment
+from ..protocol.control import Assignment, Network
+from ..protocol.sdk import API_KEY_VARIABLE
 from ..protocol.settings import Settings
+
+_SECRETS = (API_KEY_VARIABLE, "RAY_AUTH_TOKEN")  # a front gets its key on standard input
 
 
 class Process(Protocol):
@@ -22,13 +27,17 @@ class Process(Protocol):
 
 
 class Launcher(Protocol):
+    network: Network | None  # of this host, if replicas may be on others
+
     def start_replica(self, members: list[Assignment]) -> list[Process]:
-        """The scheduler, then the workers. The launcher gives them a rendezvous and their GPUs."""
+        """The scheduler, then the workers. Gives them a rendezvous and GPUs, and doesn't wait."""
 
     def close(self) -> None: ...
 
 
 class LocalLauncher:
+    network: Network | None = None
+
     def __init__(self, settings: Settings, folder: str) -> None:
         self._ranks = settings.tensor_parallel_size
         self._folder = folder
@@ -52,7 +61,7 @@ class LocalProcess:
         self._name = assignment.name
         self._fate: str | None = None
         self.exit_fd, held = os.pipe()  # the process is the only holder of the other end
-        inherited = [held] if assignment.http_fd is None else [held, assignment.http_fd]
+        inherited = [fd for fd in (held, assignment.http_fd, assignment.rendezvous_fd) if fd]
         self._popen = subprocess.Popen(
             # -P: a folder called `worker` or `tokenizers` in the user's directory is not ours.
             [sys.executable, "-P", "-m", "stretto.deploy.child", assignment.role],
@@ -90,4 +99,21 @@ def _environment(assignment: Assignment) -> dict[str, str]:
     defaults = {"OPENBLAS_NUM_THREADS": "1"}  # NumPy does no matrix work here
     if assignment.role != "worker":
         defaults["OMP_NUM_THREADS"] = "1"
-    return defaults | dict(os.environ)
+    return defaults | {name: value for name, value in os.environ.items() if name not in _SECRETS}
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[str]:
+    """For sockets. A shell removes it, so that even SIGKILL leaves nothing behind."""
+    folder = tempfile.mkdtemp(prefix="stretto-")
+    script = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$0"'
+    janitor = subprocess.Popen(
+        ["/bin/sh", "-c", script, folder],
+        stdin=subprocess.PIPE,
+        env={"PATH": os.defpath},
+        process_group=0,
+    )
+    try:
+        yield folder
+    finally:
+        janitor.communicate(b"\n")  # a fork of this process may hold the pipe open

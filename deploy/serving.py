@@ -1,21 +1,22 @@
 """From settings to a running supervisor."""
 
 import contextlib
+import importlib.util
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ..protocol.control import Directory
+from ..protocol.credentials import api_key
 from ..protocol.errors import StartError
 from ..protocol.logs import configure, log
 from ..protocol.model import ModelInfo
 from ..protocol.settings import Settings
 from .checkpoint import read_checkpoint
 from .listeners import bind_http
-from .processes import LocalLauncher
+from .processes import Launcher, LocalLauncher, private_folder
 from .supervisor import Supervisor
 
 
@@ -32,9 +33,19 @@ def serve(settings: Settings, on_ready: Callable[[Directory], None]) -> None:
         log.info("Reading %s", settings.model)
         model = read_checkpoint(settings)
         settings = _with_model_defaults(settings, model)
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="stretto-"))
-        launcher = stack.enter_context(contextlib.closing(LocalLauncher(settings, folder)))
+        folder = stack.enter_context(private_folder())
+        launcher = stack.enter_context(contextlib.closing(_launcher(settings, folder)))
         Supervisor(settings, model, folder, launcher, listeners, on_ready).run()
+
+
+def _launcher(settings: Settings, folder: str) -> Launcher:
+    if settings.ray_address is None:
+        return LocalLauncher(settings, folder)
+    if not importlib.util.find_spec("ray"):
+        raise StartError("--ray-address needs Ray: pip install 'stretto[ray]'")
+    from .ray_launcher import RayLauncher
+
+    return RayLauncher(settings)
 
 
 def _with_host_defaults(settings: Settings) -> Settings:
@@ -46,6 +57,7 @@ def _with_host_defaults(settings: Settings) -> Settings:
     quarter = min((cores or 1) // 4, 4)
     return replace(
         settings,
+        api_key=api_key(settings),
         served_model_name=settings.served_model_name or settings.model,
         api_server_count=settings.api_server_count or max(quarter, 1),
         grammar_compilers=settings.grammar_compilers or max(quarter, 2),

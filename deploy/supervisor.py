@@ -25,7 +25,7 @@ from ..protocol.control import (
 from ..protocol.errors import StartError
 from ..protocol.grammars import ReplaceCompiler
 from ..protocol.logs import log
-from ..protocol.mailbox import Mailbox
+from ..protocol.mailbox import Mailbox, inbox_address, use_keys
 from ..protocol.metrics import Samples, Scrape, Series
 from ..protocol.model import ModelInfo
 from ..protocol.settings import Settings
@@ -53,16 +53,21 @@ class Supervisor:
         listeners: list[socket.socket],
         on_ready: Callable[[Directory], None],
     ) -> None:
-        self._settings = settings  # as asked; once all have started, those in force
+        self._api_key = settings.api_key  # only fronts get it
+        # As asked; once all have started, those in force.
+        self._settings = replace(settings, api_key=None)
         self._model = model
         self._folder = folder
         self._launcher = launcher
         self._listeners = listeners
         self._on_ready = on_ready
-        self._mailbox = Mailbox[Incoming](f"ipc://{folder}/supervisor", Incoming)
+        use_keys(launcher.network)
+        address = inbox_address(launcher.network, folder, "supervisor")
+        self._mailbox = Mailbox[Incoming](address, Incoming)
         self._polling = Polling(settings, self._mailbox.send)
         self._weights = WeightUpdates(settings, model, self._mailbox.send)
         self._ids = itertools.count(1)
+        self._fronts: list[Crew] = []
         self._crews = list(self._plan_crews())
         self._engine: Engine | None = None
         self._directory: Directory | None = None  # None until all have started once
@@ -85,7 +90,7 @@ class Supervisor:
         finally:
             self._tell_fronts(Shutdown(reason))
             for crew in self._crews:
-                serving = self._directory and any(peer.role == "front" for peer in crew.peers)
+                serving = self._directory and crew in self._fronts and crew.peers
                 crew.stop(_FRONT_GRACE if serving else 0)
             self._mailbox.close()
 
@@ -94,7 +99,8 @@ class Supervisor:
         for replica in replicas:
             yield Crew(functools.partial(self._start_replica, replica), replica)
         for rank in range(len(self._listeners)):
-            yield Crew(functools.partial(self._start_here, "front", None, rank))
+            self._fronts.append(Crew(functools.partial(self._start_here, "front", None, rank)))
+            yield self._fronts[-1]
             yield Crew(functools.partial(self._start_here, "detokenizer", None, rank))
         if self._settings.grammar_backend != "none":
             for place in itertools.product(replicas, range(self._settings.grammar_compilers or 0)):
@@ -106,10 +112,11 @@ class Supervisor:
             role=role,
             replica=replica,
             rank=rank,
-            settings=self._settings,
+            settings=replace(self._settings, api_key=self._api_key if role == "front" else None),
             model=self._model,
             supervisor=self._mailbox.address,
             folder=self._folder,
+            network=self._launcher.network,
             weights=self._weights.current,
             http_fd=self._listeners[rank].fileno() if role == "front" else None,
         )
@@ -155,8 +162,7 @@ class Supervisor:
             self._introduce()
         if self._drain_until is None:
             return True
-        fronts_left = any(child.assignment.role == "front" for _, child in self._children())
-        return fronts_left and time.monotonic() < self._drain_until
+        return any(crew.children for crew in self._fronts) and time.monotonic() < self._drain_until
 
     def _milliseconds_to_wait(self) -> int | None:
         if self._directory is None:
@@ -172,6 +178,9 @@ class Supervisor:
         log.info("Finishing open requests, for at most %g s", grace)
         self._drain_until = time.monotonic() + grace
         self._tell_fronts(Shutdown(_STOPPING, drain=True))
+        for crew in self._fronts:
+            if not crew.peers:  # it has no request to finish, and must take none
+                crew.stop()
         return True
 
     def _tell_fronts(self, message: Shutdown) -> None:
@@ -182,7 +191,7 @@ class Supervisor:
         cause = f"{child.process} {fate}"
         if self._directory is None:
             raise ProcessDied(cause)
-        if self._drain_until and child.assignment.role == "front":
+        if self._drain_until and crew in self._fronts:
             crew.stop()
             return
         log.warning("Restarting: %s", cause)

@@ -40,7 +40,7 @@ class WeightUpdates:
                     folder, serial = self._vet(message.folder), next(self._serials)
                     weights = Weights(folder, message.version or str(serial), serial)
                     self._queue.append((message, weights))
-                except (StartError, OSError, ValueError, RuntimeError) as error:
+                except Exception as error:  # no file, however malformed, may end the supervisor
                     self._refuse(message, str(error))
             case WeightsChecked() if self._queue and self._queue[0][1].serial == message.serial:
                 self._checks[message.sender] = True

@@ -1,10 +1,11 @@
 """Gloo and NCCL groups. Unlike the rest of this package, this module needs torch."""
 
 import datetime
+import functools
 import os
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore, Store
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from .control import Assignment
 
@@ -12,7 +13,23 @@ from .control import Assignment
 _TIMEOUT = datetime.timedelta(hours=1)
 
 
+@functools.cache  # its host must keep it for as long as it lives
+def _tcp_store(rendezvous: str, listener: int | None) -> Store:
+    """Given only a port, its host would listen on every address."""
+    host, port = rendezvous.removeprefix("tcp://").split(":")
+    hosting = listener is not None
+    return TCPStore(
+        host, int(port), None, hosting, _TIMEOUT, wait_for_workers=False, master_listen_fd=listener
+    )
+
+
+def _spans_hosts(assignment: Assignment) -> bool:
+    return assignment.rendezvous.startswith("tcp://")
+
+
 def _store(assignment: Assignment, name: str) -> Store:
+    if _spans_hosts(assignment):
+        return PrefixStore(name, _tcp_store(assignment.rendezvous, assignment.rendezvous_fd))
     store = FileStore(f"{assignment.rendezvous}-{name}", -1)
     store.set_timeout(_TIMEOUT)
     return store
@@ -21,14 +38,17 @@ def _store(assignment: Assignment, name: str) -> Store:
 def join_gloo(assignment: Assignment, name: str, member: int, size: int) -> dist.ProcessGroupGloo:
     """Blocks until all `size` members of this replica's group `name` have joined."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    network = assignment.network if _spans_hosts(assignment) else None
+    host = network.host if network else "127.0.0.1"
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
     options._timeout = _TIMEOUT
     options._threads = 1
     return dist.ProcessGroupGloo(_store(assignment, name), member, size, options)
 
 
 def join_nccl(assignment: Assignment, member: int, size: int) -> "dist.ProcessGroupNCCL":
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # its bootstrap would listen on any interface
+    # Its bootstrap would listen on any interface. The Ray launcher names that of the node's address.
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = _TIMEOUT
     return dist.ProcessGroupNCCL(_store(assignment, "nccl"), member, size, options)

@@ -24,6 +24,13 @@ class Weights(msgspec.Struct, frozen=True):
     serial: int = 0  # counts updates
 
 
+class Network(msgspec.Struct, frozen=True):
+    """For a server that spans hosts."""
+
+    host: str  # the only address that this process listens on
+    secret_key: str  # for CURVE: made at launch, and shared by all of the server's processes
+
+
 class Assignment(Message, frozen=True, kw_only=True):
     id: int = 0  # of this process; never reused
     role: Role
@@ -33,8 +40,10 @@ class Assignment(Message, frozen=True, kw_only=True):
     model: ModelInfo
     supervisor: str  # its inbox
     folder: str  # private, for sockets
+    network: Network | None = None  # if set, inboxes use TCP and not the folder
     weights: Weights | None = None  # to load at start
-    rendezvous: str = ""  # where a replica's scheduler and workers form their groups
+    rendezvous: str = ""  # where a replica forms its groups: a path, or tcp://HOST:PORT
+    rendezvous_fd: int | None = None  # for the worker that hosts it over TCP: an inherited socket
     gpu: int = 0  # a worker's, among those visible
     http_fd: int | None = None  # fronts only: an inherited socket, bound but not yet listening
 

@@ -8,10 +8,36 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import numpy as np
 import zmq
+from zmq.auth.thread import ThreadAuthenticator
 
-from .control import Assignment, Directory, Engine, Hello, Message, Peer
+from .control import Assignment, Directory, Engine, Hello, Message, Network, Peer
 
 Received = TypeVar("Received")
+
+
+class _Keys:
+    """One CURVE pair serves both ends of every TCP link, and no other is let in."""
+
+    def __init__(self, secret: str) -> None:
+        self.secret = secret.encode()
+        self.public = zmq.curve_public(self.secret)
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key == self.public
+
+
+_keys: _Keys | None = None
+
+
+def use_keys(network: Network | None) -> None:
+    """For all the mailboxes that this process makes from now on."""
+    global _keys
+    _keys = network and _Keys(network.secret_key)
+
+
+def inbox_address(network: Network | None, folder: str, name: object) -> str:
+    """What to bind. Others are told the mailbox's `address`, which has the port."""
+    return f"tcp://{network.host}:*" if network else f"ipc://{folder}/{name}"
 
 
 def _pack_array(value: Any) -> tuple[str, tuple[int, ...], bytes]:
@@ -34,24 +60,41 @@ class Mailbox(Generic[Received]):
 
     def __init__(self, address: str, accepts: Any) -> None:
         """`accepts` is the union of the messages that may arrive."""
-        self.address = address
         self._context = zmq.Context()
         # A full queue would deadlock the ring of processes. Live requests bound the traffic.
         self._context.setsockopt(zmq.SNDHWM, 0)
         self._context.setsockopt(zmq.RCVHWM, 0)
         self.inbox = self._context.socket(zmq.PULL)
+        self._doorman = self._guard_inbox() if address.startswith("tcp:") else None
         self.inbox.bind(address)
+        self.address: str = self.inbox.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.gone: set[str] = set()  # the addresses of dead processes
         self._decoder = msgspec.msgpack.Decoder(accepts, dec_hook=_unpack_array)
         self._outboxes: dict[str, zmq.Socket[bytes]] = {}
         self._peers: tuple[Peer, ...] = ()
-        self._gone: set[str] = set()
+
+    def _guard_inbox(self) -> ThreadAuthenticator:
+        assert _keys
+        doorman = ThreadAuthenticator(self._context)
+        doorman.configure_curve_callback("*", _keys)
+        doorman.start()
+        self.inbox.curve_secretkey, self.inbox.curve_server = _keys.secret, True
+        return doorman
+
+    def _connect(self, address: str) -> zmq.Socket[bytes]:
+        outbox = self._context.socket(zmq.PUSH)
+        if address.startswith("tcp:"):
+            assert _keys
+            outbox.curve_secretkey = _keys.secret
+            outbox.curve_publickey = outbox.curve_serverkey = _keys.public
+        outbox.connect(address)
+        return outbox
 
     def send(self, address: str, message: Message) -> None:
-        if address in self._gone:
+        if address in self.gone:
             return
         if address not in self._outboxes:
-            self._outboxes[address] = self._context.socket(zmq.PUSH)
-            self._outboxes[address].connect(address)
+            self._outboxes[address] = self._connect(address)
         self._outboxes[address].send(encode(message))
 
     def follow(self, directory: Directory) -> set[Peer]:
@@ -59,10 +102,10 @@ class Mailbox(Generic[Received]):
         gone = set(self._peers) - set(directory.peers)
         self._peers = directory.peers
         for peer in gone:
-            self._gone.add(peer.address)
+            self.gone.add(peer.address)
             if outbox := self._outboxes.pop(peer.address, None):
                 outbox.close(linger=0)
-        self._gone -= {peer.address for peer in directory.peers}  # a port may be used again
+        self.gone -= {peer.address for peer in directory.peers}  # a port may be used again
         return gone
 
     def receive(self) -> Received:
@@ -79,6 +122,8 @@ class Mailbox(Generic[Received]):
             yield self.receive()
 
     def close(self) -> None:
+        if self._doorman:
+            self._doorman.stop()
         self._context.destroy(linger=500)
 
 
@@ -86,7 +131,8 @@ class Member(Mailbox[Received]):
     """The mailbox of a supervised process."""
 
     def __init__(self, assignment: Assignment, accepts: Any) -> None:
-        super().__init__(f"ipc://{assignment.folder}/{assignment.id}", accepts)
+        address = inbox_address(assignment.network, assignment.folder, assignment.id)
+        super().__init__(address, accepts)
         self.assignment = assignment
 
     def tell_supervisor(self, message: Message) -> None:
@@ -95,7 +141,8 @@ class Member(Mailbox[Received]):
     def say_hello(
         self, engine: Engine | None = None, zmq_endpoint: str | None = None, admission: str = ""
     ) -> None:
-        me, host = self.assignment, socket.gethostname()
+        me = self.assignment
+        host = me.network.host if me.network else socket.gethostname()
         peer = Peer(me.role, me.replica, me.rank, host, os.getpid(), self.address, me.id, admission)
         self.tell_supervisor(Hello(peer, engine, zmq_endpoint))
 

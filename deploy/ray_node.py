@@ -1,0 +1,82 @@
+"""The actor that runs a replica's processes on one Ray node, and takes them with it when it dies."""
+
+import os
+import select
+import socket
+from pathlib import Path
+
+import msgspec
+import psutil
+import ray
+from huggingface_hub.constants import HF_HUB_CACHE
+from msgspec.structs import replace
+
+from ..protocol import VERSION
+from ..protocol.control import Assignment, Weights
+from ..protocol.errors import StartError
+from .checkpoint import read_checkpoint
+from .processes import LocalProcess
+
+
+class Node:
+    def __init__(self, version: str, threads: str | None) -> None:
+        self._version = version
+        self._threads = threads
+        self._host: str = ray.util.get_node_ip_address()
+        self._rendezvous: socket.socket | None = None
+
+    def open_rendezvous(self) -> str:
+        """On the node of rank 0, which inherits the socket."""
+        self._rendezvous = socket.create_server((self._host, 0), backlog=1024)
+        return f"tcp://{self._host}:{self._rendezvous.getsockname()[1]}"
+
+    def run(self, encoded: bytes) -> str:
+        """Returns when the first process ends, and says how."""
+        try:
+            if self._version != VERSION:
+                raise StartError(f"it has stretto {VERSION}, and the launcher {self._version}")
+            members = list(map(self._settle, msgspec.json.decode(encoded, type=list[Assignment])))
+        except StartError as error:
+            return f"can't start on {self._host}: {error}"
+        self._prepare_environment()
+        processes = {process.exit_fd: process for process in map(LocalProcess, members)}
+        exits = select.poll()
+        for exit_fd in processes:
+            exits.register(exit_fd, select.POLLIN)
+        first = processes[exits.poll()[0][0]]
+        return f"lost {first} on {self._host}, which {first.stop(grace=1)}"
+
+    def _settle(self, member: Assignment) -> Assignment:
+        """Fill in what only this node knows."""
+        assert member.network
+        member = replace(member, network=replace(member.network, host=self._host))
+        if member.role != "worker":
+            return member
+        if self._rendezvous and member.rank == 0:
+            member = replace(member, rendezvous_fd=self._rendezvous.fileno())
+        return _with_local_model(member)
+
+    def _prepare_environment(self) -> None:
+        # Ray has set this to the CPUs reserved, which would leave a GPU worker one mask thread.
+        os.environ.pop("OMP_NUM_THREADS", None)
+        if self._threads:
+            os.environ["OMP_NUM_THREADS"] = self._threads
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == self._host for entry in addresses):
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+
+
+def _with_local_model(worker: Assignment) -> Assignment:
+    """A hub model is fetched into this node's own cache, at the launcher's commit."""
+    assert worker.weights
+    folder, settings = Path(worker.model.folder), worker.settings
+    repository = "models--" + settings.model.replace("/", "--")
+    from_hub = folder.parent.parent.name == repository
+    # In this node's own cache, a folder of the same name may be incomplete.
+    if folder.is_dir() and not (from_hub and folder.is_relative_to(HF_HUB_CACHE)):
+        return worker
+    if not from_hub:
+        raise StartError(f"it has no {folder}: a model's folder must be on every node")
+    model = read_checkpoint(replace(settings, revision=folder.name))
+    weights = worker.weights if worker.weights.serial else Weights(model.folder)
+    return replace(worker, model=model, weights=weights)
