@@ -36,7 +36,7 @@ from .job import Job
 from .workers import Workers
 
 FromFronts = Submit | Drop | AbortRequests | FlushCaches | Ping | CheckGrammar | ValidateText
-FromWorkers = StepReport | Checksum | WeightsLoaded
+FromWorkers = StepReport | Checksum | WeightsLoaded | Samples
 Incoming = FromFronts | FromWorkers | Tried | Verdicts | Directory | Poll
 
 
@@ -63,6 +63,7 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._report_withheld = False  # the workers need one more step before they report
         self._proven = False
+        self._suspect: Job | None = None  # the last to be seated, if it was to run alone
         self._meet(directory)
         self._workers.tell_supervisor_of_weights()
 
@@ -111,6 +112,9 @@ class Scheduler:
                 self._batcher.seating.pool.flush()
             case Poll(number):
                 self._send_samples(number)
+                self._workers.probe()
+            case Samples():
+                self._workers.note_awake()
             case Directory():
                 self._meet(message)
 
@@ -146,7 +150,11 @@ class Scheduler:
         """Before the step is sent, so that the fronts know who ran if it crashes."""
         seated = defaultdict(list)
         for seat in step.seats:
-            seated[self._jobs[seat.sequence_id].sequence.front].append(seat.sequence_id)
+            job = self._jobs[seat.sequence_id]
+            # Named again, it is cleared: the next crash may overtake the tokens that show it.
+            for named in filter(None, (self._suspect, job)):
+                seated[named.sequence.front].append(named.sequence.id)
+            self._suspect = job if job.alone else None
         for front, sequence_ids in seated.items():
             self._mailbox.send(self._routes[front].front, Seated(sequence_ids))
 

@@ -7,6 +7,7 @@ from typing import Any
 from ..protocol.control import Directory, Message, Weights
 from ..protocol.errors import Fault
 from ..protocol.mailbox import Member
+from ..protocol.metrics import Poll
 from ..protocol.model import ModelInfo
 from ..protocol.steps import Step
 from ..protocol.weights import LoadWeights, WeightsLoaded
@@ -44,6 +45,8 @@ class Workers:
         self._checksums: list[deque[int]] = [deque() for _ in self.peers]
         self._loading: Weights | None = None
         self._ranks_loading = 0
+        self._ranks_probed = 0  # that have yet to answer
+        self._probed_at = 0.0
 
     def run(self, step: Step, decode_context: int) -> None:
         self._tell(step)
@@ -82,15 +85,25 @@ class Workers:
             WeightsLoaded(self._mailbox.assignment.id, self.weights.serial)
         )
 
+    def probe(self) -> None:
+        """Idle workers must answer too: admission and weight updates would wait for ever."""
+        if not self._allowances and not self._ranks_probed:
+            self._ranks_probed, self._probed_at = len(self.peers), time.monotonic()
+            self._tell(Poll(0))
+
+    def note_awake(self) -> None:
+        self._ranks_probed -= 1
+
     def next_deadline(self) -> float | None:
+        if self._ranks_probed:
+            return self._probed_at + self._timeout
         # A report can be held back until the next step is launched, so it has both allowances.
         allowance = self._timeout + sum(self._allowances)
         return self._busy_since + allowance if self._allowances else None
 
     def check_deadline(self) -> None:
-        now, deadline = time.monotonic(), self.next_deadline()
-        if deadline is not None and deadline < now:
-            raise Fault(f"the workers have not answered for {now - self._busy_since:.0f} s")
+        if (deadline := self.next_deadline()) is not None and deadline < time.monotonic():
+            raise Fault("the workers have not answered in time (--watchdog-timeout)")
 
     def _expect(self, allowance: float) -> None:
         if not self._allowances:

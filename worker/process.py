@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from ..protocol.control import Assignment, Directory, Engine, Progress
 from ..protocol.errors import StartError
-from ..protocol.mailbox import Member
+from ..protocol.mailbox import Member, inbox_address
+from ..protocol.metrics import Poll, Samples
 from ..protocol.options import LogprobOptions
 from ..protocol.sequences import Drawn, Logprobs
 from ..protocol.steps import Checksum, Step, StepReport
@@ -25,7 +26,7 @@ from .sampling.sampler import Draw, Sampler
 from .startup import build
 from .transfer import Fence
 
-Incoming = Directory | Step | CheckWeights | LoadWeights
+Incoming = Directory | Step | CheckWeights | LoadWeights | Poll
 Scores = list[Callable[[], Logprobs]]  # the pieces of one chunk, still on their way to the host
 
 
@@ -139,7 +140,8 @@ def run(assignment: Assignment) -> None:
     settings, runner, sampler = build(assignment, say)
     constraints = None
     if settings.grammar_backend != "none":
-        constraints = Constraints(assignment, settings, f"{mailbox.address}-admission")
+        address = inbox_address(assignment.network, assignment.folder, f"{assignment.id}-admission")
+        constraints = Constraints(assignment, settings, address)
     gc.freeze()
     engine = Engine(settings, sampler.features, sampler.observers)
     mailbox.say_hello(engine, admission=constraints.store.address if constraints else "")
@@ -155,6 +157,8 @@ def run(assignment: Assignment) -> None:
         match early.pop(0) if early else mailbox.receive():
             case Step() as step:
                 worker.step(step)
+            case Poll(number):
+                mailbox.send(scheduler, Samples(assignment.id, number, []))
             case CheckWeights(weights):
                 problem = _check_weights(runner, weights.folder)
                 mailbox.tell_supervisor(WeightsChecked(assignment.id, weights.serial, problem))
