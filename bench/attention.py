@@ -29,7 +29,8 @@ def microseconds(heads: int, lengths: list[int], kv_cache: torch.Tensor) -> floa
         tables.pages[row, : len(pages)] = pages
     tables.lengths[: len(lengths)] = torch.tensor(lengths)
     attention = DecodeAttention(tables, heads, KV_HEADS, HEAD_DIM)
-    attention.plan(torch.arange(len(lengths), dtype=torch.int32, device="cuda"))
+    rows = torch.arange(len(lengths), dtype=torch.int32, device="cuda")
+    attention.plan(rows, tables.lengths[rows] - 1)
     queries = torch.randn(len(lengths), heads, HEAD_DIM, device="cuda").bfloat16()
     out = torch.empty_like(queries)
 

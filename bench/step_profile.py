@@ -18,8 +18,8 @@ from stretto.protocol.sequences import Sequence
 from stretto.protocol.settings import Settings
 from stretto.scheduler.batcher import Batcher
 from stretto.scheduler.job import Job
-from stretto.worker.process import Worker
 from stretto.worker.startup import build
+from stretto.worker.stepper import Stepper
 
 
 def generate(batcher, worker, reports, rows, prompt_len, output_len):
@@ -46,11 +46,11 @@ def main():
     assignment = Assignment(
         role="worker", replica=0, rank=0, settings=asked, model=model, supervisor="", folder=""
     )
-    settings, runner, sampler = build(assignment, print)
+    settings, (runner,), sampler = build(assignment, print)
     reports = deque()
     engine = (
         Batcher(settings, model, Meter(0), lambda *_: None),
-        Worker(runner, sampler, None, reports.append),
+        Stepper(runner, sampler, None, None, reports.append),
     )
     for case in sys.argv[2:]:
         sizes = [int(size) for size in case.split(",")]

@@ -17,6 +17,7 @@ from ..protocol.settings import Settings
 from .checkpoint import read_checkpoint
 from .listeners import bind_http
 from .processes import Launcher, LocalLauncher, private_folder
+from .speculation import resolve_speculation
 from .supervisor import Supervisor
 
 
@@ -32,7 +33,7 @@ def serve(settings: Settings, on_ready: Callable[[Directory], None]) -> None:
         settings = replace(settings, port=listeners[0].getsockname()[1])
         log.info("Reading %s", settings.model)
         model = read_checkpoint(settings)
-        settings = _with_model_defaults(settings, model)
+        settings, model = resolve_speculation(_with_model_defaults(settings, model), model)
         folder = stack.enter_context(private_folder())
         launcher = stack.enter_context(contextlib.closing(_launcher(settings, folder)))
         Supervisor(settings, model, folder, launcher, listeners, on_ready).run()

@@ -38,8 +38,12 @@ class Matcher(abc.ABC):
         self.ends = max(self.ends - count, 0)
 
     def forced_tokens(self) -> list[int]:
-        """Tokens that spell the start of the only text that can follow."""
-        return self.vocabulary.encode(self._forced_text())[:-1]  # the last might merge with more
+        """Tokens that spell the only text that can follow. The model may cut it otherwise."""
+        return self.vocabulary.encode(self._forced_text())
+
+    @abc.abstractmethod
+    def fork(self) -> "Matcher":
+        """An independent copy."""
 
     def error(self) -> str:
         return "the grammar allows no such token"

@@ -1,6 +1,7 @@
 """The adapter for llguidance. A recipe's source is its JSON list of Lark grammars."""
 
 import collections
+import copy
 import functools
 import threading
 import weakref
@@ -119,6 +120,11 @@ class LlguidanceMatcher(Matcher):
         self._grammar.retire(start)
         self.native = self._grammar.compile()
         return self._feed(self.history)
+
+    def fork(self) -> "LlguidanceMatcher":
+        twin = copy.copy(self)
+        twin.native, twin.history = self.native.deep_copy(), list(self.history)
+        return twin
 
     def error(self) -> str:
         return self.native.get_error().partition("\n")[0] or super().error()

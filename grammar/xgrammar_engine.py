@@ -1,6 +1,7 @@
 """The adapter for XGrammar. A recipe's source is EBNF."""
 
 import contextlib
+import copy
 import functools
 import importlib.util
 import os
@@ -61,6 +62,11 @@ class XGrammarMatcher(Matcher):
     def __init__(self, native: Any, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
         self.native = native
+
+    def fork(self) -> "XGrammarMatcher":
+        twin = copy.copy(self)
+        twin.native = self.native.fork()
+        return twin
 
     def _consume(self, token_ids: list[int]) -> bool:
         return all(self.native.accept_token(token_id, False) for token_id in token_ids)

@@ -41,3 +41,4 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     eos_ids: tuple[int, ...]  # the main one first
     # From generation_config.json, under the request options' names (max_tokens, top_p, ...).
     generation_defaults: dict[str, float]
+    draft: "ModelInfo | None" = None

@@ -72,6 +72,14 @@ class Constraint(msgspec.Struct, frozen=True, omit_defaults=True):
     think_gap: str = ""  # exactly this comes between `think_end` and the answer
 
 
+class Beam(msgspec.Struct, frozen=True):
+    """A search's sequences are submitted together and in order, and get its results best first."""
+
+    rank: int
+    width: int
+    length_penalty: float
+
+
 class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """For the detokenizer alone; the scheduler only passes it on."""
 

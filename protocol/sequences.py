@@ -7,7 +7,7 @@ import numpy as np
 
 from .control import Message
 from .errors import Failure
-from .options import Constraint, LogprobOptions, Sampling, TextOptions
+from .options import Beam, Constraint, LogprobOptions, Sampling, TextOptions
 
 
 class Resumed(msgspec.Struct, frozen=True):
@@ -28,6 +28,7 @@ class Sequence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     text: TextOptions = TextOptions()
     logprobs: LogprobOptions | None = None
     constraint: Constraint | None = None
+    beam: Beam | None = None
     observers: tuple[str, ...] = ()
     priority: int = 0  # lowest first
     cache_salt: str = ""

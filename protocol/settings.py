@@ -139,6 +139,33 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         tuple[str, ...], flag("Observer to load, as module:Class. Repeatable.")
     ] = ()
 
+    speculative_algorithm: Annotated[
+        str | None,
+        flag("Proposers of drafts, asked in this order: ngram, grammar, draft. Default: none."),
+    ] = None
+    speculative_tokens: Annotated[
+        int, flag("Longest draft.", "speculative-num-draft-tokens", ge=1, le=32)
+    ] = 6
+    speculative_acceptance: Annotated[
+        Literal["match", "rejection"],
+        flag("match keeps a seed's tokens; rejection keeps only their distribution."),
+    ] = "match"
+    speculative_adaptive: Annotated[
+        bool, flag("Shorten drafts that fail, and stop drafting while it is slower.")
+    ] = True
+    speculative_config: Annotated[
+        str | dict[str, Any] | None, flag("vLLM's JSON, in place of these flags.", "sc")
+    ] = None
+    draft_model: Annotated[
+        str | None,
+        flag(
+            "Hub id or folder of a small model with the same vocabulary.",
+            "speculative-draft-model-path",
+        ),
+    ] = None
+    ngram_min: Annotated[int, flag("Fewest tokens that must match for a draft.", ge=1, le=64)] = 2
+    ngram_max: Annotated[int, flag("Most tokens that are compared.", ge=1, le=64)] = 8
+
     grammar_backend: Annotated[
         Literal["auto", "xgrammar", "llguidance", "none"], flag("Engine for structured output.")
     ] = "auto"
@@ -164,3 +191,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     reasoning_parser: Annotated[
         str | None, flag("Format of the model's thinking, such as qwen3. Default: none.")
     ] = None
+
+    @property
+    def proposers(self) -> tuple[str, ...]:
+        return tuple(self.speculative_algorithm.split(",")) if self.speculative_algorithm else ()
+
+    @property
+    def table_rows(self) -> int:
+        """Of the device's tables and logits. A draft takes a row of logits for each token."""
+        assert self.max_num_seqs
+        return max(self.max_num_seqs, 4 * (self.speculative_tokens + 1) if self.proposers else 0)
+
+    @property
+    def rejects(self) -> bool:
+        return self.speculative_acceptance == "rejection" and "draft" in self.proposers
+
+    @property
+    def drafting_rows(self) -> int:
+        """Most logit rows in a step with drafts. Rejection sampling needs megabytes for each."""
+        return min(self.table_rows, 64) if self.rejects else self.table_rows

@@ -25,6 +25,8 @@ class Seat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprobs: LogprobOptions | None = None
     grammar_id: int | None = None
     observers: tuple[str, ...] = ()
+    # For a beam: the row, vacated in this step, whose sequence it continues by one token.
+    parent_row: int | None = None
 
 
 class Chunk(msgspec.Struct, frozen=True, array_like=True):
@@ -45,8 +47,11 @@ class Step(Message, frozen=True):
     evicted_grammars: list[int]
     seats: list[Seat]
     new_pages: np.ndarray  # int32 [3, pages]: row, index in that row's page table, page
+    copied_pages: list[tuple[int, int]]  # from, to; all are read before any is written
     decode_rows: np.ndarray  # int32: rows that run from their last token, wherever that is
     chunks: list[Chunk]
+    # int32: the longest draft for each decoding row. Such a step waits for the one before it.
+    draft_limits: np.ndarray | None = None
 
     @property
     def runs(self) -> bool:
@@ -55,11 +60,12 @@ class Step(Message, frozen=True):
 
     @property
     def token_count(self) -> int:
-        return len(self.decode_rows) + sum(chunk.count for chunk in self.chunks)
+        drafts = 0 if self.draft_limits is None else int(self.draft_limits.sum())
+        return len(self.decode_rows) + drafts + sum(chunk.count for chunk in self.chunks)
 
     @property
-    def frees(self) -> bool:
-        return bool(self.vacated_rows or self.ended_ids or self.evicted_grammars)
+    def changes_rows(self) -> bool:
+        return bool(self.seats or self.vacated_rows or self.ended_ids or self.evicted_grammars)
 
     def sampled_rows(self) -> np.ndarray:
         completed = np.array([chunk.row for chunk in self.chunks if chunk.samples], np.int32)
@@ -73,6 +79,7 @@ class StepReport(Message, frozen=True):
     failures: dict[int, Failure] = {}  # by row; such a row commits nothing
     checksum: int = 0
     mask_seconds: float = 0.0
+    drafted: np.ndarray | None = None  # int32, for a step with `draft_limits`: each draft's length
 
 
 class Checksum(Message, frozen=True):

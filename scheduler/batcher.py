@@ -4,6 +4,7 @@ import bisect
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
@@ -11,12 +12,15 @@ import numpy as np
 from ..protocol.errors import Failure
 from ..protocol.metrics import Meter
 from ..protocol.model import ModelInfo
-from ..protocol.sequences import Drawn, Ending
+from ..protocol.sequences import Ending
 from ..protocol.settings import Settings
 from ..protocol.steps import Chunk, Step, StepReport
+from .beams import Search
 from .job import Job, WaitingQueue
+from .ledger import Ledger
 from .outbox import Outbox
 from .seating import Seating
+from .speculation import Governor
 
 Reason = Literal["stop", "length", "abort", "error"]
 
@@ -31,6 +35,7 @@ class Flight:
     tickets: np.ndarray  # of all rows, as it was planned
     rows: np.ndarray  # those that it samples
     most: np.ndarray  # tokens that each of them may commit
+    planned_at: float
 
 
 class Batcher:
@@ -40,23 +45,20 @@ class Batcher:
         model: ModelInfo,
         meter: Meter,
         on_end: Callable[[Job, Ending], None],
-        lookahead: int = 0,
     ) -> None:
-        """A decoding row may commit from 0 to `lookahead` + 1 tokens a step."""
         assert settings.max_num_batched_tokens
         self.seating = Seating(settings, model.vocab_size)
         self.waiting = WaitingQueue()
         self.outbox = Outbox()
         self.flights: deque[Flight] = deque()
         self.meter = meter
-        self.generated_tokens = 0
+        self.ledger = Ledger(self.seating, self.outbox, meter, model.eos_ids)
         self.preemptions = 0
         self._on_end = on_end
-        self._lookahead = lookahead
+        self._governor = Governor(settings)
+        self._last_commit_at = 0.0
         self._token_budget = settings.max_num_batched_tokens
         self._mask_timeout = settings.grammar_compile_timeout
-        self._eos_ids = model.eos_ids
-        self.seating.stop_id_users[list(model.eos_ids)] += 1
         self._prefilling: list[Job] = []  # seated, in order
         self._misfit: Job | None = None  # didn't fit, and nothing has been freed since
         self._isolated: Job | None = None  # seated, and suspected of crashing the replica
@@ -64,63 +66,119 @@ class Batcher:
     def plan(self, now: float) -> Step:
         """Decoding rows go first; chunks of prompts fill the rest of the budget."""
         self._yield_to_priority()
-        decode_rows = self._plan_decoding()
+        decode_rows, draft_limits = self._plan_decoding()
         chunks = self._plan_chunks(self._token_budget - len(decode_rows), now)
-        step = self.seating.make_step(decode_rows, chunks)
+        step = self.seating.make_step(decode_rows, chunks, None if chunks else draft_limits)
         if step.runs:
             self.meter.observe("batch_size", len(decode_rows) + len(chunks))
             self.meter.observe("step_tokens", step.token_count)
             rows = step.sampled_rows()
             most = np.ones(len(rows), np.int32)
-            most[: len(decode_rows)] += self._lookahead
+            if step.draft_limits is not None:
+                most += step.draft_limits
             self.seating.ahead[rows] += most
-            self.flights.append(Flight(step, self.seating.ticket.copy(), rows, most))
+            self.flights.append(Flight(step, self.seating.ticket.copy(), rows, most, now))
         return step
 
     def commit(self, report: StepReport, now: float) -> None:
         """Apply the report of the oldest step in flight."""
         flight, seating = self.flights.popleft(), self.seating
         same_occupant = flight.tickets == seating.ticket
-        scoring = (chunk for chunk in flight.step.chunks if chunk.scored)
-        for chunk, scores in zip(scoring, report.scores, strict=True):
-            if same_occupant[chunk.row]:
-                seating.jobs[chunk.row].unscored += len(scores.chosen)
-                self.outbox.add_scores(seating.jobs[chunk.row], scores)
-
-        live = same_occupant[flight.rows]
+        live, counts = same_occupant[flight.rows], report.counts
         rows = flight.rows[live]
         seating.ahead[rows] -= flight.most[live]
-        stopped = self._append(flight.rows, live, report.counts, report.drawn)
-        self._time_tokens(rows[report.counts[live] > 0], now)
+        self._judge_drafts(flight, report, now)
+        self._commit_scores(flight.step.chunks, report, same_occupant)
+
+        beams = live & seating.searching[flight.rows]
+        offering = [
+            (seating.jobs[flight.rows[i]], counts[:i].sum())
+            for i in np.flatnonzero(beams & (counts > 0))
+        ]
+        stopped = self.ledger.append(flight.rows, live & ~beams, counts, report.drawn)
+        self.ledger.time_tokens(flight.rows[live & ~beams & (counts > 0)], now)
         for row in stopped:
             self.end(seating.jobs[row], "stop")
-        for row in rows[seating.length[rows] >= seating.limit[rows]].tolist():
-            if row not in stopped:
-                self.end(seating.jobs[row], "length")
-        for chunk in flight.step.chunks:
-            job = seating.jobs.get(chunk.row)
-            scores_only = job and same_occupant[chunk.row] and not job.sequence.sampling.max_tokens
-            if job and scores_only and chunk.start + chunk.count == job.prompt_len:
-                self.end(job, "length")
+        for row in set(rows[seating.length[rows] >= seating.limit[rows]].tolist()) - stopped:
+            self.end(seating.jobs[row], "length")
         for row, failure in report.failures.items():
             if same_occupant[row] and row in seating.jobs:
                 self.end(seating.jobs[row], "error", failure)
-        self._fail_stalled(rows, report.counts[live], now)
+        self._fail_stalled(rows, counts[live], now)
+        for beam, index in offering:
+            if beam.search and beam.row is not None and not beam.ended:
+                seating.limit[beam.row], self._misfit = seating.length[beam.row], None  # it rests
+                if beam.search.offer(beam, report.drawn.take(np.array([index]))):
+                    self._branch(beam.search)
 
     def end(self, job: Job, reason: Reason, failure: Failure | None = None) -> None:
-        """The one way out, wherever the job is."""
+        """The one way out, wherever the job is. A beam search ends as a whole."""
         if job.ended:
             return
-        job.ended = True
-        if job.waiting:
-            self.waiting.note_ended()
-        elif job.row is not None:
-            self._vacate(job)
-        if job.opened:
-            self.seating.note_ended(job)
-        ending = Ending(job.sequence.id, reason, failure)
-        self.outbox.end(job, ending)
-        self._on_end(job, ending)
+        for each in job.search.live if job.search else [job]:
+            each.ended = True
+            if each.waiting:
+                self.waiting.note_ended()
+            elif each.row is not None:
+                self._vacate(each)
+        results = job.search.results() if job.search and reason == "stop" else []
+        for member, result in zip_longest(job.search.members if job.search else [job], results):
+            member.ended = True
+            if member.opened:
+                self.seating.note_ended(member)
+            if result:
+                ending = Ending(member.sequence.id, "stop" if result.stopped else "length")
+                self.outbox.add_whole(member, result.drawn(bool(member.sequence.logprobs)), ending)
+            else:
+                ending = Ending(member.sequence.id, "abort" if results else reason, failure)
+                self.outbox.end(member, ending)
+            self._on_end(member, ending)
+
+    def _commit_scores(
+        self, chunks: list[Chunk], report: StepReport, same_occupant: np.ndarray
+    ) -> None:
+        scores = iter(report.scores)
+        for chunk in chunks:
+            scored = next(scores) if chunk.scored else None
+            if same_occupant[chunk.row]:
+                job = self.seating.jobs[chunk.row]
+                if scored:
+                    job.unscored += len(scored.chosen)
+                    self.outbox.add_scores(job, scored)
+                if (
+                    not job.sequence.sampling.max_tokens
+                    and chunk.start + chunk.count == job.prompt_len
+                ):
+                    self.end(job, "length")
+
+    def _judge_drafts(self, flight: Flight, report: StepReport, now: float) -> None:
+        seconds, self._last_commit_at = now - max(self._last_commit_at, flight.planned_at), now
+        if report.drafted is not None:
+            self.ledger.count_drafts(report.counts, report.drafted)
+        if flight.step.chunks or not report.counts.any():
+            self._governor.note_other_step()
+        else:
+            self._governor.learn(flight.rows, report.counts, report.drafted, seconds)
+
+    def _branch(self, search: Search) -> None:
+        """Replace its resting beams with the next ones. Those that get no row wait for one."""
+        seating = self.seating
+        parents = {beam: (beam.row, list(beam.pages)) for beam in search.live}
+        for beam, (row, pages) in parents.items():
+            seating.pool.hold(pages)
+            if row is not None:
+                self._vacate(beam)
+        for parent, hypothesis in search.select():
+            beam, (row, pages) = parent.continued(hypothesis.token_id), parents[parent]
+            search.live[beam] = hypothesis
+            if row is not None and seating.fork(beam, row, pages):
+                self._governor.seat(beam)
+            else:
+                self.waiting.push(beam)
+        for _, pages in parents.values():
+            seating.pool.release(pages)
+        if not search.live:
+            self.end(search.lead, "stop")
 
     def _find_room(self, job: Job) -> list[int] | None:
         if self._isolated or (job.alone and self.seating.jobs):
@@ -137,16 +195,21 @@ class Batcher:
             if self._find_room(job) is not None:
                 return
             last = max(self.seating.jobs.values())
-            if job.alone or last.sequence.priority > job.sequence.priority:
+            # A resting beam may be waiting for this very job.
+            if resting := [b for b in self.seating.jobs.values() if b.rests and not b < job]:
+                self._vacate(max(resting))
+            elif job.alone or last.sequence.priority > job.sequence.priority:
                 self._preempt(last)
             else:
                 self._misfit = job
 
-    def _plan_decoding(self) -> np.ndarray:
+    def _plan_decoding(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The rows, and how long a draft each may have."""
         seating = self.seating
         reach = seating.length + seating.ahead
         runs = seating.decoding & (reach < seating.limit)
-        needed = np.minimum(reach + self._lookahead, seating.limit)
+        drafts = self._plan_drafts(runs)
+        needed = np.minimum(reach if drafts is None else reach + drafts, seating.limit)
         short = np.flatnonzero(runs & (needed > seating.capacity)).tolist()
         for job in sorted(seating.jobs[row] for row in short):
             while job.row is not None and seating.capacity[job.row] < needed[job.row]:
@@ -155,7 +218,17 @@ class Batcher:
                 else:
                     self._preempt(max(seating.jobs.values()))
         rows = np.flatnonzero(runs & seating.decoding).astype(np.int32)
-        return rows[np.argsort(-reach[rows], kind="stable")]  # long rows start first on the GPU
+        rows = rows[np.argsort(-reach[rows], kind="stable")]  # long rows start first on the GPU
+        return rows, None if drafts is None or not len(rows) else drafts[rows]
+
+    def _plan_drafts(self, runs: np.ndarray) -> np.ndarray | None:
+        """By row. Prompts come before drafts, and nothing is preempted for them."""
+        if self._prefilling or self.waiting.first() not in (None, self._misfit):
+            return None
+        if (limits := self._governor.limits(runs)) is None:
+            return None
+        pages = (limits[runs] // self.seating.page_size + 2).sum()
+        return limits if pages <= self.seating.pool.available else None
 
     def _plan_chunks(self, budget: int, now: float) -> list[Chunk]:
         chunks = []
@@ -175,6 +248,7 @@ class Batcher:
     def _seat(self, job: Job, cached: list[int], now: float) -> None:
         self.waiting.pop()
         self.seating.seat(job, cached)
+        self._governor.seat(job)
         bisect.insort(self._prefilling, job)
         if job.alone:
             self._isolated = job
@@ -198,44 +272,6 @@ class Batcher:
         first, stop = max(job.unscored, start + 1), min(job.prompt_len, end + 1)
         return Chunk(job.row, start, end - start, samples, (first, stop) if first < stop else None)
 
-    def _append(
-        self, sampled_rows: np.ndarray, live: np.ndarray, counts: np.ndarray, drawn: Drawn
-    ) -> set[int]:
-        """Append each row's tokens up to its limit or first stop id. Return the rows that stop."""
-        seating = self.seating
-        rows = np.repeat(sampled_rows, counts)
-        offsets = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
-        positions = seating.length[rows] + offsets
-        kept = np.repeat(live, counts) & (positions < seating.limit[rows])
-        stopped = set()
-        for i in np.flatnonzero(kept & (seating.stop_id_users[drawn.token_ids] > 0)).tolist():
-            row = int(rows[i])
-            satisfied = drawn.satisfied is None or drawn.satisfied[i]
-            if kept[i] and satisfied and self._stops(row, int(drawn.token_ids[i]), positions[i]):
-                kept[i + 1 :] &= rows[i + 1 :] != row
-                stopped.add(row)
-        seating.tokens[rows[kept], positions[kept]] = drawn.token_ids[kept]
-        seating.length += np.bincount(rows[kept], minlength=len(seating.length)).astype(np.int32)
-        self.generated_tokens += int(kept.sum())
-        self.outbox.add_tokens(drawn, kept, seating.sequence_id[rows], seating.front[rows])
-        return stopped
-
-    def _stops(self, row: int, token_id: int, position: int) -> bool:
-        job = self.seating.jobs[row]
-        sampling = job.sequence.sampling
-        if token_id in self._eos_ids and (job.sequence.constraint or not sampling.ignore_eos):
-            return True
-        long_enough = position - job.prompt_len >= sampling.min_tokens
-        return long_enough and token_id in sampling.stop_token_ids
-
-    def _time_tokens(self, rows: np.ndarray, now: float) -> None:
-        seating = self.seating
-        waits, first = now - seating.last_token_at[rows], seating.awaits_first[rows]
-        seating.last_token_at[rows], seating.awaits_first[rows] = now, False
-        self.meter.observe_all("inter_token_latency_seconds", waits[~first])
-        if first.any():
-            self.meter.observe_all("time_to_first_token_seconds", waits[first])
-
     def _fail_stalled(self, rows: np.ndarray, counts: np.ndarray, now: float) -> None:
         """A row commits nothing while its grammar's mask is late, but not for ever."""
         since = np.where(counts > 0, np.inf, np.minimum(self.seating.stalled_since[rows], now))
@@ -247,7 +283,8 @@ class Batcher:
 
     def _preempt(self, job: Job) -> None:
         self._vacate(job)
-        self.waiting.push(job)
+        if not job.rests:
+            self.waiting.push(job)
         self.preemptions += 1
         self.meter.add("preemptions_total")
 

@@ -1,10 +1,15 @@
 """The scheduler's record of a sequence, and the queue of those that wait for a row."""
 
+import copy
 import heapq
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..protocol.sequences import Sequence
+
+if TYPE_CHECKING:
+    from .beams import Search
 
 
 class Job:
@@ -16,6 +21,8 @@ class Job:
         self.last_token_at = now
         self.prompt_len = len(sequence.prompt_ids)
         self.token_ids = sequence.prompt_ids  # with the output as of its last seating
+        self.logprobs = sequence.logprobs  # what the workers compute
+        self.search: Search | None = None
         self.grammar_id: int | None = None
         self.opened = False  # the detokenizer knows of it
         self.waiting = False  # for a row
@@ -35,6 +42,19 @@ class Job:
 
     def __lt__(self, other: "Job") -> bool:
         return (not self.alone, self.order) < (not other.alone, other.order)
+
+    def continued(self, token_id: int) -> "Job":
+        """A beam that follows this one, which has been vacated."""
+        beam = copy.copy(self)
+        beam.token_ids = np.append(self.token_ids, np.int32(token_id))
+        beam.digests = list(self.digests)
+        beam.alone = False
+        return beam
+
+    @property
+    def rests(self) -> bool:
+        """It is a beam that has made its offer, and waits for the others."""
+        return self.search is not None and self in self.search.resting
 
     @property
     def reusable_tokens(self) -> int:

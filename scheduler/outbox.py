@@ -23,6 +23,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self._drafts: defaultdict[int, _Draft] = defaultdict(_Draft)  # by front
+        self._wholes: list[tuple[int, _Draft]] = []
         self.weight_version: str | None = None
 
     def open(self, job: Job, cached_tokens: int) -> None:
@@ -43,16 +44,21 @@ class Outbox:
             draft.sequence_ids = sequence_ids[index]
             draft.drawn = drawn if len(index) == len(kept) else drawn.take(index)
 
+    def add_whole(self, job: Job, drawn: Drawn, ending: Ending) -> None:
+        """A beam search's result. It gets its own message, since its columns' widths differ."""
+        opening = [] if job.opened else [Opening(job.sequence, 0, self.weight_version)]
+        sequence_ids = np.full(len(drawn.token_ids), job.sequence.id)
+        self._wholes.append(
+            (job.sequence.front, _Draft(opening, [], sequence_ids, drawn, [ending]))
+        )
+
     def end(self, job: Job, ending: Ending) -> None:
         draft = self._drafts[job.sequence.front]
         if not job.opened:
             draft.openings.append(Opening(job.sequence, 0))
         draft.endings.append(ending)
 
-    def take(self, scheduler: int = 0) -> dict[int, Committed]:
-        messages = {
-            front: Committed(**vars(draft), scheduler=scheduler)
-            for front, draft in self._drafts.items()
-        }
+    def take(self, scheduler: int = 0) -> list[tuple[int, Committed]]:
+        drafts, self._wholes = [*self._drafts.items(), *self._wholes], []
         self._drafts.clear()
-        return messages
+        return [(front, Committed(**vars(draft), scheduler=scheduler)) for front, draft in drafts]

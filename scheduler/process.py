@@ -32,6 +32,7 @@ from .admission.compilers import CompilerPool
 from .admission.desk import AdmissionDesk
 from .admission.rounds import Rounds
 from .batcher import Batcher
+from .beams import Search
 from .job import Job
 from .workers import Workers
 
@@ -136,12 +137,12 @@ class Scheduler:
         while len(batcher.flights) < 2:
             step = batcher.plan(time.monotonic())
             self._announce_seats(step)
-            if step.runs or step.frees or self._report_withheld:
+            if step.runs or step.changes_rows or self._report_withheld:
                 workers.run(step, int(batcher.seating.length[step.decode_rows].sum()))
             self._report_withheld = step.runs
             if not step.runs:
                 break
-        for front, committed in batcher.outbox.take(self._me.id).items():
+        for front, committed in batcher.outbox.take(self._me.id):
             self._mailbox.send(self._routes[front].detokenizer, committed)
         if outdated and not batcher.flights and not batcher.seating.jobs:
             workers.load(self._directory.weights)
@@ -162,9 +163,17 @@ class Scheduler:
         assert self._settings.max_num_seqs
         limit = self._settings.max_queued_requests
         full = not submit.replayed and len(self._jobs) - self._settings.max_num_seqs >= limit
-        for sequence in submit.sequences:
+        jobs = [
+            Job(sequence, next(self._arrivals), time.monotonic()) for sequence in submit.sequences
+        ]
+        self._jobs |= {job.sequence.id: job for job in jobs}
+        for i, job in enumerate(jobs):
+            sequence = job.sequence
             self._routes[sequence.front] = submit.route
-            job = self._jobs[sequence.id] = Job(sequence, next(self._arrivals), time.monotonic())
+            if job.search:
+                continue  # it only takes a result
+            if sequence.beam:
+                Search(jobs[i : i + sequence.beam.width], self._me.model.eos_ids)
             if full:
                 self._batcher.end(job, "error", Failure.queue_full(limit))
             elif sequence.constraint:
@@ -185,14 +194,17 @@ class Scheduler:
 
     def _load(self, call_id: int) -> Load:
         batcher, pool = self._batcher, self._batcher.seating.pool
-        running, waiting = len(batcher.seating.jobs), len(batcher.waiting)
+        unadmitted = (job for job in self._jobs.values() if job.grammar_id is None)
         return Load(
             call_id=call_id,
-            running=running,
-            waiting=waiting,
-            waiting_grammar=len(self._jobs) - running - waiting,
+            running=len(batcher.seating.jobs),
+            waiting=len(batcher.waiting),
+            waiting_grammar=sum(
+                bool(job.sequence.constraint) and (not job.search or job is job.search.lead)
+                for job in unadmitted
+            ),
             pages_in_use=pool.size - pool.available,
-            generated_tokens=batcher.generated_tokens,
+            generated_tokens=batcher.ledger.generated_tokens,
             preemptions=batcher.preemptions,
         )
 

@@ -27,6 +27,7 @@ class Seating:
         self.limit = np.zeros(rows, np.int32)  # the length at which it ends
         self.capacity = np.zeros(rows, np.int32)  # tokens that its pages hold
         self.decoding = np.zeros(rows, bool)
+        self.searching = np.zeros(rows, bool)  # it is a beam
         self.ticket = np.zeros(rows, np.int64)  # tells a row's occupants apart; 0 when vacant
         self.sequence_id = np.zeros(rows, np.int64)
         self.front = np.zeros(rows, np.int32)
@@ -40,6 +41,7 @@ class Seating:
         self._evicted: list[int] = []
         self._seats: list[Seat] = []
         self._new_pages: list[tuple[int, int, int]] = []
+        self._copied_pages: list[tuple[int, int]] = []
 
     def find_room(self, job: Job) -> list[int] | None:
         """The cached pages that `job` would start from, or None if it doesn't fit now."""
@@ -51,7 +53,7 @@ class Seating:
         # A spare page for each running row, or it would be preempted as soon as it is seated.
         return cached if needed + len(self.jobs) <= self.pool.available_beside(cached) else None
 
-    def seat(self, job: Job, cached: list[int]) -> None:
+    def seat(self, job: Job, cached: list[int], parent_row: int | None = None) -> None:
         """Give it a row, and pages for all its known tokens."""
         sequence = job.sequence
         row = job.row = self._free_rows.pop()
@@ -62,6 +64,9 @@ class Seating:
         self.length[row] = len(job.token_ids)
         self.ahead[row] = 0
         self.limit[row] = job.prompt_len + sequence.sampling.max_tokens
+        self.searching[row] = job.search is not None
+        if job.search:
+            self.limit[row] = len(job.token_ids) + 1
         self.sequence_id[row] = sequence.id
         self.front[row] = sequence.front
         self.stalled_since[row] = np.inf
@@ -82,11 +87,26 @@ class Seating:
                 token_ids=job.token_ids,
                 prompt_len=job.prompt_len,
                 sampling=sequence.sampling,
-                logprobs=sequence.logprobs,
+                logprobs=job.logprobs,
                 grammar_id=job.grammar_id,
                 observers=sequence.observers,
+                parent_row=parent_row,
             )
         )
+
+    def fork(self, beam: Job, parent_row: int, parent_pages: list[int]) -> bool:
+        """Seat it on its parent's full pages and a copy of the last, if there is room."""
+        if not self._free_rows or not self.pool.available:
+            return False
+        computed = len(beam.token_ids) - 1
+        full = computed // self.page_size
+        self.seat(beam, parent_pages[:full], parent_row)
+        assert beam.row is not None
+        if computed % self.page_size:
+            self._copied_pages.append((parent_pages[full], beam.pages[full]))
+        beam.prefilled = computed
+        self.decoding[beam.row] = True
+        return True
 
     def add_page(self, row: int) -> None:
         pages = self.jobs[row].pages
@@ -110,6 +130,10 @@ class Seating:
         if (computed := len(job.token_ids) - 1) > job.prefilled and self.decoding[row]:
             self._name_pages(job, job.token_ids)
             self.advance_prefill(job, computed)
+        if job.search:  # a beam may be seated, and then vacated, between two steps
+            self._seats = [seat for seat in self._seats if seat.row != row]
+            self._new_pages = [entry for entry in self._new_pages if entry[0] != row]
+            self._copied_pages = [pair for pair in self._copied_pages if pair[1] != job.pages[-1]]
         self.pool.release(job.pages)
         job.row, job.pages = None, []
         del self.jobs[row]
@@ -126,12 +150,14 @@ class Seating:
         """It travels with a step, so that it can't overtake a seat that needs the grammar."""
         self._evicted.append(grammar_id)
 
-    def make_step(self, decode_rows: np.ndarray, chunks: list[Chunk]) -> Step:
+    def make_step(
+        self, decode_rows: np.ndarray, chunks: list[Chunk], draft_limits: np.ndarray | None
+    ) -> Step:
         pages = np.array(self._new_pages, np.int32).reshape(-1, 3).T
         changes = self._vacated_rows, self._ended_ids, self._evicted, self._seats
         self._vacated_rows, self._ended_ids, self._evicted, self._seats = [], [], [], []
-        self._new_pages = []
-        return Step(*changes, pages, decode_rows, chunks)
+        self._new_pages, copies, self._copied_pages = [], self._copied_pages, []
+        return Step(*changes, pages, copies, decode_rows, chunks, draft_limits)
 
     def _name_pages(self, job: Job, token_ids: np.ndarray) -> None:
         if self._caches_prefixes:

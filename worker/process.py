@@ -1,31 +1,27 @@
 """The worker's loop."""
 
 import gc
-import time
-import zlib
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
 
-import numpy as np
 import torch
-from msgspec.structs import replace
 
 from ..protocol.control import Assignment, Directory, Engine, Progress
 from ..protocol.errors import StartError
+<<<<<<< HEAD
 from ..protocol.mailbox import Member, inbox_address
 from ..protocol.metrics import Poll, Samples
 from ..protocol.options import LogprobOptions
 from ..protocol.sequences import Drawn, Logprobs
+=======
+from ..protocol.mailbox import Member
+>>>>>>> ffe277a (Add speculative decoding and beam search)
 from ..protocol.steps import Checksum, Step, StepReport
 from ..protocol.weights import CheckWeights, LoadWeights, WeightsChecked, WeightsLoaded
 from .grammar.constraints import Constraints
-from .grammar.masks import Plan
 from .runner import Runner
-from .sampling.sampler import Draw, Sampler
-from .startup import build
-from .transfer import Fence
+from .startup import build, build_drafter
+from .stepper import Stepper
 
+<<<<<<< HEAD
 Incoming = Directory | Step | CheckWeights | LoadWeights | Poll
 Scores = list[Callable[[], Logprobs]]  # the pieces of one chunk, still on their way to the host
 
@@ -119,6 +115,9 @@ class Worker:
         self._report(StepReport(counts, drawn, scores, failures, checksum, launched.mask_seconds))
         if plan and self._constraints:
             self._constraints.masks.commit(np.repeat(launched.rows, counts), drawn.token_ids)
+=======
+Incoming = Directory | Step | CheckWeights | LoadWeights
+>>>>>>> ffe277a (Add speculative decoding and beam search)
 
 
 def _check_weights(runner: Runner, folder: str) -> str | None:
@@ -137,11 +136,17 @@ def run(assignment: Assignment) -> None:
         if assignment.rank == 0:
             mailbox.tell_supervisor(Progress(text))
 
-    settings, runner, sampler = build(assignment, say)
+    settings, runners, sampler = build(assignment, say)
+    runner = runners[0]
     constraints = None
     if settings.grammar_backend != "none":
+<<<<<<< HEAD
         address = inbox_address(assignment.network, assignment.folder, f"{assignment.id}-admission")
         constraints = Constraints(assignment, settings, address)
+=======
+        constraints = Constraints(assignment, settings, f"{mailbox.address}-admission")
+    drafter = build_drafter(settings, assignment.model, runners, sampler, constraints)
+>>>>>>> ffe277a (Add speculative decoding and beam search)
     gc.freeze()
     engine = Engine(settings, sampler.features, sampler.observers)
     mailbox.say_hello(engine, admission=constraints.store.address if constraints else "")
@@ -152,13 +157,17 @@ def run(assignment: Assignment) -> None:
         rank = assignment.rank
         mailbox.send(scheduler, Checksum(rank, message.checksum) if rank else message)
 
-    worker = Worker(runner, sampler, constraints, report)
+    stepper = Stepper(runner, sampler, constraints, drafter, report)
     while True:
         match early.pop(0) if early else mailbox.receive():
             case Step() as step:
+<<<<<<< HEAD
                 worker.step(step)
             case Poll(number):
                 mailbox.send(scheduler, Samples(assignment.id, number, []))
+=======
+                stepper.step(step)
+>>>>>>> ffe277a (Add speculative decoding and beam search)
             case CheckWeights(weights):
                 problem = _check_weights(runner, weights.folder)
                 mailbox.tell_supervisor(WeightsChecked(assignment.id, weights.serial, problem))

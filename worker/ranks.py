@@ -14,9 +14,10 @@ class Ranks:
     """All ranks must make the same calls in the same order. With "auto", there is only one."""
 
     def __init__(self, assignment: Assignment, backend: str) -> None:
-        self.rank, self.size = assignment.rank, assignment.settings.tensor_parallel_size
+        self.rank, self.size = 0, 1
         self.connected = backend != "auto"
         if self.connected:
+            self.rank, self.size = assignment.rank, assignment.settings.tensor_parallel_size
             self._host: Any = join_gloo(assignment, "ranks", self.rank, self.size)
             self._device: Any = self._host
         if backend == "nccl":
@@ -38,6 +39,11 @@ class Ranks:
         """In place: a flag that any rank has set is set on all."""
         if self.connected:
             self._host.allreduce(torch.from_numpy(flags.view(np.uint8)), ReduceOp.MAX).wait()
+
+    def follow_first(self, values: np.ndarray) -> None:
+        """In place: every rank gets rank 0's."""
+        if self.connected:
+            self._host.broadcast(torch.from_numpy(values), 0).wait()
 
     def least(self, value: int) -> int:
         values = torch.tensor([value])

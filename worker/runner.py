@@ -1,7 +1,7 @@
 """Runs the decoder over a step's tokens, and leaves the logits in a fixed buffer."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -22,15 +22,27 @@ Score = Callable[[int, torch.Tensor, torch.Tensor], None]
 
 class Runner:
     def __init__(
-        self, settings: Settings, model: ModelInfo, ranks: Ranks, device: torch.device
+        self,
+        settings: Settings,
+        model: ModelInfo,
+        ranks: Ranks,
+        device: torch.device,
+        drafts_for: "Runner | None" = None,
     ) -> None:
-        max_rows, max_len = settings.max_num_seqs, settings.max_model_len
-        assert max_rows and max_len
+        """A draft model's runner shares the tables and the logits of the one that it drafts for."""
+        rows, max_len = settings.table_rows, settings.max_model_len
+        assert max_len
         self._device = device
         self._dtype: torch.dtype = getattr(torch, settings.dtype)
-        self.tables = RowTables(max_rows, max_len, settings.block_size, device)
-        self.graphs = Graphs(max_rows, device.type == "cuda" and not settings.enforce_eager)
-        self.logits = torch.zeros(max_rows, model.vocab_size, dtype=self._dtype, device=device)
+        self._takes_drafts = bool(settings.proposers)
+        if drafts_for:
+            self.tables: RowTables = drafts_for.tables
+            self.graphs: Graphs = drafts_for.graphs
+            self.logits: torch.Tensor = drafts_for.logits[:, : model.vocab_size]
+        else:
+            self.tables = RowTables(rows, max_len, settings.block_size, device)
+            self.graphs = Graphs(rows, device.type == "cuda" and not settings.enforce_eager)
+            self.logits = torch.zeros(rows, model.vocab_size, dtype=self._dtype, device=device)
         self.decoder = Decoder(model, ranks, max_len, device, self._dtype)
         if device.type == "cuda":
             from .attention.gpu import GpuAttention
@@ -40,24 +52,27 @@ class Runner:
             self._plan_attention = GpuAttention(self.tables, *sizes, self._dtype).plan
         else:
             self._plan_attention = CpuAttention(self.tables).plan
-        self._graph_rows = torch.full_like(self.tables.lengths, self.tables.padding_row)
+        # Of the decoding tokens: rows, offsets from each row's last token, and drafts (or -1).
+        self._padding = np.tile(
+            np.array([[self.tables.padding_row], [0], [-1]], np.int32), -(-rows // 4) * 4
+        )
+        self._inputs = to_device(self._padding, device)
         self._decode_graphs: dict[int, Callable[[], None]] = {}
         self.allocate_kv(0)
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return sum(kv[:, 0].nbytes for kv in self._kv_cache)
+        return self._kv[:, :, 0].nbytes
 
     def allocate_kv(self, pages: int) -> None:
         """Beside page 0, which takes the writes of padding."""
         slots = (pages + 1) * self.tables.page_size
-        size = (2, slots, len(self.decoder.shard.kv_heads), self.decoder.shape.head_dim)
+        shape, heads = self.decoder.shape, len(self.decoder.shard.kv_heads)
+        size = (shape.num_layers, 2, slots, heads, shape.head_dim)
         # A CPU pays only for the pages that it touches, and its attention reads no others.
         allocate = torch.zeros if self._device.type == "cuda" else torch.empty
-        self._kv_cache = [
-            allocate(size, dtype=self._dtype, device=self._device)
-            for _ in self.decoder.weights.layers
-        ]
+        self._kv = allocate(size, dtype=self._dtype, device=self._device)
+        self._kv_cache = list(self._kv)
 
     def rehearse(self, tokens: int) -> None:
         """Run the largest step on padding: kernels compile, and its memory stays reserved."""
@@ -65,7 +80,7 @@ class Runner:
         chunks = [
             Chunk(row, 0, min(max_len, tokens - at), False) for at in range(0, tokens, max_len)
         ]
-        self._forward(self._graph_rows[:1], chunks)
+        self._forward(1, chunks)
 
     def capture(self) -> None:
         if self.graphs.enabled:
@@ -74,19 +89,31 @@ class Runner:
                     functools.partial(self._decode, size)
                 )
 
-    def run(self, decode_rows: np.ndarray, chunks: list[Chunk], score: Score) -> None:
-        """Leave in `logits` those of the decoding rows, then those of the chunks that sample."""
+    def copy_pages(self, copies: list[tuple[int, int]]) -> None:
+        sources, targets = to_device(np.array(copies, np.int64).T, self._device)
+        paged = self._kv.unflatten(2, (-1, self.tables.page_size))
+        paged[:, :, targets] = paged[:, :, sources]
+
+    def run(
+        self,
+        decode_rows: np.ndarray,
+        chunks: Sequence[Chunk] = (),
+        score: Score | None = None,
+        offsets: np.ndarray | int = 0,
+        draft_ids: np.ndarray | int = -1,
+    ) -> None:
+        """Leave in `logits` those of the decoding tokens, then those of the chunks that sample."""
+        inputs, count = self._padding.copy(), len(decode_rows)
+        inputs[0, :count], inputs[1, :count], inputs[2, :count] = decode_rows, offsets, draft_ids
+        upload(self._inputs, inputs)
         if self._decode_graphs and not chunks:
-            size = self.graphs.padded(len(decode_rows))
-            padded = np.full(size, self.tables.padding_row, np.int32)
-            padded[: len(decode_rows)] = decode_rows
-            upload(self._graph_rows[:size], padded)
-            self._decode_graphs[size]()
+            self._decode_graphs[self.graphs.padded(count)]()
             return
-        hidden = self._forward(to_device(decode_rows, self._device), chunks)
+        hidden = self._forward(count, list(chunks))
         sampled, first = list(range(len(decode_rows))), len(decode_rows)
         for chunk in chunks:
             for logits, targets in self._prompt_logits(chunk, hidden[first : first + chunk.count]):
+                assert score
                 score(chunk.row, logits, targets)
             first += chunk.count
             if chunk.samples:
@@ -95,11 +122,17 @@ class Runner:
         self.decoder.write_logits(hidden.index_select(0, index), self.logits)
 
     def _decode(self, size: int) -> None:
-        self.decoder.write_logits(self._forward(self._graph_rows[:size], []), self.logits)
+        self.decoder.write_logits(self._forward(size, []), self.logits)
 
-    def _forward(self, decode_rows: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
+    def _forward(self, decoding: int, chunks: list[Chunk]) -> torch.Tensor:
         tables = self.tables
-        rows, positions = decode_rows, tables.lengths.index_select(0, decode_rows) - 1
+        rows, offsets, draft_ids = self._inputs[:, :decoding]
+        positions = tables.lengths.index_select(0, rows) - 1
+        if self._takes_drafts:
+            positions += offsets
+            known = tables.tokens[rows, positions]
+            tables.tokens[rows, positions] = torch.where(draft_ids >= 0, draft_ids, known)
+        attend = self._plan_attention(rows, positions, chunks)
         if chunks:
             places = [
                 np.repeat([chunk.row for chunk in chunks], [chunk.count for chunk in chunks]),
@@ -108,7 +141,6 @@ class Runner:
             chunk_rows, chunk_positions = to_device(np.array(places, np.int32), self._device)
             rows, positions = torch.cat([rows, chunk_rows]), torch.cat([positions, chunk_positions])
         token_ids, slots = tables.tokens[rows, positions], tables.slots(rows, positions)
-        attend = self._plan_attention(decode_rows, chunks)
         return self.decoder.forward(token_ids, positions, slots, self._kv_cache, attend)
 
     def _prompt_logits(

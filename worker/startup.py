@@ -11,9 +11,13 @@ from ..protocol.control import Assignment
 from ..protocol.errors import StartError
 from ..protocol.model import ModelInfo
 from ..protocol.settings import Settings
+from .grammar.constraints import Constraints
 from .ranks import Ranks
 from .runner import Runner
 from .sampling.sampler import Sampler
+from .speculative.draft_model import ModelProposer
+from .speculative.drafter import Drafter
+from .speculative.proposers import GrammarProposer, NgramProposer, Proposer
 
 _GIB = 1 << 30
 _CPU_KV_BYTES = 2 * _GIB
@@ -21,7 +25,10 @@ _CPU_KV_BYTES = 2 * _GIB
 _GPU_RESERVE_BYTES = 2 * _GIB
 
 
-def build(assignment: Assignment, say: Callable[[str], None]) -> tuple[Settings, Runner, Sampler]:
+def build(
+    assignment: Assignment, say: Callable[[str], None]
+) -> tuple[Settings, list[Runner], Sampler]:
+    """The model's runner, and then the draft model's if there is one."""
     asked, model = assignment.settings, assignment.model
     settings = _with_device_defaults(asked, model)
     assert settings.max_num_batched_tokens
@@ -36,24 +43,51 @@ def build(assignment: Assignment, say: Callable[[str], None]) -> tuple[Settings,
         runner.decoder.weights.load(
             assignment.weights.folder if assignment.weights else model.folder
         )
+        runners = [runner]
+        if model.draft:  # every rank has all of it
+            runners.append(Runner(settings, model.draft, Ranks(assignment, "auto"), device, runner))
+            runners[1].decoder.weights.load(model.draft.folder)
         sampler = Sampler(
             settings, model, runner.tables, runner.graphs, runner.logits, ranks.rank == 0
         )
         if on_gpu:
             say("Warming up (the first start compiles kernels, which takes minutes)")
-            runner.rehearse(settings.max_num_batched_tokens)
+            for each in runners:
+                each.rehearse(settings.max_num_batched_tokens)
         sampler.warm_up()
         room = _gpu_room(settings, free_at_start) if on_gpu else _CPU_KV_BYTES
-        tokens_that_fit = ranks.least(room // runner.kv_bytes_per_token)
+        token_bytes = sum(each.kv_bytes_per_token for each in runners)
+        tokens_that_fit = ranks.least(room // token_bytes)
         settings = _with_kv_size(settings, asked, tokens_that_fit, say)
         assert settings.kv_cache_tokens
-        size = settings.kv_cache_tokens * runner.kv_bytes_per_token / _GIB
+        size = settings.kv_cache_tokens * token_bytes / _GIB
         say(f"KV cache: {settings.kv_cache_tokens:,} tokens ({size:.1f} GiB)")
-        runner.allocate_kv(settings.kv_cache_tokens // settings.block_size)
-        runner.capture()
+        for each in runners:
+            each.allocate_kv(settings.kv_cache_tokens // settings.block_size)
+            each.capture()
     except torch.OutOfMemoryError as error:
         raise StartError(f"the model and its cache don't fit the GPU: {error}") from None
-    return replace(settings, sampling_backend=sampler.backend), runner, sampler
+    return replace(settings, sampling_backend=sampler.backend), runners, sampler
+
+
+def build_drafter(
+    settings: Settings,
+    model: ModelInfo,
+    runners: list[Runner],
+    sampler: Sampler,
+    constraints: Constraints | None,
+) -> Drafter | None:
+    def proposer(name: str) -> Proposer:
+        if name == "ngram":
+            return NgramProposer(settings.ngram_min, settings.ngram_max)
+        if name == "grammar":
+            assert constraints
+            return GrammarProposer(constraints.masks)
+        assert settings.max_num_batched_tokens
+        return ModelProposer(runners[1], sampler, settings.max_num_batched_tokens)
+
+    proposers = [proposer(name) for name in settings.proposers]
+    return Drafter(proposers, model.eos_ids, runners[0].decoder.ranks) if proposers else None
 
 
 def _with_device_defaults(settings: Settings, model: ModelInfo) -> Settings:

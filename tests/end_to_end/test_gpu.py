@@ -1,10 +1,14 @@
 """In 16 bits, the engine is as close to float32 transformers as transformers itself is."""
 
+import os
 import random
+import re
+import signal
 
 import pytest
 import torch
 import transformers
+from http_calls import http
 from reference import load_reference, logprobs_of_output
 from tiny_models import smollm2_folder, write_tiny_model
 
@@ -83,3 +87,73 @@ def test_a_crowd_with_chunks_and_preemption(variant, tmp_path):
         results = client.generate(prompts, max_tokens=100, **GREEDY)
         assert client.server_info()["load"]["preemptions"] > 0
     assert_as_exact_as_transformers(folder, torch.bfloat16, prompts, results)
+
+
+@pytest.mark.parametrize("proposers", ["grammar,ngram", "draft"])
+def test_drafts_are_verified_in_graphs(proposers):
+    """Tokens may differ from plain decoding only where rounding decides a near tie."""
+    folder = smollm2_folder()
+    prompts = chat_prompts(folder)
+    settings = SMALL | {"grammar_backend": "auto", "kv_cache_tokens": 4096, "max_num_seqs": 32}
+    drafting = {"speculative_algorithm": proposers, "speculative_adaptive": False}
+    drafting["draft_model"] = folder if proposers == "draft" else None
+    cases = [{}, {"regex": "(The answer is [a-z]{1,9}, as everybody knows. )+"}]
+    cases.append({"repetition_penalty": 1.1, "frequency_penalty": 0.1})
+    replies = []
+    for extra in ({}, drafting):
+        with launch(folder, **settings, **extra) as client:
+            replies.append([client.generate(prompts, max_tokens=64, **GREEDY | c) for c in cases])
+            metrics = http.get(client.server_info()["url"] + "/metrics").text
+    assert (
+        float(re.search(r"^stretto_accepted_draft_tokens_total{.*} (.*)$", metrics, re.M)[1]) > 100
+    )
+    assert_as_exact_as_transformers(folder, torch.bfloat16, prompts, replies[1][0])
+    assert_same_but_for_near_ties(*([r for case in each for r in case] for each in replies))
+
+
+def assert_same_but_for_near_ties(expected, results):
+    for plain, other in zip(expected, results, strict=True):
+        assert len(plain.token_ids) == len(other.token_ids)
+        for top, ours, theirs in zip(
+            plain.output_top_logprobs, plain.token_ids, other.token_ids, strict=True
+        ):
+            if ours != theirs:
+                assert top[0][0] - {entry[1]: entry[0] for entry in top}[theirs] < 0.4
+                break
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        {"tensor_parallel_size": 2, "tensor_parallel_backend": "gloo", "enforce_eager": True},
+        {"tensor_parallel_backend": "nccl"},
+    ],
+    ids=["two-ranks-over-gloo", "nccl-in-graphs"],
+)
+def test_collectives_match_one_rank(parallel, tmp_path):
+    folder = write_tiny_model(tmp_path, "llama", head_dim=128)
+    prompts = [[*range(100 * n, 137 * n)] for n in range(1, 9)]
+    settings = SMALL | {"grammar_backend": "auto", "kv_cache_tokens": 4096}
+    replies = []
+    for extra in ({}, parallel):
+        with launch(folder, **settings, **extra) as client:
+            replies.append(client.generate(prompts, max_tokens=32, **GREEDY))
+            options = {"regex": "[0-9]{6}", "observers": ["entropy"], "seed": 1}
+            assert re.fullmatch("[0-9]{6}", client.generate("Digits:", **options).text)
+    assert_as_exact_as_transformers(folder, torch.bfloat16, prompts, replies[1])
+    assert_same_but_for_near_ties(*replies)
+
+
+def test_beams_and_a_restart(tmp_path):
+    folder = write_tiny_model(tmp_path, "qwen3", head_dim=128)
+    prompt = [*range(300, 321)]
+    with launch(folder, kv_cache_tokens=4096, **SMALL) as client:
+        beams = client.generate(prompt, use_beam_search=True, n=4, max_tokens=40, **GREEDY)
+        stream = client.stream(prompt, max_tokens=3000, ignore_eos=True)
+        tokens = len(next(stream).token_ids)
+        processes = client.server_info()["processes"]
+        os.kill(next(p["pid"] for p in processes if p["role"] == "worker"), signal.SIGKILL)
+        assert tokens + sum(len(delta.token_ids) for delta in stream) == 3000
+        assert client.server_info()["processes"] != processes
+    assert len({tuple(beam.token_ids) for beam in beams}) == 4
+    assert_as_exact_as_transformers(folder, torch.bfloat16, [prompt] * 4, beams)

@@ -1,6 +1,5 @@
 """The batcher against a worker whose every token depends on what its KV pages really hold."""
 
-import itertools
 import random
 import zlib
 from collections import defaultdict, deque
@@ -10,21 +9,52 @@ import pytest
 from fake_engine import FAKE_EOS, FAKE_MODEL, FAKE_VOCAB, make_sequence
 
 from stretto.protocol.metrics import Meter
-from stretto.protocol.options import LogprobOptions
+from stretto.protocol.options import Beam, LogprobOptions
 from stretto.protocol.sequences import Drawn, Logprobs
 from stretto.protocol.settings import Settings
 from stretto.protocol.steps import StepReport
 from stretto.scheduler.batcher import Batcher
+from stretto.scheduler.beams import Search
 from stretto.scheduler.job import Job
 
-MAX_LEN = 64
+MAX_LEN, TOP = 64, 8
 
 
 def next_token(context):
     return zlib.crc32(bytes(context)) % FAKE_VOCAB
 
 
+def alternatives(context):
+    rng = random.Random(bytes(context))
+    return rng.sample(range(12), TOP), sorted(
+        (-rng.randrange(1, 2**12) / 2**10 for _ in range(TOP)), reverse=True
+    )
+
+
+def expected_beam(sequence):
+    """Beam search with no pruning and no shortcuts."""
+    prompt, beam, sampling = sequence.prompt_ids.tolist(), sequence.beam, sequence.sampling
+    stops = {*sampling.stop_token_ids, *([] if sampling.ignore_eos else [FAKE_EOS])}
+    live, finished = [([], 0.0)], []
+    for _ in range(sampling.max_tokens):
+        candidates = [
+            ([*tokens, token], total + logprob)
+            for tokens, total in live
+            for token, logprob in [*zip(*alternatives(prompt + tokens), strict=True)][
+                : 2 * beam.width
+            ]
+        ]
+        candidates.sort(key=lambda candidate: -candidate[1])
+        finished += [c for c in candidates if c[0][-1] in stops]
+        live = [c for c in candidates if c[0][-1] not in stops][: beam.width]
+    ranked = sorted(finished + live, key=lambda c: -c[1] / len(c[0]) ** beam.length_penalty)
+    tokens = ranked[beam.rank][0]
+    return tokens, "stop" if tokens[-1] in stops else "length"
+
+
 def expected_output(sequence):
+    if sequence.beam:
+        return expected_beam(sequence)
     sampling, tokens = sequence.sampling, sequence.prompt_ids.tolist()
     stops = {*sampling.stop_token_ids, *([] if sampling.ignore_eos else [FAKE_EOS])}
     for _ in range(sampling.max_tokens):
@@ -57,11 +87,17 @@ class PagedWorker:
             self.limits[seat.row] = seat.prompt_len + seat.sampling.max_tokens
         for row, index, page in step.new_pages.T.tolist():
             self.pages[row][index] = page
-        size = len(step.decode_rows) + sum(chunk.count for chunk in step.chunks)
-        assert size <= self.settings.max_num_batched_tokens
+        copies = {
+            (target, i): self.kv.get((source, i))
+            for source, target in step.copied_pages
+            for i in range(self.settings.block_size)
+        }
+        self.kv |= copies
+        assert step.token_count <= self.settings.max_num_batched_tokens
         drawn, scores = [], []
-        for row in step.decode_rows.tolist():
-            count = min(self.draw_count(), self.limits[row] - len(self.tokens[row]))
+        limits = 0 * step.decode_rows if step.draft_limits is None else step.draft_limits
+        for row, limit in zip(step.decode_rows.tolist(), limits.tolist(), strict=True):
+            count = min(self.draw_count(limit + 1), self.limits[row] - len(self.tokens[row]))
             drawn.append([self.decode(row) for _ in range(count)])
         for chunk in step.chunks:
             self.compute(chunk.row, range(chunk.start, chunk.start + chunk.count))
@@ -71,21 +107,31 @@ class PagedWorker:
                 )
                 scores.append(Logprobs(*[np.arange(*chunk.scored)] * 5))
             if chunk.samples:
-                drawn.append([self.decode(chunk.row) for _ in range(min(self.draw_count(), 1))])
+                drawn.append([self.decode(chunk.row) for _ in range(self.draw_count(1))])
         counts = np.array([len(run) for run in drawn], np.int32)
-        return StepReport(counts, Drawn(np.array([*itertools.chain(*drawn)], np.int32)), scores)
+        token_ids, top_ids, top = (
+            np.array([record[i] for run in drawn for record in run], kind).reshape(
+                counts.sum(), width
+            )
+            for i, (kind, width) in enumerate([(np.int32, 1), (np.int32, TOP), (np.float32, TOP)])
+        )
+        logprobs = Logprobs(top[:, 0], top_ids[:, 0], top_ids, top, top[:, :0])
+        drawn = Drawn(token_ids[:, 0], logprobs)
+        return StepReport(counts, drawn, scores, drafted=step.draft_limits)
 
     def decode(self, row):
-        self.compute(row, [len(self.tokens[row]) - 1])
-        self.tokens[row].append(next_token(self.tokens[row]))
-        return self.tokens[row][-1]
+        context = self.tokens[row]
+        self.compute(row, [len(context) - 1])
+        record = next_token(context), *alternatives(context)
+        context.append(record[0])
+        return record
 
 
 class Simulation:
-    def __init__(self, draw_count=lambda: 1, lookahead=0, **overrides):
+    def __init__(self, draw_count=lambda most: 1, **overrides):
         defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
         settings = Settings(max_model_len=MAX_LEN, **defaults | {"kv_cache_tokens": 80} | overrides)
-        self.batcher = Batcher(settings, FAKE_MODEL, Meter(0), lambda *_: None, lookahead)
+        self.batcher = Batcher(settings, FAKE_MODEL, Meter(0), lambda *_: None)
         self.worker = PagedWorker(settings, draw_count)
         self.jobs, self.reports, self.now = [], deque(), 0.0
         self.cached, self.endings = {}, {}
@@ -96,12 +142,23 @@ class Simulation:
         self.batcher.waiting.push(self.jobs[-1])
         return self.jobs[-1]
 
+    def search(self, width, length_penalty, *arguments, **fields):
+        members = []
+        for rank in range(width):
+            beam = Beam(rank, width, length_penalty)
+            members.append(
+                Job(make_sequence(len(self.jobs), *arguments, beam=beam, **fields), len(self.jobs))
+            )
+            self.jobs.append(members[-1])
+        Search(members, FAKE_MODEL.eos_ids)
+        self.batcher.waiting.push(members[0])
+
     def tick(self):
         while len(self.batcher.flights) < 2 and (step := self.batcher.plan(self.now)).runs:
             self.reports.append(self.worker.run(step))
         if self.reports:
             self.batcher.commit(self.reports.popleft(), self.now)
-        for front, committed in self.batcher.outbox.take().items():
+        for front, committed in self.batcher.outbox.take():
             self.receive(front, committed)
 
     def receive(self, front, committed):
@@ -130,6 +187,11 @@ class Simulation:
 def submit_random(simulation, rng, stems):
     prompt = rng.choice(stems)[: rng.randint(0, 40)]
     prompt += rng.choices(range(FAKE_VOCAB), k=rng.randint(not prompt, 8))
+    if rng.random() < 0.1:
+        sampling = {"ignore_eos": rng.random() < 0.3, "stop_token_ids": rng.choice([(), (7,)])}
+        shape = rng.randint(1, TOP // 2), rng.choice([1.0, 0.0, 2.0, -1.0])
+        simulation.search(*shape, prompt, rng.randint(1, 12), sampling, priority=rng.choice([0, 3]))
+        return
     simulation.submit(
         prompt,
         rng.choice([0, 1, MAX_LEN - len(prompt), rng.randint(1, MAX_LEN - len(prompt))]),
@@ -145,10 +207,10 @@ def submit_random(simulation, rng, stems):
 @pytest.mark.parametrize("seed", range(60))
 def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
     rng = random.Random(seed)
-    lookahead = rng.choice([0, 0, 3])
     simulation = Simulation(
-        lambda: rng.choice([0, 1, 1, 1, rng.randint(1, lookahead + 1)]),
-        lookahead,
+        lambda most: rng.choice([0, 1, 1, 1, rng.randint(1, most)]),
+        speculative_algorithm=rng.choice([None, "ngram"]),
+        speculative_adaptive=False,
         max_num_seqs=rng.randint(1, 6),
         max_num_batched_tokens=rng.choice([6, 17, 100]),
         block_size=rng.choice([1, 4, 16]),
@@ -217,8 +279,18 @@ def test_prompts_and_outputs_are_reused_only_under_the_same_salt():
     assert simulation.cached == {0: 0, 1: 8, 2: 20, 3: 0}
 
 
+def test_beams_share_their_pages():
+    simulation, most = Simulation(), 0
+    simulation.search(4, 1.0, [1] * 40, 10, {"ignore_eos": True})
+    pool = simulation.batcher.seating.pool
+    while not simulation.endings:
+        simulation.tick()
+        most = max(most, pool.size - pool.available)
+    assert 10 + 4 <= most <= 10 + 4 * 3  # the prompt once, and each beam's own output
+
+
 def test_a_row_that_sits_out_every_step_fails_at_its_deadline():
-    simulation = Simulation(lambda: 0, grammar_compile_timeout=5)
+    simulation = Simulation(lambda most: 0, grammar_compile_timeout=5)
     simulation.submit([1], 5)
     for simulation.now in (0, 2, 4.9):
         simulation.tick()

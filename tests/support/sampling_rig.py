@@ -46,11 +46,11 @@ class Rig:
         self.tables.seat(seats)
         self.sampler.seat(seats)
 
-    def draw(self, rows, logits, masks=None, late=None):
+    def draw(self, rows, logits, masks=None, late=None, drafts=None):
         """`logits` is [rows, token_count]; `masks` has a bool array or None for each row."""
         self.logits[:, self.token_count :] = 1000.0  # embedding padding must never win
         self.logits[: len(rows), : self.token_count] = torch.as_tensor(logits)
-        return self.sampler.draw(np.array(rows, np.int32), self._packed(masks, late))
+        return self.sampler.draw(np.array(rows, np.int32), self._packed(masks, late), drafts)
 
     def tokens(self, row):
         return self.tables.tokens[row, : self.tables.lengths[row]].tolist()

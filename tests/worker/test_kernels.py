@@ -90,7 +90,7 @@ def test_decode_attention(randn, monkeypatch, heads, kv_heads, dim, page, length
         exact.append(torch.einsum("hn,nhd->hd", weights, values))
 
     attention = DecodeAttention(tables, heads, kv_heads, dim)
-    attention.plan(rows)
+    attention.plan(rows, tables.lengths[rows] - 1)
     for _ in range(200 if ON_GPU else 2):  # every layer reuses the plan and the arrival counts
         out = torch.full_like(queries, torch.nan)
         attention.run(count, queries, kv, out)

@@ -63,7 +63,7 @@ class Rows:
                 prompt_len=1,
                 sampling=Sampling(max_tokens=30),
             )
-            self.maker.seat(seat, grammar)
+            self.maker.reseat([], [(seat, grammar)])
 
     def run_until(self, lengths):
         """Row 7 runs beside them, unconstrained."""

@@ -99,7 +99,11 @@ class Generation:
             await self._sleep()
         if self.failure:
             raise RequestError.of(self.failure)
-        return [(choice, _take_unread(choice)) for choice in self.choices]
+        # A constraint may allow fewer outputs than a search has beams.
+        spare = [
+            c for c in self.choices if c.sequence.beam and c.sequence.beam.rank and not c.token_ids
+        ]
+        return [(choice, _take_unread(choice)) for choice in self.choices if choice not in spare]
 
     def abort(self) -> None:
         """End each choice early, with the reason "abort"."""

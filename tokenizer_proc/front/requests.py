@@ -119,6 +119,8 @@ class OpenAIRequest(SamplingFields, kw_only=True):
     logprobs_mode: LogprobsMode = "masked"
     prompt_logprobs: Count | None = None
     logprob_token_ids: ScoredIds = []
+    use_beam_search: bool = False
+    length_penalty: Annotated[float, Meta(ge=-16, le=16)] = 1.0
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 

@@ -22,6 +22,11 @@ class Router:
     def choose(self, sequence: Sequence, schedulers: list[Peer]) -> Peer:
         if len(schedulers) == 1:
             return schedulers[0]
+        if not (sequence.beam and sequence.beam.rank):  # a search's sequences stay together
+            self._last = self._best(sequence, schedulers)
+        return self._last
+
+    def _best(self, sequence: Sequence, schedulers: list[Peer]) -> Peer:
         keys = _keys(sequence)
         least = min(self.load[peer.id] for peer in schedulers)
         limit = least + least // 4 + _TOLERATED_LEAD

@@ -22,7 +22,7 @@ from ...protocol.model import ModelInfo
 from ...protocol.options import Constraint, TextOptions
 from ...protocol.sequences import Answer, Load, Ping, Sequence
 from ...protocol.weights import UpdateWeights, WeightsUpdated
-from . import logprobs
+from . import beams, logprobs
 from .constraints import MAX_GRAMMAR_BYTES, constraint_of
 from .engine import EngineLink
 from .generation import Generation
@@ -176,6 +176,10 @@ class Service:
 
     def _choices(self, job: Job) -> list[Sequence]:
         sequence = job.sequence
+        if sequence.beam:
+            return [
+                replace(sequence, beam=replace(sequence.beam, rank=rank)) for rank in range(job.n)
+            ]
         seed = self._seeds.getrandbits(63) if job.seed in (None, -1) else job.seed
         return [
             replace(sequence, sampling=replace(sequence.sampling, seed=_mix(seed, choice)))
@@ -263,7 +267,7 @@ class Service:
         if constraint:
             self.check_constraint(constraint)
             _check_text_can_satisfy(constraint, text)
-        return Sequence(
+        sequence = Sequence(
             id=0,
             request_id=request_id,
             front=0,
@@ -276,6 +280,10 @@ class Service:
             priority=request.priority,
             cache_salt=request.cache_salt,
         )
+        if isinstance(request, OpenAIRequest) and beams.asked_for(request):
+            self._rules.require("logprobs", "use_beam_search")
+            return beams.as_search(sequence, request, self._max_logprobs)
+        return sequence
 
     def _text_options(self, options: SamplingFields, text: TextOptions) -> TextOptions:
         stop = (options.stop,) if isinstance(options.stop, str) else tuple(options.stop or ())

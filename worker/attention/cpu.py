@@ -12,9 +12,11 @@ class CpuAttention:
     def __init__(self, tables: RowTables) -> None:
         self._tables = tables
 
-    def plan(self, decode_rows: torch.Tensor, chunks: list[Chunk]) -> Attend:
+    def plan(
+        self, decode_rows: torch.Tensor, decode_positions: torch.Tensor, chunks: list[Chunk]
+    ) -> Attend:
         """The step's tokens are one for each decoding row, then the chunks'."""
-        runs = self._decode_runs(decode_rows)
+        runs = self._decode_runs(decode_rows, decode_positions)
         first = len(decode_rows)
         for chunk in chunks:
             tokens = torch.arange(first, first + chunk.count)
@@ -30,9 +32,9 @@ class CpuAttention:
 
         return attend
 
-    def _decode_runs(self, rows: torch.Tensor) -> list["_Run"]:
+    def _decode_runs(self, rows: torch.Tensor, positions: torch.Tensor) -> list["_Run"]:
         """Rows of about the same length are batched, so that padding at most doubles the work."""
-        lengths = self._tables.lengths[rows]
+        lengths = positions + 1
         classes = lengths.clamp(min=128).log2().ceil()
         groups = [(classes == size).nonzero()[:, 0] for size in set(classes.tolist())]
         return [

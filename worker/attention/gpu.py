@@ -41,11 +41,13 @@ class GpuAttention:
             [flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD") for _ in range(2)]
         )
 
-    def plan(self, decode_rows: torch.Tensor, chunks: list[Chunk]) -> Attend:
+    def plan(
+        self, decode_rows: torch.Tensor, decode_positions: torch.Tensor, chunks: list[Chunk]
+    ) -> Attend:
         """The step's tokens are one for each decoding row, then the chunks'."""
         decoding = len(decode_rows)
         if decoding:
-            self._decode.plan(decode_rows)
+            self._decode.plan(decode_rows, decode_positions)
         prefill = self._plan_prefill(chunks) if chunks else None
 
         def attend(queries: torch.Tensor, kv: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from .store import GrammarStore
 
 class Constraints:
     def __init__(self, assignment: Assignment, settings: Settings, address: str) -> None:
-        assert settings.grammar_backend != "none" and settings.max_num_seqs
+        assert settings.grammar_backend != "none"
         engines = Engines(assignment.model, settings.grammar_backend)
         group = join_gloo(
             assignment, "admission", assignment.rank, settings.tensor_parallel_size + 1
@@ -24,12 +24,10 @@ class Constraints:
         if on_gpu:
             cores //= settings.tensor_parallel_size * settings.data_parallel_size
         threads = min(max(cores * 3 // 4, 1), 32)
-        self.masks = MaskMaker(engines, assignment.model, settings.max_num_seqs, threads, on_gpu)
+        self.masks = MaskMaker(engines, assignment.model, settings.table_rows, threads, on_gpu)
 
     def reseat(self, step: Step) -> None:
-        self.masks.vacate(step.vacated_rows)
         for grammar_id in step.evicted_grammars:
             self.store.evict(grammar_id)
-        for seat in step.seats:
-            if seat.grammar_id is not None:
-                self.masks.seat(seat, self.store[seat.grammar_id])
+        seats = [(s, self.store[s.grammar_id]) for s in step.seats if s.grammar_id is not None]
+        self.masks.reseat(step.vacated_rows, seats)

@@ -1,10 +1,12 @@
 """Threads for matcher work. A native call can't be interrupted, so a slow one is left behind."""
 
+import itertools
 import threading
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +14,17 @@ import torch
 from ...grammar.engines import Engines, Filler, Grammar, Matcher
 
 PATIENCE = 0.02  # seconds that one mask may hold up other rows
+
+
+class Run(NamedTuple):
+    matcher: Matcher
+    unfed: list[int]  # committed tokens that it has yet to take
+    draft: list[int] = []
+
+
+def _allows(mask: np.ndarray, token_ids: list[int]) -> bool:
+    """Whether there is a first token, and the mask has it."""
+    return bool(token_ids and mask[token_ids[0] // 32] >> token_ids[0] % 32 & 1)
 
 
 @dataclass
@@ -29,14 +42,54 @@ class FastLane:
         self._filler = engines.filler(threads)
         self._thread = ThreadPoolExecutor(1, "masks")
 
-    def submit(self, matchers: list[Matcher], token_ids: list[int]) -> Future[set[int]]:
-        """`token_ids` advance the first so many matchers. The result is the indices that failed."""
+    def fill(self, runs: list[Run]) -> Future[tuple[set[int], list[list[int]]]]:
+        """The result is the runs that failed, and each run's masks as rows of `bits`.
 
-        def work() -> set[int]:
-            failed = self._filler.advance(matchers[: len(token_ids)], token_ids)
-            return {*failed, *self._filler.fill(matchers, self.bits.numpy())}
+        Row i is that of run i. A draft has masks for as long as the grammar allows its tokens.
+        """
+        return self._thread.submit(self._fill, runs)
+
+    def forced_tokens(self, runs: list[Run]) -> Future[list[list[int]]]:
+        def work() -> list[list[int]]:
+            failed = self._feed(runs)
+            return [
+                [] if i in failed else run.matcher.forced_tokens() for i, run in enumerate(runs)
+            ]
 
         return self._thread.submit(work)
+
+    def _feed(self, runs: list[Run]) -> set[int]:
+        failed = {
+            i
+            for i, run in enumerate(runs)
+            if len(run.unfed) > 1 and not run.matcher.advance(run.unfed)
+        }
+        single = [i for i, run in enumerate(runs) if len(run.unfed) == 1]
+        matchers, token_ids = [runs[i].matcher for i in single], [runs[i].unfed[0] for i in single]
+        return failed | {single[i] for i in self._filler.advance(matchers, token_ids)}
+
+    def _fill(self, runs: list[Run]) -> tuple[set[int], list[list[int]]]:
+        bits = self.bits.numpy()
+        failed = self._feed(runs).union(self._filler.fill([run.matcher for run in runs], bits))
+        masks, used = [[i] for i in range(len(runs))], len(runs)
+        going = [i for i, run in enumerate(runs) if run.draft and i not in failed]
+        drafted = list(going)
+        for depth in itertools.count():
+            going = [i for i in going if _allows(bits[masks[i][-1]], runs[i].draft[depth:])]
+            if not going:
+                break
+            step = [Run(runs[i].matcher, runs[i].draft[depth : depth + 1]) for i in going]
+            broken = self._feed(step).union(
+                self._filler.fill([s.matcher for s in step], bits[used:])
+            )
+            for number, i in enumerate(going):
+                masks[i].append(used + number)
+            used += len(going)
+            failed |= {going[number] for number in broken}
+            going = [i for i in going if i not in failed]
+        for i in set(drafted) - failed:
+            runs[i].matcher.rollback(len(masks[i]) - 1)
+        return failed, masks
 
     def abandon(self) -> None:
         self._thread.shutdown(wait=False)

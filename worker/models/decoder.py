@@ -58,7 +58,7 @@ class Decoder:
         """Every rank gets all the logits, since every rank samples."""
         logits = buffer[: len(hidden)]
         if not self.ranks.connected:
-            return torch.mm(hidden, self.weights.head.T, out=logits)
+            return torch.mm(hidden, self.weights.head[: logits.shape[1]].T, out=logits)
         whole = self.ranks.concatenate(hidden @ self.weights.head.T)
         return logits.copy_(whole[:, : logits.shape[1]])
 

@@ -21,15 +21,29 @@ class Batch:
     tables: Tables
     rows: torch.Tensor  # int32 [logit rows]: the table row of each
     mask_index: torch.Tensor  # int32 [logit rows]: its row of `masks`, or -1
+    # int32 [logit rows]: how many drafts, written behind the row's last token, come before it
+    offsets: torch.Tensor
     masks: torch.Tensor  # int32 bits, as wide as `tables.allowed`
     needs: Needs  # no row needs more than this
     padding_row: int  # stands in where there is no sequence; nothing is committed for it
     token_count: int
+    max_offset: int = 0
 
     @property
     def positions(self) -> torch.Tensor:
         """int32 [logit rows]: where in its sequence each drawn token will stand."""
-        return self.tables.lengths[self.rows]
+        return self.tables.lengths[self.rows] + self.offsets
+
+    def counts(self) -> torch.Tensor:
+        """int32 [logit rows, token_count]: `tables.counts`, with the drafts that come before."""
+        tables, rows = self.tables, self.rows
+        counts = tables.counts[rows, : self.token_count]
+        if self.max_offset:
+            back = torch.arange(self.max_offset, device=rows.device)
+            drafted = back < self.offsets[:, None]
+            drafts = tables.tokens[rows[:, None], (tables.lengths[rows, None] + back) * drafted]
+            counts.scatter_add_(1, (drafts * drafted).long(), 2 * drafted.int())
+        return counts
 
     def asks(self, need: Needs) -> torch.Tensor:
         """bool [logit rows]: which rows have this need."""
@@ -84,12 +98,16 @@ class Provider(ABC):
         raise NotImplementedError(f"{type(self).__name__} declares logprobs but has no score()")
 
     def commit(self, batch: Batch, token_ids: torch.Tensor) -> None:
-        """Append each token to its sequence, and count it."""
-        tables, rows = self.tables, batch.rows.long()
+        """Append each token to its sequence and count it, as long as it is the next draft."""
+        tables, rows, positions = self.tables, batch.rows.long(), batch.positions.long()
         drew = (token_ids >= 0) & (rows != batch.padding_row)
         # A sequence that fills its row has ended, and its token is dropped anyway.
-        drew &= batch.positions < tables.tokens.shape[1]
-        at = rows, batch.positions.long() * drew
+        drew &= positions < tables.tokens.shape[1]
+        if batch.max_offset:
+            differs = (~drew | (token_ids != tables.tokens[rows, positions * drew])).int()
+            breaks = differs.cumsum(0) - differs
+            drew &= breaks == breaks[torch.arange(len(rows), device=rows.device) - batch.offsets]
+        at = rows, positions * drew
         tables.tokens[at] = torch.where(drew, token_ids, tables.tokens[at])
         tables.lengths.index_add_(0, rows, drew.int())
         if batch.needs & Needs.PENALTIES:

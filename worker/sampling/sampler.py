@@ -18,8 +18,10 @@ from ..observers.runner import ObserverRunner, Watch
 from ..rows import RowTables
 from ..transfer import Fence, to_host, upload
 from . import registry
+from .drafts import Drafts
 from .masks import DeviceMasks, Masks
 from .provider import NO_LEGAL_TOKEN, NOT_FINITE, Batch
+from .rejection import Rejection
 from .results import Results
 from .tables import EVERYTHING, Needs, TableWriter
 
@@ -37,9 +39,10 @@ FAILURES = {
 
 @dataclass(frozen=True)
 class Settled:
-    counts: np.ndarray  # int32, one for each drawn row: 0 if it was late, failed or was vacated
+    counts: np.ndarray  # int32, one for each sequence: 0 if it was late, failed or was vacated
     drawn: Drawn
     failures: dict[int, Failure]  # by table row
+    kept: np.ndarray  # bool: the logit rows whose tokens are in `drawn`
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Draw:
     logprobs: Logprobs | None
     watch: Watch | None
     fence: Fence
+    drafts: Drafts | None
     committed: np.ndarray  # the sampler's count of each table row's output tokens
 
     def done(self) -> bool:
@@ -61,16 +65,21 @@ class Draw:
         """Wait for the tokens. Call it once, before the next draw."""
         self.fence.wait()
         token_ids = self.token_ids
-        kept = self.wanted & (token_ids >= 0)
-        failed = (kept != self.wanted).nonzero()[0].tolist()
+        drafts, wanted, indices = self.drafts, self.wanted, self.committed[self.rows]
+        if drafts is not None:
+            wanted = wanted & drafts.reached(token_ids, wanted)
+            indices += drafts.offsets
+        kept = wanted & (token_ids >= 0)
+        failed = (kept != wanted).nonzero()[0].tolist()
         failures = {int(self.rows[i]): FAILURES[token_ids[i]] for i in failed}
         observations = {}
         if self.watch is not None:
-            observations = self.watch.consume(token_ids, self.committed[self.rows], kept, failures)
-        self.committed[self.rows] += kept
+            observations = self.watch.consume(token_ids, indices, kept, failures)
+        np.add.at(self.committed, self.rows[kept], 1)
         logprobs = None if self.logprobs is None else self.logprobs.take(kept.nonzero()[0])
         drawn = Drawn(token_ids[kept], logprobs, observations)
-        return Settled(kept.astype(np.int32), drawn, failures)
+        counts = kept.astype(np.int32) if drafts is None else drafts.per_run(kept)
+        return Settled(counts, drawn, failures, kept)
 
 
 class Sampler:
@@ -103,9 +112,18 @@ class Sampler:
             return torch.full(shape, fill, dtype=torch.int32, device=self._device)
 
         rows, self._max_top = len(logits), settings.max_logprobs
-        self._inputs = buffer(2, rows)  # table rows and mask indices, sent in one copy
-        self._sent = 0, b"", b""  # what `_inputs` was made from
-        self._prompt_inputs = buffer(rows, fill=self._writer.prompt_row), buffer(rows, fill=-1)
+        # Table rows, mask indices, offsets and `Drafts.sources`: aligned, and sent in one copy.
+        self._inputs = buffer(4, -(-rows // 4) * 4)
+        self._sent: list[bytes] = []  # what `_inputs` was made from
+        self._prompt_inputs = [buffer(rows, fill=fill) for fill in (self._writer.prompt_row, -1, 0)]
+        self._max_offset = settings.speculative_tokens if settings.proposers else 0
+        self._drafting_rows = settings.drafting_rows if "draft" in settings.proposers else 0
+        self._rejection = None
+        if settings.rejects:
+            kept_rows = self._drafting_rows + 1  # the last takes the padding
+            self._rejection = Rejection(self._writer.tables, self._writer.token_count, kept_rows)
+        self._proposals: dict[int, Callable[[], None]] = {}  # graphs, by size
+        self._corrections: dict[int, Callable[[], None]] = {}
         self._masks = DeviceMasks(buffer(rows, self._writer.tables.allowed.shape[1]))
         self._flat = buffer(Results.cells(rows, self._max_top))
         host = torch.zeros(len(self._flat), dtype=torch.int32, pin_memory=logits.is_cuda)
@@ -128,6 +146,13 @@ class Sampler:
                 (~int(needs), self._graphs.capture(partial(self.compute, size, needs)))
                 for needs in (*self._provider.variants, EVERYTHING)
             ]
+            if self._drafting_rows and size <= self._graphs.padded(self._drafting_rows):
+                self._proposals[size] = self._graphs.capture(
+                    partial(self._propose, size, EVERYTHING)
+                )
+                if self._rejection:
+                    corrected = partial(self.compute, size, EVERYTHING, self._rejection)
+                    self._corrections[size] = self._graphs.capture(corrected)
         for _, replay in self._replays[size]:
             replay()  # without graphs, the first run
         if "logprobs" in self.features:
@@ -151,7 +176,7 @@ class Sampler:
     def end(self, sequence_ids: list[int]) -> None:
         self._observers.end(sequence_ids)
 
-    def draw(self, rows: np.ndarray, masks: Masks | None) -> Draw:
+    def draw(self, rows: np.ndarray, masks: Masks | None, drafts: Drafts | None = None) -> Draw:
         """Start drawing a token for each of `rows`, from the logits at the same index."""
         count, size = len(rows), self._graphs.padded(len(rows))
         if masks is None:
@@ -161,7 +186,12 @@ class Sampler:
             live = np.where(wanted, rows, self._padding_row)
             mask_index = np.where(wanted, masks.index, -1)
             self._masks.send(masks.bits, mask_index.max() + 1)
-        self._send(live, mask_index)
+        if drafts is None:
+            self._send(live, mask_index)
+        else:
+            self._send(
+                live, mask_index, drafts.offsets * wanted, np.where(wanted, drafts.sources, -1)
+            )
         needs = int(np.bitwise_or.reduce(self._writer.needs[live]))
         if masks is not None:
             needs |= GRAMMAR
@@ -169,10 +199,13 @@ class Sampler:
         watch, results = self._observers.watch(live), self._results(size)
         if watch is not None:
             watch.before(self._logits[:size], self._batch(size, Needs(needs)))
-        if self._graphs.enabled:
-            next(replay for lacks, replay in self._replays[size] if not needs & lacks)()
+        rejection = self._rejection if drafts is not None else None
+        if not self._graphs.enabled:
+            self.compute(size, Needs(needs), rejection)
+        elif rejection:
+            self._corrections[size]()
         else:
-            self.compute(size, Needs(needs))
+            next(replay for lacks, replay in self._replays[size] if not needs & lacks)()
         if watch is not None:
             watch.after(results.token_ids)
 
@@ -184,8 +217,22 @@ class Sampler:
         host.prefixes[prefix].copy_(results.prefixes[prefix], non_blocking=True)
         token_ids = host.token_ids.numpy()[:count]
         fence = Fence(self._device)
-        self._last = Draw(rows, wanted, token_ids, logprobs, watch, fence, self._committed)
+        self._last = Draw(rows, wanted, token_ids, logprobs, watch, fence, drafts, self._committed)
         return self._last
+
+    def propose(self, rows: np.ndarray, offset: int, first_source: int) -> torch.Tensor:
+        """Draw drafts from a draft model's logits, with the noise of the positions they are for.
+
+        They are written behind the rows' tokens, and returned in a buffer that is reused.
+        """
+        count, size = len(rows), self._graphs.padded(len(rows))
+        sources = np.arange(first_source, first_source + count)
+        self._send(rows, NO_MASKS, np.full(count, offset), sources)
+        if self._graphs.enabled:
+            self._proposals[size]()
+        else:
+            self._propose(size, Needs(int(np.bitwise_or.reduce(self._writer.needs[rows]))))
+        return self._results(size).token_ids[:count]
 
     def score(
         self, logits: torch.Tensor, targets: torch.Tensor, options: LogprobOptions
@@ -201,34 +248,45 @@ class Sampler:
         views = host.logprobs(count, options.prompt_top, len(options.token_ids))
         return partial(views.take, np.arange(count))
 
-    def compute(self, size: int, needs: Needs) -> None:
+    def compute(self, size: int, needs: Needs, rejection: Rejection | None = None) -> None:
         """The provider's work for the rows last sent: what a graph holds, and benchmarks time."""
         logits, batch = self._logits[:size], self._batch(size, needs)
         token_ids, scores, _ = self._results(size)
         self._provider.draw(logits, batch, token_ids)
+        if rejection:
+            rejection.correct(logits, batch, self._inputs[3, :size], token_ids)
         if needs & Needs.LOGPROBS and "logprobs" in self.features:
             self._provider.score(logits, batch, token_ids, scores)
         self._provider.commit(batch, token_ids)
 
-    def _batch(
-        self, size: int, needs: Needs, inputs: tuple[torch.Tensor, torch.Tensor] | None = None
-    ) -> Batch:
-        rows, mask_index = inputs or self._inputs
+    def _propose(self, size: int, needs: Needs) -> None:
+        logits, batch = self._logits[:size], self._batch(size, needs)
+        token_ids = self._results(size).token_ids
+        self._provider.draw(logits, batch, token_ids)
+        if self._rejection:
+            self._rejection.keep(logits, batch, self._inputs[3, :size])
+        batch.tables.tokens[batch.rows, batch.positions] = token_ids.clamp(min=0)
+
+    def _batch(self, size: int, needs: Needs, inputs: list[torch.Tensor] | None = None) -> Batch:
+        rows, mask_index, offsets = inputs or self._inputs[:3]
         return Batch(
             self._writer.tables,
             rows[:size],
             mask_index[:size],
+            offsets[:size],
             self._masks.bits,
             needs,
             self._padding_row,
             self._writer.token_count,
+            self._max_offset,
         )
 
-    def _send(self, rows: np.ndarray, mask_index: np.ndarray) -> None:
-        if (content := (len(rows), rows.tobytes(), mask_index.tobytes())) != self._sent:
-            inputs = np.full(self._inputs.shape, -1, np.int32)
-            inputs[0] = self._padding_row
-            inputs[0, : len(rows)] = rows
-            inputs[1, : len(mask_index)] = mask_index
+    def _send(self, *columns: np.ndarray) -> None:
+        """The first so many of `_inputs`; the rest, and what is short, is padded."""
+        if (content := [column.tobytes() for column in columns]) != self._sent:
+            inputs = np.empty(self._inputs.shape, np.int32)
+            inputs.T[:] = self._padding_row, -1, 0, -1
+            for line, column in zip(inputs, columns, strict=False):
+                line[: len(column)] = column
             upload(self._inputs, inputs)
             self._sent = content

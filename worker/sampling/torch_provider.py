@@ -36,6 +36,16 @@ class TorchProvider(Provider):
             token_ids = torch.where(batch.asks(Needs.NOISE), winners, token_ids)
         out.copy_(token_ids).masked_fill_(empty, NO_LEGAL_TOKEN).masked_fill_(broken, NOT_FINITE)
 
+    def probabilities(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """What `draw` draws from. For a greedy row, all is on one token."""
+        values = self._adjusted(self._masked(logits.float(), batch), batch)
+        values = values.masked_fill(~values.amax(1, keepdim=True).isfinite(), 0.0)
+        if batch.needs & Needs.FILTERS:
+            values.masked_fill_(values < self.thresholds(values, batch)[:, None], -torch.inf)
+        certain = torch.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1.0)
+        spread = self._tempered(values, batch).softmax(1)
+        return torch.where(batch.asks(Needs.NOISE)[:, None], spread, certain)
+
     def thresholds(self, values: torch.Tensor, batch: Batch) -> torch.Tensor:
         """The lowest value that min_p, top_k and top_p keep in each row."""
         tables, rows = self.tables, batch.rows
@@ -79,7 +89,7 @@ class TorchProvider(Provider):
             biased = values + tables.bias[rows, :width]
             values = torch.where(batch.asks(Needs.BIAS)[:, None], biased, values)
         if batch.needs & Needs.PENALTIES:
-            counts = tables.counts[rows, :width] * batch.asks(Needs.PENALTIES)[:, None]
+            counts = batch.counts() * batch.asks(Needs.PENALTIES)[:, None]
             repetition, outputs = tables.repetition[rows, None], counts >> 1
             lowered = torch.where(values > 0, values / repetition, values * repetition)
             lowered -= tables.frequency[rows, None] * outputs

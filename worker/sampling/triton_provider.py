@@ -47,8 +47,7 @@ class TritonProvider(Provider):
     def draw(self, logits: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
         step, rows = self._step(logits, batch, out), len(logits)
         if batch.needs & BANS:
-            widths = self.tables.tokens.shape[1], self.tables.held_ids.shape[1]
-            history.ban[(rows,)](step, *widths, **ROW_LAUNCH)
+            history.ban[(rows,)](step, self.tables.held_ids.shape[1], **ROW_LAUNCH)
         scan.scan[triton.cdiv(batch.token_count, PART * GROUP), rows](step, False, **SCAN_LAUNCH)
         draw.draw[(rows,)](step, **ROW_LAUNCH)
 
@@ -61,14 +60,18 @@ class TritonProvider(Provider):
 
     def commit(self, batch: Batch, token_ids: torch.Tensor) -> None:
         sizes = batch.padding_row, self.tables.tokens.shape[1], self._width
-        history.commit[(len(token_ids),)](self.tables, batch.rows, token_ids, *sizes, num_warps=1)
+        history.commit[(len(token_ids),)](
+            self.tables, batch.rows, batch.offsets, token_ids, *sizes, num_warps=1
+        )
 
     def _step(self, logits: torch.Tensor, batch: Batch, token_ids: torch.Tensor) -> Step:
-        constants = logits.stride(0), batch.token_count, self._width, self._groups, PART, TILE
+        sizes = logits.stride(0), batch.token_count, self.tables.tokens.shape[1], self._width
+        constants = *sizes, self._groups, PART, TILE
         return Step(
             logits,
             batch.rows,
             batch.mask_index,
+            batch.offsets,
             batch.masks.view(torch.int64),
             token_ids,
             self.tables,

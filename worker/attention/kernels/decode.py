@@ -20,7 +20,7 @@ _FIELDS = tl.constexpr(8)  # int32s that describe a piece; six are used
 def _cut(
     rows,
     row_count,
-    lengths,
+    positions,
     pieces,
     SPARE: tl.constexpr,
     TILE: tl.constexpr,
@@ -30,7 +30,7 @@ def _cut(
     """Describe BLOCK pieces. There are at most `row_count + SPARE`; the others are empty."""
     index = tl.arange(0, ROWS)
     row = tl.load(rows + index, index < row_count, other=0)
-    length = tl.load(lengths + row, index < row_count, other=0)
+    length = tl.load(positions + index, index < row_count, other=-1) + 1
     size = tl.cdiv(tl.cdiv(tl.sum(length), SPARE), TILE) * TILE
     count = tl.cdiv(length, size)
     first = tl.cumsum(count, 0) - count
@@ -177,12 +177,12 @@ class DecodeAttention:
             self.TILE,
         )
 
-    def plan(self, rows: torch.Tensor) -> None:
-        """Once a step, for all layers."""
+    def plan(self, rows: torch.Tensor, positions: torch.Tensor) -> None:
+        """Once a step, for all layers. A row with a draft comes once for each of its tokens."""
         _cut[(triton.cdiv(len(rows) + self._spare, self._CUT_BLOCK),)](
             rows,
             len(rows),
-            self._tables.lengths,
+            positions,
             self._scratch[0],
             self._spare,
             self.TILE,

@@ -10,13 +10,13 @@ _BAD_TOKENS = tl.constexpr(MAX_BAD_WORD_TOKENS)
 
 
 @triton.jit
-def ban(step, MAX_LEN: tl.constexpr, HELD: tl.constexpr):
+def ban(step, HELD: tl.constexpr):
     """Mark the tokens that would complete a bad word, or end the sequence too early."""
     tables = step.tables
     row = open_row(step, tl.program_id(0), False)
     if (row.needs & (BAD_WORDS | HOLD)) == 0:
         return
-    position = tl.load(tables.lengths + row.table)
+    position = row.length + row.offset
     banned = step.scratch.banned + row.number * step.GROUPS
     groups = tl.arange(0, step.GROUPS)
     live = groups * GROUP < step.TOKEN_COUNT
@@ -26,7 +26,8 @@ def ban(step, MAX_LEN: tl.constexpr, HELD: tl.constexpr):
         ids = tl.load(tables.bad_ids + row.table * _BAD_TOKENS + slots)
         spans = tl.load(tables.bad_spans + row.table * _BAD_TOKENS + slots)
         in_output = (spans > 0) & (position - spans >= tl.load(tables.prompt_len + row.table))
-        earlier = tl.load(tables.tokens + row.table * MAX_LEN + position - spans, in_output, -1)
+        history = tables.tokens + row.table * step.MAX_LEN
+        earlier = tl.load(history + position - spans, in_output, -1)
         differs = ((spans > 0) & (earlier != ids)).to(tl.int32)
         misses = tl.cumsum(differs, 0) - differs
         starts = tl.maximum(slots + tl.minimum(spans, 0), 0)
@@ -55,13 +56,28 @@ def _mark(step, words, ids, wanted):
 
 @triton.jit
 def commit(
-    tables, rows, token_ids, PADDING_ROW: tl.constexpr, MAX_LEN: tl.constexpr, WIDTH: tl.constexpr
+    tables,
+    rows,
+    offsets,
+    token_ids,
+    PADDING_ROW: tl.constexpr,
+    MAX_LEN: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):
-    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
-    token = tl.load(token_ids + tl.program_id(0))
+    """The program of a run's first logit row goes on for as long as the tokens are the drafts."""
+    number = tl.program_id(0)
+    row = tl.load(rows + number).to(tl.int64)
     length = tl.load(tables.lengths + row)
     counted = (tl.load(tables.needs + row) & PENALTIES) != 0
-    if (token >= 0) & (row != PADDING_ROW) & (length < MAX_LEN):
+    token = tl.load(token_ids + number)
+    going = (tl.load(offsets + number) == 0) & (row != PADDING_ROW)
+    while going & (token >= 0) & (length < MAX_LEN):
+        drafted = tl.load(tables.tokens + row * MAX_LEN + length)
+        tl.debug_barrier()  # every thread has read what one is about to write
         tl.store(tables.tokens + row * MAX_LEN + length, token)
         tl.store(tables.lengths + row, length + 1)
         tl.atomic_add(tables.counts + row * WIDTH + token, 2, counted, sem="relaxed")
+        number, length = number + 1, length + 1
+        inside = number < tl.num_programs(0)
+        going = (token == drafted) & (tl.load(offsets + number, inside, other=0) > 0)
+        token = tl.load(token_ids + number, inside, other=-1)

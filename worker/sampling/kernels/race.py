@@ -20,7 +20,7 @@ _STRIPS = tl.constexpr(32)
 @triton.jit
 def noise_keys(step, row):
     """The keys of this position's group times and token times."""
-    stream = tl.load(step.tables.lengths + row.table).to(tl.int64) * _PURPOSES
+    stream = (row.length + row.offset).to(tl.int64) * _PURPOSES
     key = _random_words(tl.load(step.tables.seed + row.table).to(tl.uint64), tl.zeros_like(stream))
     return _random_words(key, stream + _GROUP_TIMES), _random_words(key, stream + _TOKEN_TIMES)
 

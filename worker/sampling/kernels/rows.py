@@ -49,6 +49,7 @@ class Step(NamedTuple):
     logits: Any
     rows: Any
     mask_index: Any
+    offsets: Any
     masks: Any
     token_ids: Any
     tables: Any
@@ -56,6 +57,7 @@ class Step(NamedTuple):
     # Constants
     STRIDE: Any  # of the logits
     TOKEN_COUNT: Any
+    MAX_LEN: Any
     WIDTH: Any  # of the wide tables
     GROUPS: Any  # a power of two, and at least THREADS
     PART: Any  # groups that one program scans
@@ -67,6 +69,8 @@ class Row(NamedTuple):
 
     number: Any  # among the logit rows
     table: Any  # its row of the tables
+    length: Any  # of its sequence, without drafts
+    offset: Any
     needs: Any
     stages: Any  # the needs that `read` applies
     mask: Any
@@ -96,6 +100,8 @@ def open_row(step, number, SCORING: tl.constexpr):
     return Row(
         number.to(tl.int64),
         table,
+        tl.load(tables.lengths + table),
+        tl.load(step.offsets + number),
         needs,
         stages,
         mask,
@@ -129,6 +135,9 @@ def read(step, row, groups, live):
         values += tl.load(step.tables.bias + row.table * step.WIDTH + ids, live[:, None], other=0.0)
     if (row.stages & PENALTIES) != 0:
         counts = tl.load(step.tables.counts + row.table * step.WIDTH + ids, live[:, None], other=0)
+        for draft in range(row.offset):
+            drafted = tl.load(step.tables.tokens + row.table * step.MAX_LEN + row.length + draft)
+            counts += tl.where(ids == drafted, 2, 0)
         lowered = values * tl.where(values > 0, 1 / row.repetition, row.repetition)
         lowered -= tl.where(counts > 1, row.frequency * (counts >> 1) + row.presence, 0.0)
         values = tl.where(counts > 0, lowered, values)

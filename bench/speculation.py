@@ -1,0 +1,129 @@
+"""What drafts gain, one request at a time, on a real model; and what they cost where they fail.
+
+    python bench/speculation.py [MODEL] [--repeats 3] [--draft-model MODEL]
+
+Starts one server without drafts and one for each proposer, and sends each the same greedy chats.
+"""
+
+import argparse
+import contextlib
+import re
+import statistics
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+from stretto.deploy import launch
+
+TEXTS = [
+    "The ferry leaves the harbour at seven each morning and crosses to the island in forty minutes. "
+    "Passengers may bring bicycles, but cars must be booked a day ahead. In winter the ferry runs "
+    "only on weekdays, and it stays in port whenever the wind is too strong. Tickets are sold at "
+    "the kiosk beside the pier, where a timetable for the buses on the island is also posted.",
+    "To bake the bread, mix the flour with water and salt, and leave the dough to rest overnight. "
+    "In the morning fold it twice, shape it into a round loaf and let it rise under a cloth for two "
+    "hours. Heat the oven with a heavy pot inside, bake the loaf covered for thirty minutes, then "
+    "remove the lid and wait until the crust is dark. Let it cool before you cut it.",
+    "def average_price(orders):\n    total = 0\n    count = 0\n    for order in orders:\n"
+    "        if order.status == 'cancelled':\n            continue\n        total += order.price\n"
+    "        count += 1\n    if count == 0:\n        return None\n    return total / count\n",
+]
+EDITS = ["ferry with boat", "bread with cake", "total with subtotal"]
+ORDERS = [
+    "Order 5521: two desk lamps at 40 dollars each, sent to Lisbon, Portugal. Paid, express.",
+    "Order 318: one wool blanket at 75 dollars, sent to Oslo, Norway. Not paid, standard.",
+    "Order 90417: six coffee mugs at 9 dollars each, sent to Osaka, Japan. Paid, standard.",
+]
+FIELDS = {
+    "order_number": {"type": "integer"},
+    "product_name": {"type": "string", "maxLength": 30},
+    "quantity_ordered": {"type": "integer"},
+    "unit_price_dollars": {"type": "integer"},
+    "shipping_city": {"type": "string", "maxLength": 20},
+    "shipping_country": {"type": "string", "maxLength": 20},
+    "payment_received": {"type": "boolean"},
+    "delivery_method": {"enum": ["standard", "express"]},
+}
+SCHEMA = {
+    "type": "object",
+    "properties": FIELDS,
+    "required": list(FIELDS),
+    "additionalProperties": False,
+}
+TASKS = {
+    "copy and edit": [
+        (f"{text}\n\nRepeat the text above word for word, but replace {edit}.", {})
+        for text, edit in zip(TEXTS, EDITS, strict=True)
+    ],
+    "compact JSON": [
+        (f"Extract as JSON: {order}", {"json_schema": SCHEMA, "disable_any_whitespace": True})
+        for order in ORDERS
+    ],
+    "free text": [
+        ("Write a story.", {"temperature": 1, "seed": seed, "ignore_eos": True})
+        for seed in range(3)
+    ],
+}
+
+
+def counters(client):
+    with urllib.request.urlopen(client.server_info()["url"] + "/metrics") as response:
+        text = response.read().decode()
+    names = ("generation_tokens_total", "accepted_draft_tokens_total")
+    return [float(re.search(rf"^stretto_{name}{{.*}} (.*)$", text, re.M)[1]) for name in names]
+
+
+def measure(client, requests, repeats):
+    """Tokens a second, tokens a step, and the replies. The first round only warms up."""
+    rates = []
+    for repeat in range(repeats + 1):
+        if repeat == 1:
+            before = counters(client)
+        start = time.perf_counter()
+        replies = [
+            client.chat(
+                [{"role": "user", "content": prompt}],
+                **{"max_tokens": 128, "temperature": 0} | options,
+            ).token_ids
+            for prompt, options in requests
+        ]
+        rates.append(sum(map(len, replies)) / (time.perf_counter() - start))
+    tokens, accepted = (b - a for a, b in zip(before, counters(client), strict=True))
+    return statistics.median(rates[1:]), tokens / (tokens - accepted), replies
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--draft-model")
+    args = parser.parse_args()
+    variants = {"none": {}} | {
+        name: {"speculative_algorithm": name} for name in ("ngram", "grammar")
+    }
+    if args.draft_model:
+        variants["draft"] = {"draft_model": args.draft_model}
+    small = {
+        "kv_cache_tokens": 8192,
+        "max_num_seqs": 32,
+        "api_server_count": 1,
+        "grammar_compilers": 1,
+    }
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
+        starting = [launch(args.model, **small, **settings) for settings in variants.values()]
+        clients = list(threads.map(stack.enter_context, starting))
+        for task, requests in TASKS.items():
+            plain = None
+            for name, client in zip(variants, clients, strict=True):
+                rate, per_step, replies = measure(client, requests, args.repeats)
+                plain = plain or (rate, replies)
+                same = sum(a == b for a, b in zip(replies, plain[1], strict=True))
+                print(
+                    f"{task:14} {name:8} {rate:6.0f} tok/s  x{rate / plain[0]:.2f}  "
+                    f"{per_step:.2f} tokens a step  {same}/{len(replies)} replies identical",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Beam search. Each live beam is a job that draws one token's logprobs, and then rests."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..protocol.options import LogprobOptions
+from ..protocol.sequences import Drawn, Logprobs
+from .job import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Hypothesis:
+    """An output, as its last token and the hypothesis before it."""
+
+    parent: "Hypothesis | None" = None
+    options: Logprobs | None = None  # the record of its last position
+    choice: int = 0  # its last token's place among the options
+    length: int = 0
+    logprob: float = 0.0  # of all its tokens
+    stopped: bool = False
+
+    @property
+    def token_id(self) -> int:
+        assert self.options
+        return int(self.options.top_ids[0, self.choice])
+
+    def drawn(self, scored: bool) -> Drawn:
+        """As if it had been sampled."""
+        token_ids, records, link = [], [], self
+        while link.parent and link.options:
+            top = link.options.top
+            chosen = top[:, link.choice]
+            ranks = 1 + (top > chosen).sum(1, dtype=np.int32)
+            token_ids.append(link.token_id)
+            records.append(replace(link.options, chosen=chosen, ranks=ranks))
+            link = link.parent
+        logprobs = Logprobs.join(records[::-1]) if scored else None
+        return Drawn(np.array(token_ids[::-1], np.int32), logprobs)
+
+
+class Search:
+    """`members` are the request's choices, best first. The first is also the first beam."""
+
+    def __init__(self, members: list[Job], eos_ids: tuple[int, ...]) -> None:
+        self.members = members
+        self.lead = lead = members[0]
+        sampling, asked = lead.sequence.sampling, lead.sequence.logprobs or LogprobOptions()
+        assert lead.sequence.beam
+        self._length_penalty = lead.sequence.beam.length_penalty
+        self._max_tokens = sampling.max_tokens
+        self._eos_ids = () if sampling.ignore_eos else eos_ids
+        self._stop_ids = sampling.stop_token_ids
+        self._finished: list[Hypothesis] = []
+        self._candidates: list[tuple[Job, Hypothesis]] = []
+        self.live = {lead: Hypothesis()}
+        self.resting: set[Job] = set()
+        lead.logprobs = replace(asked, top=max(2 * len(members), asked.top or 0))
+        for member in members:
+            member.search = self
+
+    def offer(self, beam: Job, drawn: Drawn) -> bool:
+        """Its best 2n tokens are candidates, so that n go on if some finish. True if all rest."""
+        assert self.lead.logprobs and drawn.logprobs
+        record, satisfied = drawn.logprobs, drawn.satisfied is None or bool(drawn.satisfied[0])
+        top, picks = self.lead.logprobs.top, len(self.lead.logprobs.token_ids)
+        record = Logprobs(
+            record.chosen,
+            record.ranks,
+            record.top_ids[:, :top],
+            record.top[:, :top],
+            record.picked[:, :picks],
+        )
+        parent, width = self.live[beam], 2 * len(self.members)
+        options = zip(record.top_ids[0, :width].tolist(), record.top[0].tolist(), strict=False)
+        for choice, (token_id, logprob) in enumerate(options):
+            if logprob > -np.inf:
+                stops = token_id in self._eos_ids or (satisfied and token_id in self._stop_ids)
+                total = parent.logprob + logprob
+                child = Hypothesis(parent, record, choice, parent.length + 1, total, stops)
+                self._candidates.append((beam, child))
+        self.resting.add(beam)
+        return len(self.resting) == len(self.live)
+
+    def select(self) -> list[tuple[Job, Hypothesis]]:
+        """Once all beams rest: the next ones, each with its parent. None at the end."""
+        width, order = len(self.members), {beam: i for i, beam in enumerate(self.live)}
+        candidates = sorted(self._candidates, key=lambda pair: (-pair[1].logprob, order[pair[0]]))
+        self._candidates, self.live, self.resting = [], {}, set()
+        going = [(beam, child) for beam, child in candidates if not child.stopped][:width]
+        self._finished += [child for _, child in candidates if child.stopped]
+        if going and going[0][1].length == self._max_tokens:
+            self._finished += [child for _, child in going]
+            going = []
+        self._finished = sorted(self._finished, key=self._score, reverse=True)[:width]
+        if going and len(self._finished) == width:
+            best = going[0][1]  # its logprob can only fall
+            bound = max(
+                best.logprob / n**self._length_penalty for n in (best.length, self._max_tokens)
+            )
+            if bound < self._score(self._finished[-1]):
+                return []
+        return going
+
+    def results(self) -> list[Hypothesis]:
+        """Best first. A constraint may leave fewer than there are members."""
+        return self._finished
+
+    def _score(self, hypothesis: Hypothesis) -> float:
+        return float(hypothesis.logprob / hypothesis.length**self._length_penalty)

@@ -1,0 +1,143 @@
+"""Drafts change nothing but the number of steps."""
+
+import collections
+import re
+
+import pytest
+import safetensors.torch
+import scipy.stats
+import torch
+from http_calls import http
+from reference import load_reference
+from tiny_models import write_tiny_model
+
+from stretto.deploy import StartError, launch
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"first_name": {"enum": ["Ann", "Bo"]}, "is_a_customer": {"type": "boolean"}},
+    "required": ["first_name", "is_a_customer"],
+    "additionalProperties": False,
+}
+FEW = [*range(500, 504)]  # so that a random model repeats itself
+CASES = [
+    {"temperature": 0, "allowed_token_ids": FEW},
+    {"temperature": 0.7, "top_p": 0.9, "top_k": 3, "allowed_token_ids": FEW},
+    {"allowed_token_ids": FEW, "frequency_penalty": 0.3, "repetition_penalty": 1.2},
+    {"allowed_token_ids": FEW, "stop_token_ids": [503], "min_tokens": 20},
+    {"regex": "(ab|cd|e){40}", "bad_words": ["eee"], "presence_penalty": 1.0},
+    {"json_schema": SCHEMA, "disable_any_whitespace": True, "temperature": 0},
+    {"json_schema": SCHEMA, "observers": ["entropy", "masked_mass"]},
+    {"regex": "the quick brown fox jumps over the lazy dog", "max_tokens": 5},
+    {"regex": "one two three four( five)*", "stop": " five"},
+    {"temperature": 0.3, "logprobs_mode": "sampled", "top_k": 5},
+]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """A model, and a slightly different one to draft for it."""
+    target, draft = (write_tiny_model(tmp_path_factory.mktemp("m"), head_dim=128) for _ in "td")
+    weights = safetensors.torch.load_file(draft / "model.safetensors")
+    weights["lm_head.weight"] += 0.05 * torch.randn_like(weights["lm_head.weight"])
+    safetensors.torch.save_file(weights, draft / "model.safetensors")
+    return target, draft
+
+
+def replies(client):
+    common = {"max_tokens": 40, "return_logprob": True, "top_logprobs_num": 2, "seed": 5}
+    prompts = ["Count: one, two, three", '{"k":7}' * 5]
+    return [reply for case in CASES for reply in client.generate(prompts, **common | case)]
+
+
+def metric(client, name):
+    text = http.get(client.server_info()["url"] + "/metrics").text
+    return float(re.search(rf"^stretto_{name}{{.*}} (.*)$", text, re.M)[1])
+
+
+@pytest.fixture(scope="module")
+def plain(models):
+    with launch(models[0], device="cpu") as client:
+        return replies(client)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"speculative_config": '{"method": "ngram", "num_speculative_tokens": 3}'},
+        {"speculative_algorithm": "grammar", "grammar_backend": "llguidance"},
+        {"speculative_algorithm": "draft", "kv_cache_tokens": 96, "block_size": 4},
+        {"speculative_algorithm": "grammar,ngram,draft", "tensor_parallel_size": 2},
+    ],
+    ids=["ngram", "grammar", "draft-with-preemption", "all-on-two-ranks"],
+)
+def test_replies_are_the_same_with_and_without_drafts(models, plain, settings):
+    draft = models[1] if "draft" in settings.get("speculative_algorithm", "") else None
+    with launch(
+        models[0], device="cpu", draft_model=draft, speculative_adaptive=False, **settings
+    ) as client:
+        drafted = replies(client)
+        assert (
+            20
+            < metric(client, "accepted_draft_tokens_total")
+            < metric(client, "draft_tokens_total")
+        )
+        assert client.server_info()["load"]["pages_in_use"] == 0
+    for ours, theirs in zip(drafted, plain, strict=True):
+        assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
+        assert ours.finish_reason == theirs.finish_reason
+        for name, values in theirs.observations.items():
+            assert ours.observations[name] == pytest.approx(values, abs=1e-3)
+        logprobs = ([entry[0] for entry in r.output_token_logprobs] for r in (ours, theirs))
+        assert next(logprobs) == pytest.approx(next(logprobs), abs=1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_rejection_sampling_keeps_the_distribution(tmp_path, device):
+    """The second and third tokens are drafted, by an unrelated model."""
+    target = write_tiny_model(tmp_path / "target", head_dim=128)
+    draft = write_tiny_model(tmp_path / "draft", "qwen3", head_dim=128, intermediate_size=32)
+    prompt, allowed, temperature = [5, 6, 7], FEW[:3], 2.0
+    outputs = torch.cartesian_prod(*[torch.arange(3)] * 4)
+    with torch.inference_mode():
+        ids = torch.cat([torch.tensor(prompt).expand(len(outputs), -1), outputs + FEW[0]], 1)
+        logits = load_reference(target)(ids).logits[:, len(prompt) - 1 : -1, allowed]
+    chances = (
+        (logits.double() / temperature).softmax(-1).gather(2, outputs[..., None]).prod(1)[:, 0]
+    )
+
+    settings = {"speculative_acceptance": "rejection", "speculative_adaptive": False}
+    settings |= {"grammar_backend": "none", "max_num_seqs": 8, "kv_cache_tokens": 4096}
+    with launch(target, device=device, draft_model=draft, **settings) as client:
+        options = {"max_tokens": 4, "temperature": temperature, "allowed_token_ids": allowed}
+        rounds = [client.generate(prompt, n=200, seed=seed, **options) for seed in range(4)]
+        accepted = metric(client, "accepted_draft_tokens_total")
+        assert 300 < accepted < 0.9 * metric(client, "draft_tokens_total")
+    seen = collections.Counter(tuple(r.token_ids) for results in rounds for r in results)
+    counts = torch.tensor([seen[tuple(output)] for output in (outputs + FEW[0]).tolist()])
+    common = chances * 800 >= 5
+    observed, expected = (
+        [*x[common].tolist(), float(x[~common].sum())] for x in (counts, chances * 800)
+    )
+    assert scipy.stats.chisquare(observed, expected).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"speculative_algorithm": "eagle"}, "takes ngram, grammar, draft; not eagle"),
+        ({"speculative_algorithm": "draft"}, "need each other"),
+        ({"speculative_tokens": 3}, "need --speculative-algorithm"),
+        ({"speculative_config": '{"method": "ngram", "tree": 1}'}, "unknown field `tree`"),
+    ],
+)
+def test_bad_settings_are_refused(tiny_model, settings, complaint):
+    with pytest.raises(StartError, match=complaint):
+        launch(tiny_model, **settings).__enter__()
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
+    tokenizer = write_tiny_model(tmp_path) / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<repo_name>", "<other>"))
+    with pytest.raises(StartError, match="another vocabulary"):
+        launch(tiny_model, draft_model=tmp_path).__enter__()

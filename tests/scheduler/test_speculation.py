@@ -1,0 +1,46 @@
+"""The governor, against machines on which drafts pay and on which they don't."""
+
+import numpy as np
+import pytest
+from fake_engine import make_sequence
+
+from stretto.protocol.settings import Settings
+from stretto.scheduler.job import Job
+from stretto.scheduler.speculation import Governor
+
+
+def governor_of(rows):
+    settings = Settings(speculative_algorithm="ngram", max_num_seqs=32, max_num_batched_tokens=512)
+    governor = Governor(settings)
+    for row in range(rows):
+        job = Job(make_sequence(row, [1], 9), row)
+        job.row = row
+        governor.seat(job)
+    return governor, np.arange(32) < rows
+
+
+def speed(governor, runs, accepted, cost, steps=3000):
+    """Tokens a second for each row, where a plain step takes a second."""
+    tokens = seconds = 0
+    for _ in range(steps):
+        limits = governor.limits(runs)
+        drafted = None if limits is None else limits[runs]
+        counts = np.ones(runs.sum(), int) + (0 if limits is None else np.minimum(drafted, accepted))
+        took = 1 if limits is None else cost
+        governor.learn(np.flatnonzero(runs), counts, drafted, took)
+        tokens, seconds = tokens + counts.mean(), seconds + took
+    return tokens / seconds
+
+
+@pytest.mark.parametrize("cost", [1.02, 1.3, 3.0])
+def test_drafts_that_fail_cost_little_and_are_tried_again(cost):
+    governor, runs = governor_of(2)
+    assert speed(governor, runs, accepted=0, cost=cost) > 0.95
+    speed(governor, runs, accepted=5, cost=cost)
+    assert speed(governor, runs, accepted=5, cost=cost) > 0.9 * 6 / cost
+
+
+def test_drafts_shrink_as_the_batch_fills():
+    limits = [governor.limits(runs) for governor, runs in map(governor_of, (4, 8, 16, 17))]
+    assert [each.max() for each in limits[:3]] == [6, 3, 1]
+    assert limits[3] is None
