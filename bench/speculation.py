@@ -16,12 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 from stretto.deploy import launch
 
 TEXTS = [
-    "The ferry leaves the harbour at seven each morning and crosses to the island in forty minutes. "
-    "Passengers may bring bicycles, but cars must be booked a day ahead. In winter the ferry runs "
-    "only on weekdays, and it stays in port whenever the wind is too strong. Tickets are sold at "
-    "the kiosk beside the pier, where a timetable for the buses on the island is also posted.",
+    "The ferry leaves the harbour at seven each morning and crosses to the island in forty "
+    "minutes. Passengers may bring bicycles, but cars must be booked a day ahead. In winter "
+    "the ferry runs only on weekdays, and it stays in port whenever the wind is too strong. "
+    "Tickets are sold at the kiosk beside the pier, where the bus timetable is also posted.",
     "To bake the bread, mix the flour with water and salt, and leave the dough to rest overnight. "
-    "In the morning fold it twice, shape it into a round loaf and let it rise under a cloth for two "
+    "In the morning fold it twice, shape it into a round loaf and let it rise under a cloth for "
     "hours. Heat the oven with a heavy pot inside, bake the loaf covered for thirty minutes, then "
     "remove the lid and wait until the crust is dark. Let it cool before you cut it.",
     "def average_price(orders):\n    total = 0\n    count = 0\n    for order in orders:\n"
