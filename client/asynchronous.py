@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import Any, Self
+from typing import Any, Self, get_origin
 
 import msgspec
 
@@ -44,13 +44,13 @@ class AsyncClient:
 
     async def generate(self, prompt: Prompt, **options: Any) -> Any:
         """Return a `Result`; for a list of prompts or `n` above 1, a list of them."""
-        results = await self._ask("generate", list[Result], prompt=prompt, stream=False, **options)
+        results = await self._results("generate", prompt=prompt, **options)
         batched = not isinstance(prompt, str) and hasattr(prompt[0], "__len__")
         return results if batched or len(results) > 1 else results[0]
 
     async def chat(self, messages: Messages, **options: Any) -> Any:
         """Return a `Result`; for `n` above 1, a list of them."""
-        results = await self._ask("chat", list[Result], messages=messages, stream=False, **options)
+        results = await self._results("chat", messages=messages, **options)
         return results if len(results) > 1 else results[0]
 
     def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Result]:
@@ -102,6 +102,11 @@ class AsyncClient:
         async with aclosing(self._call(method, answer, body)) as replies:
             return await anext(replies)
 
+    async def _results(self, method: str, /, **body: Any) -> Any:
+        if body.get("stream"):
+            raise BadRequestError("For a stream, call `stream` or `stream_chat`.", 400, "stream")
+        return await self._ask(method, list[Result], **body)
+
     async def _stream(self, method: str, /, **body: Any) -> AsyncGenerator[Result]:
         async with aclosing(self._call(method, list[Result], body | {"stream": True})) as replies:
             async for deltas in replies:
@@ -110,7 +115,7 @@ class AsyncClient:
 
 
 def _encode(body: dict[str, Any]) -> bytes:
-    if isinstance(model := body.get("response_format"), type):
+    if _is_type(model := body.get("response_format")):
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": model}}
     try:
         # Not msgspec's encoder, which would turn NaN into null, and so into "not given".
@@ -122,13 +127,18 @@ def _encode(body: dict[str, Any]) -> bytes:
         raise BadRequestError(f"The request can't be written as JSON: {error}", 400) from None
 
 
+def _is_type(value: Any) -> bool:
+    """A class, or something like `list[City]`."""
+    return isinstance(value, type) or get_origin(value) is not None
+
+
 def _plain(value: Any) -> Any:
     """A Pydantic model or msgspec Struct stands for its schema, and an array for its values."""
     if hasattr(value, "tolist"):
         return value.tolist()
-    if isinstance(value, type):
+    if _is_type(value):
         pydantic = hasattr(value, "model_json_schema")
-        return value.model_json_schema() if pydantic else msgspec.json.schema(value)  # type: ignore[attr-defined]
+        return value.model_json_schema() if pydantic else msgspec.json.schema(value)
     if isinstance(value, set | frozenset | range):
         return list(value)
     raise TypeError(f"it holds a {type(value).__name__}")

@@ -83,7 +83,9 @@ class Engines:
 
     def _first_exact(self, constraint: Constraint, relaxed: bool) -> tuple[Recipe, Grammar]:
         """XGrammar where it compiles quickly, then llguidance, then XGrammar at any fair cost."""
-        translation = Translation(constraint, self._vocabulary, relaxed)
+        translation = Translation(
+            constraint, self._vocabulary, relaxed, self._must_think(constraint)
+        )
         attempts: list[tuple[Literal["xgrammar", "llguidance"], Callable[[], str]]] = [
             ("xgrammar", lambda: translation.ebnf(last_resort=False)),
             ("llguidance", translation.lark),
@@ -100,6 +102,16 @@ class Engines:
                 except RecursionError:
                     raise RequestError("the constraint is nested too deeply") from None
         raise Unenforceable("; ".join(refusals.values()))
+
+    def _must_think(self, constraint: Constraint) -> bool:
+        """An answer that starts as thinking does would be parsed as that, and lost.
+
+        JSON never starts so, and a tag that does is taken to mean the thinking.
+        """
+        if not constraint.think_start or constraint.kind in ("json_schema", "structural_tag"):
+            return False
+        _, answer = self.choose(Constraint(constraint.kind, constraint.text))
+        return answer.matcher().advance(self._vocabulary.encode(constraint.think_start.encode()))
 
     def _tried(self, grammar: Grammar) -> Grammar:
         """Walk a few masks, so that a grammar that starts badly fails here and not in a batch."""

@@ -43,6 +43,8 @@ class _Const(_Format, tag="const_string"):
 class _Schema(_Format, tag="json_schema"):
     json_schema: Raw | bool
     style: Annotated[str, msgspec.Meta(pattern="^json$")] = "json"
+    # Errors point here rather than into the tag, which the front may have made from tools.
+    x_origin: Annotated[str, msgspec.Meta(max_length=256)] = ""
 
 
 class _Regex(_Format, tag="regex"):
@@ -188,7 +190,8 @@ class TagReader:
                 body = self.marker(value)
             case _Schema(schema):
                 old = at.replace("/tags/", "/structures/").removesuffix("content") + "schema"
-                body = self._schema(schema, old if self._old_form else f"{at}/json_schema")
+                pointer = old if self._old_form else f"{at}/json_schema"
+                body = self._schema(schema, part.x_origin or pointer)
             case _Grammar(source):
                 body = self._grammar(source)
             case _Regex(pattern):

@@ -16,8 +16,6 @@ from .syntax import Expr, Literal, Rules, alt, lexeme, optional, seq
 from .tags import TagReader
 from .vocabulary import Vocabulary
 
-AFTER_THINKING = optional(lexeme(parse_regex(r"[ \n]{1,4}")))
-
 
 def decode_json(constraint: Constraint, kind: Any = Any) -> Any:
     try:
@@ -29,7 +27,10 @@ def decode_json(constraint: Constraint, kind: Any = Any) -> Any:
 class Translation:
     """With `relaxed`, the keywords of a schema that can't be enforced are left out."""
 
-    def __init__(self, constraint: Constraint, vocabulary: Vocabulary, relaxed: bool) -> None:
+    def __init__(
+        self, constraint: Constraint, vocabulary: Vocabulary, relaxed: bool, must_think: bool
+    ) -> None:
+        self._must_think = must_think
         self._constraint = constraint
         self._vocabulary = vocabulary
         self._relaxed = relaxed
@@ -65,8 +66,9 @@ class Translation:
             case "structural_tag":
                 body = tags.structural_tag(decode_json(constraint))
         if end := constraint.think_end:
-            thought = seq(tags.text_until(end, (end,)), AFTER_THINKING)
+            thought = tags.text_until(end, (end,), constraint.think_gap)
             if constraint.think_start:
-                thought = optional(seq(tags.marker(constraint.think_start), thought))
+                thought = seq(tags.marker(constraint.think_start), thought)
+                thought = thought if self._must_think else optional(thought)
             body = seq(thought, body)
         return rules.trimmed(body), rules.places

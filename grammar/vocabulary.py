@@ -3,12 +3,12 @@
 import functools
 import re
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 
 from ..protocol.model import ModelInfo
+from ..protocol.token_bytes import TokenBytes
 
 
 class Vocabulary:
@@ -17,12 +17,12 @@ class Vocabulary:
         pieces = tokenizer["model"]["vocab"]
         if isinstance(pieces, list):  # Unigram: [piece, score]
             pieces = {piece: index for index, (piece, _) in enumerate(pieces)}
-        decode = _byte_level if _has_step(tokenizer.get("decoder"), "ByteLevel") else _sentencepiece
-        texts = {token_id: decode(piece) for piece, token_id in pieces.items()}
+        reader = TokenBytes(tokenizer.get("decoder"))
+        texts = {token_id: reader.of_piece(piece) for piece, token_id in pieces.items()}
         self.eos_ids = list(model.eos_ids)
         self.markers: dict[str, int] = {}  # the special tokens that a tag may name
         for added in tokenizer.get("added_tokens") or ():
-            texts[added["id"]] = b"" if added["special"] else added["content"].encode()
+            texts[added["id"]] = b"" if added["special"] else reader.of_added(added["content"])
             nameable = added["id"] not in self.eos_ids and added["id"] < model.vocab_size
             if added["special"] and nameable:
                 self.markers[added["content"]] = added["id"]
@@ -59,27 +59,3 @@ class Vocabulary:
     def _marker_pattern(self) -> re.Pattern[str]:
         longest_first = sorted(self.markers, key=len, reverse=True)
         return re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
-
-
-def _has_step(decoder: dict[str, Any] | None, kind: str) -> bool:
-    if decoder is None:
-        return False
-    return decoder["type"] == kind or any(_has_step(d, kind) for d in decoder.get("decoders", ()))
-
-
-# Byte-level BPE writes the bytes that don't print as U+0100 and up, in order.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
-
-
-def _byte_level(piece: str) -> bytes:
-    try:
-        return piece.translate(_TO_LATIN1).encode("latin-1")
-    except UnicodeEncodeError:  # an added token, stored as it reads
-        return piece.encode()
-
-
-def _sentencepiece(piece: str) -> bytes:
-    if re.fullmatch("<0x[0-9A-F]{2}>", piece):
-        return bytes.fromhex(piece[3:5])
-    return piece.replace("▁", " ").encode()

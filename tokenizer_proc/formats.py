@@ -23,6 +23,7 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
 class ThinkFormat(msgspec.Struct, frozen=True):
     start: str
     end: str
+    gap: str = ""  # what the model has learned to write between that and its answer
 
 
 TOOL_FORMATS = {
@@ -40,7 +41,7 @@ TOOL_FORMATS |= {
 }
 
 THINK_FORMATS = {
-    "qwen3": ThinkFormat("<think>", "</think>"),
-    "deepseek_r1": ThinkFormat("<think>", "</think>"),
+    "qwen3": ThinkFormat("<think>", "</think>", "\n\n"),
+    "deepseek_r1": ThinkFormat("<think>", "</think>", "\n\n"),
     "mistral": ThinkFormat("[THINK]", "[/THINK]"),
 }

@@ -145,10 +145,23 @@ def test_types_stand_for_their_schemas_and_arrays_for_their_values(endpoint, lis
     assert body["json_schema"] == msgspec.json.schema(Struct)
 
 
+def test_a_list_of_structs_is_a_schema_too(endpoint, listen, in_thread):
+    router = listen()
+    with Client(endpoint) as client:
+        in_thread(list, client.stream("a", response_format=list[Struct]))
+        assert answer(router, [])["response_format"]["json_schema"]["schema"]["type"] == "array"
+
+
 @pytest.mark.parametrize(
     "options",
-    [{"temperature": float("nan")}, {"stop": "\ud800"}, {"stop": object()}, {"regex": "a" * 2**25}],
-    ids=["nan", "surrogate", "object", "huge"],
+    [
+        {"temperature": float("nan")},
+        {"stop": "\ud800"},
+        {"stop": object()},
+        {"regex": "a" * 2**25},
+        {"stream": True},
+    ],
+    ids=["nan", "surrogate", "object", "huge", "stream"],
 )
 def test_what_cannot_be_sent_is_refused_at_once(endpoint, options):
     with Client(endpoint) as client, pytest.raises(BadRequestError):

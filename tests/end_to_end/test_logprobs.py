@@ -85,6 +85,13 @@ def test_lm_eval_can_tell_a_greedy_continuation(tiny_url, tiny_server):
     assert [chosen == max(top.values()) for chosen, top in pairs] == [False] * 2 + [True] * 5
 
 
+def test_echo_and_prompt_logprobs_each_show_their_own_count(tiny_url):
+    body = {"prompt": [5, 6, 7], "echo": True, "logprobs": 5, "prompt_logprobs": 1}
+    (choice,) = post(tiny_url, COMPLETIONS, max_tokens=0, **body)["choices"]
+    assert [len(by_id) for by_id in choice["prompt_logprobs"][1:]] == [2, 2]  # with the token
+    assert [len(by_name) for by_name in choice["logprobs"]["top_logprobs"][1:]] == [6, 6]
+
+
 def test_filtered_tokens_have_a_finite_floor(tiny_url):
     body = {"echo": True, "logprobs": 5, "temperature": 0.7, "top_k": 1, "logprobs_mode": "sampled"}
     logprobs = post(tiny_url, COMPLETIONS, prompt="Snow is", **body)["choices"][0]["logprobs"]

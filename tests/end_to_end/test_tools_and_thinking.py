@@ -110,6 +110,11 @@ def test_the_constraint_starts_after_the_thinking(client, saying, tokens, openin
     assert (choice.message.content in ("abc", "abd"), choice.finish_reason) == (True, "stop")
 
 
+def test_whitespace_that_the_constraint_asks_for_is_kept(client, saying):
+    choice = chat(client, **saying(*THOUGHT, regex="\n  a"))
+    assert (choice.message.reasoning, choice.message.content) == ("Snow falls", "\n  a")
+
+
 def test_a_response_has_an_item_for_each_part(client, saying):
     script = saying(*THOUGHT, "Well", "<tool_call>", *CALL, "</tool_call>")
     fields = {"input": "Hi", "tools": [{"type": "function", **FUNCTION}], **script}

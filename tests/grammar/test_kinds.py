@@ -122,7 +122,7 @@ def test_language(each, kind, body, good, bad):
 @pytest.mark.parametrize(("kind", "body", "good", "bad"), CASES)
 @pytest.mark.parametrize("end", ["</think>", "[/THINK]", "</over>"])  # added, special and plain
 def test_the_constraint_starts_after_the_thinking(each, kind, body, good, bad, end):
-    grammar = each.grammar(kind, body, think_end=end)
+    grammar = each.grammar(kind, body, think_end=end, think_gap="\n\n")
     stop = each.model.eos_ids[0]
     for text, fits in [(good[-1], True), (bad[-1], False)]:
         tokens = each.ids(f"<f=? maybe {end}\n\n{text}")
@@ -131,9 +131,17 @@ def test_the_constraint_starts_after_the_thinking(each, kind, body, good, bad, e
 
 
 def test_thinking_is_optional_when_the_model_opens_it(each):
-    grammar = each.grammar("regex", "ok", think_start="<think>", think_end="</think>")
+    grammar = each.grammar(
+        "regex", "ok", think_start="<think>", think_end="</think>", think_gap="\n"
+    )
     good = ["ok", "<think>no</think>\nok"]
-    bad = ["no</think>ok", "<think>ok", "<think></think></think>ok", "<think></think>     ok"]
+    bad = ["no</think>ok", "<think>ok", "<think></think></think>ok", "<think></think>\n\nok"]
+    assert each.accepted(grammar, good + bad) == good
+
+
+def test_thinking_is_required_when_an_answer_could_pass_for_it(each):
+    grammar = each.grammar("regex", ".{9,}", think_start="<think>", think_end="</think>")
+    good, bad = ["<think></think>123456789"], ["<think>123456789", "<think>12345</think>6"]
     assert each.accepted(grammar, good + bad) == good
 
 

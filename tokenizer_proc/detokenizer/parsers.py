@@ -118,7 +118,7 @@ class Parser:
         self._think = THINK_FORMATS[options.reasoning_format] if options.reasoning_format else None
         self._tools = TOOL_FORMATS[options.tool_format] if options.tool_format else None
         self._starts_thinking = options.starts_thinking
-        self._constrained = sequence.constraint is not None
+        self._constraint = sequence.constraint
         self._reader = Reader()
         self._delta = Delta(sequence.id)
         self._calls = 0
@@ -146,13 +146,16 @@ class Parser:
 
     def _thinking(self, think: ThinkFormat) -> Reading[None]:
         reader = self._reader
-        loose = not self._constrained  # to a grammar, whitespace here has begun the answer
+        loose = not self._constraint  # to a grammar, whitespace here has begun the answer
         if not self._starts_thinking and not (yield from reader.accept(think.start, loose)):
             return
         reader.take()
         yield from reader.pass_until(think.end, self._add_reasoning)
         yield from reader.accept(think.end)
-        yield from reader.skip_space()  # a grammar allows some here, before the answer
+        if self._constraint and not self._tools:  # further whitespace is part of what satisfies it
+            yield from reader.accept(self._constraint.think_gap, after_space=False)
+        else:
+            yield from reader.skip_space()
         reader.take()
 
     def _text_and_calls(self, tools: ToolFormat) -> Reading[None]:

@@ -95,7 +95,26 @@ def parse(fields: dict[str, Any], kind: type[Request]) -> tuple[Request, list[st
         problem, _, place = str(error).partition(" - at ")
         found = re.search(r"\$\.([\w.\[\]]+)", place) or re.search(r"field `(\w+)`", problem)
         param = found[1].removesuffix("[...]") if found else None
+        if param and problem.startswith("Invalid enum value"):
+            path = re.findall(r"[a-z_]+", param)
+            choices = dict.fromkeys(_choices(msgspec.inspect.type_info(kind), path))
+            problem = f"expected one of {', '.join(map(repr, choices))}" if choices else problem
         raise RequestError(f"Invalid `{param}`: {problem[:300]}.", param) from None
+
+
+def _choices(info: msgspec.inspect.Type, path: list[str]) -> list[Any]:
+    """The values that the field at this path may have."""
+    match info:
+        case msgspec.inspect.LiteralType() if not path:
+            return list(info.values)
+        case msgspec.inspect.StructType() if path:
+            named = (field.type for field in info.fields if field.encode_name == path[0])
+            return [value for inner in named for value in _choices(inner, path[1:])]
+        case msgspec.inspect.ListType():
+            return _choices(info.item_type, path)
+        case msgspec.inspect.UnionType():
+            return [value for member in info.types for value in _choices(member, path)]
+    return []
 
 
 def _check_structure(body: bytes) -> None:

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import secrets
 import traceback
+import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -27,6 +29,7 @@ _ERROR_TYPES = {
     503: "ServiceUnavailableError",
 }
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_TOO_LARGE = Failure(413, f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
 _log = logging.getLogger(__name__)
 _encode = msgspec.json.Encoder().encode
 
@@ -67,6 +70,9 @@ class Exchange:
 
     async def read(self, kind: type[bodies.Request]) -> bodies.Request:
         body = await self._body()
+        encoding = self.request.headers.get("Content-Encoding", "identity").lower()
+        if encoding != "identity":
+            body = await self.service.off_loop(MAX_BODY_BYTES, lambda: _inflate(body, encoding))
         self.body_size = len(body)
 
         def parse() -> bodies.Request:
@@ -119,7 +125,19 @@ class Exchange:
             pass
         except (web.RequestPayloadError, ConnectionError) as error:
             raise RequestError(f"The body can't be read: {error!r:.200}") from None
-        raise RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", status=413)
+        raise RequestError.of(_TOO_LARGE)
+
+
+def _inflate(body: bytes, encoding: str) -> bytes:
+    if encoding not in ("gzip", "deflate"):
+        raise RequestError("Content-Encoding must be gzip or deflate.", status=415)
+    stream = zlib.decompressobj(32 + zlib.MAX_WBITS)  # either header
+    with suppress(zlib.error):
+        if len(body := stream.decompress(body, MAX_BODY_BYTES + 1)) > MAX_BODY_BYTES:
+            raise RequestError.of(_TOO_LARGE)
+        if stream.eof and not stream.unused_data:
+            return body
+    raise RequestError(f"The body can't be read: it is not one whole {encoding} stream.")
 
 
 async def _write_all(

@@ -75,7 +75,11 @@ async def serve(
     _read_inbox(mailbox, link, stopping)  # the descriptor signals only changes
 
     runner = web.AppRunner(
-        application(service), handler_cancellation=True, access_log=None, shutdown_timeout=0.5
+        application(service),
+        handler_cancellation=True,
+        access_log=None,
+        shutdown_timeout=0.5,
+        auto_decompress=False,  # it would inflate even a refused body, on the event loop
     )
     await runner.setup()
     listener = socket.socket(fileno=mailbox.assignment.http_fd)

@@ -66,7 +66,7 @@ class Prompter:
             start = len(text) - taken - _PIECE if from_end else taken
             counted += len(self.encode(text[start : start + _PIECE], field))
             taken += _PIECE
-            if counted > 2 * limit + 1024:  # the margin is for tokens that the cuts split
+            if counted > limit + 1024 + taken // 1024:  # a margin for tokens that the cuts split
                 text = text[-taken:] if from_end else text[:taken]
         return self.encode(text, field, special)
 
@@ -135,6 +135,8 @@ def split_prompts(given: str | list[Any], field: str) -> list[Prompt]:
     """One prompt or a batch of them, as a batch."""
     if isinstance(given, str):
         return [given]
+    if not given:
+        raise RequestError(f"`{field}` must not be empty.", field)
     kinds = set(map(type, given))
     if kinds <= {int}:
         return [given]

@@ -125,14 +125,14 @@ class SdkDoor:
         self._floods.note_message(int(header.get(zmq.SRCFD)))
         if not header.more:
             return None
-        body, surplus = frames.recv(), 0
-        while frames.get(zmq.RCVMORE):
-            frames.recv()
-            if (surplus := surplus + 1) % 1000 == 0:
+        body = frames.recv(copy=False)
+        surplus = int(body.more)
+        while surplus and frames.recv(copy=False).more:
+            if (surplus := surplus + 1) % 4096 == 0:
                 await asyncio.sleep(0)
         with suppress(ValueError, RecursionError):
             if not surplus and len(header) <= MAX_HEADER_BYTES:
-                return _HEADERS.decode(header.bytes), body
+                return _HEADERS.decode(header.bytes), body.bytes
         return None
 
     def _accept(self, identity: bytes, header: Header, body: bytes) -> None:

@@ -266,7 +266,8 @@ class Service:
         text = self._text_options(options, replace(scoring.text, stream=request.stream))
         if constraint:
             self.check_constraint(constraint)
-            _check_text_can_satisfy(constraint, text)
+            stops_at_text = bool(text.stop or set(options.stop_token_ids) - set(self.model.eos_ids))
+            _check_text_can_satisfy(constraint, text, stops_at_text)
         sequence = Sequence(
             id=0,
             request_id=request_id,
@@ -337,8 +338,8 @@ def _max_tokens(options: SamplingFields) -> tuple[str, int | None]:
     return options.spelling("max_tokens"), options.max_tokens
 
 
-def _check_text_can_satisfy(constraint: Constraint, text: TextOptions) -> None:
-    if text.include_stop and (text.stop or constraint.lenient):
+def _check_text_can_satisfy(constraint: Constraint, text: TextOptions, stops_at_text: bool) -> None:
+    if text.include_stop and (stops_at_text or constraint.lenient):
         raise RequestError(
             "`include_stop_str_in_output` would add text that the constraint does not allow.",
             "include_stop_str_in_output",

@@ -118,7 +118,9 @@ class ChatFormats:
         opened = prompt.endswith(think.start)
         if constraint:
             start = "" if opened else think.start
-            constraint = replace(constraint, think_start=start, think_end=think.end)
+            constraint = replace(
+                constraint, think_start=start, think_end=think.end, think_gap=think.gap
+            )
         return constraint, replace(
             text, reasoning_format=self._think_format, starts_thinking=opened
         )
@@ -264,7 +266,7 @@ def _constrain(
     if forced:
         reply = only_calls
     elif answer:
-        reply = _either(only_calls, {"type": "json_schema", "json_schema": _schema_of(answer)})
+        reply = _either(only_calls, _json(_schema_of(answer), "#"))
     else:
         reply = {
             "type": "triggered_tags",
@@ -290,7 +292,7 @@ def _call_tag(tool_format: ToolFormat, function: Function, enforced: bool) -> Js
     if enforced:
         schema |= function.parameters or NO_PARAMETERS
     begin = f'{{"name": {_dumps(function.name)}, "{tool_format.arguments_key}": '
-    content = {"type": "json_schema", "json_schema": schema}
+    content = _json(schema, f'tools["{function.name[:128]}"].parameters#')
     return {"type": "tag", "begin": begin, "content": content, "end": "}"}
 
 
@@ -323,6 +325,10 @@ def _either(*elements: Json) -> Json:
 
 def _sequence(*elements: Json) -> Json:
     return {"type": "sequence", "elements": elements}
+
+
+def _json(schema: Any, origin: str) -> Json:
+    return {"type": "json_schema", "json_schema": schema, "x_origin": origin}
 
 
 def _regex(pattern: str) -> Json:

@@ -96,7 +96,8 @@ def test_thinking(byte_level, output, opened, reasoning, text):
 
 
 @pytest.mark.parametrize(
-    "output, reasoning, text", [("[THINK]hm[/THINK]\n\na", "hm", "a"), (" [THINK]", "", " [THINK]")]
+    "output, reasoning, text",
+    [("[THINK]hm[/THINK]\n\na", "hm", "\n\na"), (" [THINK]", "", " [THINK]")],
 )
 def test_thinking_ends_and_starts_where_the_grammar_has_it(byte_level, output, reasoning, text):
     constraint = Constraint("regex", ".*", think_start="[THINK]", think_end="[/THINK]")

@@ -1,5 +1,6 @@
 """The API key, floods of ZeroMQ frames, and the OpenAPI document."""
 
+import gzip
 import inspect
 import socket
 
@@ -148,6 +149,33 @@ def test_the_openapi_document_is_valid_and_true(front):
 def test_a_refusal_carries_the_request_id_of_the_body(front):
     response = http.post(front.url + COMPLETIONS, json={"request_id": "mine", "prompt": 1.5})
     assert (response.status_code, response.headers["X-Request-Id"]) == (400, "mine")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        (CHAT, {"messages": [{"role": "pope"}]}, "`messages[0].role`: expected one of 'assistant'"),
+        (CHAT, {"messages": HELLO, "tool_choice": "any"}, "'auto', 'none', 'required'"),
+        (COMPLETIONS, {"prompt": "a", "logprobs_mode": "raw"}, "'masked', 'model'"),
+        ("/generate", {"text": []}, "`text` must not be empty"),
+    ],
+)
+def test_a_refusal_says_what_would_do(front, path, body, words):
+    assert words in http.post(front.url + path, json=body).json()["error"]["message"]
+
+
+def test_compressed_bodies(front):
+    def status(content, encoding="gzip"):
+        headers = {"Content-Encoding": encoding}
+        return http.post(front.url + "/tokenize", content=content, headers=headers).status_code
+
+    good = gzip.compress(b'{"prompt": "a"}')
+    assert [status(good), status(good, "br"), status(gzip.compress(bytes(2**26), 1))] == [
+        200,
+        415,
+        413,
+    ]
+    assert {status(good[:-1]), status(good + good), status(b"{}")} == {400}
 
 
 def test_a_response_that_fails_in_mid_stream(front):

@@ -69,7 +69,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (COMPLETIONS, {"stream_options": {"include_useage": True}}, "`include_usage`"),
         (COMPLETIONS, {"max_new_tokens": 3}, "max_new_tokens"),
         (COMPLETIONS, {"best_of": 2}, "best_of supported"),
-        (COMPLETIONS, {"use_beam_search": True}, "use_beam_search supported"),
+        (COMPLETIONS, {"num_beams": 2}, "num_beams supported"),
         (COMPLETIONS, {"regex": "a", "guided_choice": ["a"]}, "regex guided_choice"),
         (COMPLETIONS, {"regex": "a" * (2**22 + 1)}, "grammar 4194304"),
         (COMPLETIONS, {"guided_choice": []}, "guided_choice empty"),
