@@ -12,6 +12,7 @@ from ..protocol.model import ModelInfo, Shape
 from ..protocol.settings import Settings
 
 ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+DESCRIPTIONS, WEIGHTS = ["*.json", "*.jinja"], ["model*.safetensors"]  # a hub model's files
 
 # generation_config.json's name for each request option that it may set a default for.
 _DEFAULTS = {
@@ -32,8 +33,8 @@ def read_checkpoint(settings: Settings) -> ModelInfo:
         if settings.revision:
             raise StartError(f"--revision needs a hub id, but {settings.model} is a folder")
         return describe(Path(settings.model).expanduser().resolve(), settings)
-    model = describe(_download(settings, ["*.json", "*.jinja"]), settings)
-    _download(settings, ["model*.safetensors"])
+    model = describe(download(settings.model, settings.revision, DESCRIPTIONS), settings)
+    download(settings.model, settings.revision, WEIGHTS)
     return model
 
 
@@ -79,21 +80,23 @@ def _check_parallel_size(shape: Shape, size: int) -> None:
         )
 
 
-def _download(settings: Settings, patterns: list[str]) -> Path:
+def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     import huggingface_hub  # slow to import, and not needed for a folder
 
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                settings.model,
-                revision=settings.revision,
+                name,
+                revision=revision,
                 allow_patterns=patterns,
                 ignore_patterns=["*/*"],
+                # Otherwise, given a commit, it may ask the hub even when it is offline.
+                local_files_only=huggingface_hub.constants.HF_HUB_OFFLINE,
             )
         )
     except Exception as error:  # the hub's errors have no common base
         cause = str(error).strip().partition("\n")[0]
-        message = f"{settings.model} is no folder, and the hub did not provide it: {cause}"
+        message = f"{name} is no folder, and the hub did not provide it: {cause}"
         raise StartError(message) from None
 
 

@@ -1,5 +1,6 @@
 """Places replicas on an existing Ray cluster. Requests and steps never pass through Ray."""
 
+import functools
 import logging
 import os
 import socket
@@ -25,7 +26,9 @@ from .processes import Process
 from .ray_node import Node
 
 _PATIENCE = 5  # seconds; what a server that has just stopped held is free by then
-_PAUSE = 0.25
+_PAUSE = 0.25  # Ray's account of what is free lags by less
+
+Place = Callable[[threading.Event], PlacementGroup | None]  # None if the event is set first
 
 
 class RayLauncher:
@@ -46,7 +49,7 @@ class RayLauncher:
             self._device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
         self._kinds = ("GPU", "CPU") if self._device == "cuda" else ("CPU",)
         self._placing = threading.Lock()  # so that two replicas don't count on the same room
-        self._started: set[int | None] = set()
+        self._latest: dict[int | None, RayReplica] = {}
 
         workers, deadline = self._ranks * settings.data_parallel_size, time.monotonic() + _PATIENCE
         while sum(self._room()) < workers:
@@ -56,25 +59,30 @@ class RayLauncher:
 
     def start_replica(self, members: list[Assignment]) -> list[Process]:
         replica = members[0].replica
-        patient = replica in self._started
-        self._started.add(replica)
         members = [replace(m, settings=replace(m.settings, device=self._device)) for m in members]
-        process = RayReplica(members, lambda stopped: self._place(replica, patient, stopped))
-        return [process] * len(members)
+        place = functools.partial(self._place, self._latest.get(replica))
+        self._latest[replica] = RayReplica(members, place)
+        return [self._latest[replica]] * len(members)
 
     def close(self) -> None:
+        for replica in self._latest.values():
+            replica.stop()
+            replica.thread.join(_PATIENCE)
         ray.shutdown()  # Ray then frees all that this job holds, as it does if we are killed
 
     def _place(
-        self, replica: int | None, patient: bool, stopped: threading.Event
+        self, predecessor: "RayReplica | None", stopped: threading.Event
     ) -> PlacementGroup | None:
         """One bundle a node. A replica that has run before waits for room, however long."""
+        if predecessor:  # its room counts too, or the ranks might span nodes needlessly
+            predecessor.thread.join()
+            time.sleep(_PAUSE)
         deadline = time.monotonic() + _PATIENCE
         while (group := self._try_to_place()) is None:
             if time.monotonic() > deadline:
-                if not patient:
+                if not predecessor:
                     raise StartError(f"it {self._shortage(self._ranks)}")
-                log.warning("Replica %s waits: it %s", replica, self._shortage(self._ranks))
+                log.warning("Waiting for room: %s %s", predecessor, self._shortage(self._ranks))
                 deadline += 60
             if stopped.wait(_PAUSE):
                 break
@@ -86,9 +94,9 @@ class RayLauncher:
             if shares is None:
                 return None
             bundles = [dict.fromkeys(self._kinds, float(share)) for share in shares]
-            group = placement_group(bundles, strategy="PACK")
+            group: PlacementGroup = placement_group(bundles, strategy="PACK")
             if group.wait(_PATIENCE):
-                time.sleep(_PAUSE)  # until Ray's account of what is free has caught up
+                time.sleep(_PAUSE)
                 return group
             remove_placement_group(group)
             return None
@@ -120,16 +128,15 @@ def split(ranks: int, room: list[int]) -> list[int] | None:
 
 
 class RayReplica:
-    """All of a replica's processes as one, watched by a thread so that the supervisor never waits."""
+    """All of a replica's processes as one, watched by a thread so that no caller waits."""
 
-    def __init__(
-        self, members: list[Assignment], place: Callable[[threading.Event], PlacementGroup | None]
-    ) -> None:
-        self._members, self._place = members, place
+    def __init__(self, members: list[Assignment], place: Place) -> None:
+        self._members = members
         self._fate = "was stopped"
         self._stopped = threading.Event()
         self.exit_fd, self._held = os.pipe()
-        threading.Thread(target=self._live, daemon=True).start()
+        self.thread = threading.Thread(target=self._live, args=[place], daemon=True)
+        self.thread.start()
 
     def __str__(self) -> str:
         return f"replica {self._members[0].replica}"
@@ -140,9 +147,9 @@ class RayReplica:
             os.close(self.exit_fd)
         return self._fate
 
-    def _live(self) -> None:
+    def _live(self, place: Place) -> None:
         try:
-            if group := self._place(self._stopped):
+            if group := place(self._stopped):
                 try:
                     self._run(group)
                 finally:
@@ -160,7 +167,7 @@ class RayReplica:
         if rendezvous is None:
             return
         scheduler, *workers = (replace(each, rendezvous=rendezvous) for each in self._members)
-        runs = []
+        runs: list[Any] = []
         for node, bundle in zip(nodes, group.bundle_specs, strict=True):
             local = [replace(workers.pop(0), gpu=gpu) for gpu in range(int(bundle["CPU"]))]
             runs.append(

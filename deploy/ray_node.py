@@ -1,4 +1,4 @@
-"""The actor that runs a replica's processes on one Ray node, and takes them with it when it dies."""
+"""The actor that runs a replica's processes on one Ray node. They die with it."""
 
 import os
 import select
@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from ..protocol import VERSION
 from ..protocol.control import Assignment, Weights
 from ..protocol.errors import StartError
-from .checkpoint import read_checkpoint
+from ..protocol.model import ModelInfo
+from .checkpoint import DESCRIPTIONS, WEIGHTS, download
 from .processes import LocalProcess
 
 
@@ -54,7 +55,7 @@ class Node:
             return member
         if self._rendezvous and member.rank == 0:
             member = replace(member, rendezvous_fd=self._rendezvous.fileno())
-        return _with_local_model(member)
+        return _with_local_models(member)
 
     def _prepare_environment(self) -> None:
         # Ray has set this to the CPUs reserved, which would leave a GPU worker one mask thread.
@@ -66,17 +67,22 @@ class Node:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
 
 
-def _with_local_model(worker: Assignment) -> Assignment:
-    """A hub model is fetched into this node's own cache, at the launcher's commit."""
+def _with_local_models(worker: Assignment) -> Assignment:
     assert worker.weights
-    folder, settings = Path(worker.model.folder), worker.settings
-    repository = "models--" + settings.model.replace("/", "--")
-    from_hub = folder.parent.parent.name == repository
-    # In this node's own cache, a folder of the same name may be incomplete.
-    if folder.is_dir() and not (from_hub and folder.is_relative_to(HF_HUB_CACHE)):
-        return worker
-    if not from_hub:
-        raise StartError(f"it has no {folder}: a model's folder must be on every node")
-    model = read_checkpoint(replace(settings, revision=folder.name))
+    model = _local(worker.model, worker.settings.model)
+    if model.draft and worker.settings.draft_model:
+        model = replace(model, draft=_local(model.draft, worker.settings.draft_model))
     weights = worker.weights if worker.weights.serial else Weights(model.folder)
     return replace(worker, model=model, weights=weights)
+
+
+def _local(model: ModelInfo, name: str) -> ModelInfo:
+    """A hub model is fetched into this node's own cache, at the launcher's commit."""
+    folder = Path(model.folder)
+    from_hub = folder.parent.parent.name == "models--" + name.replace("/", "--")
+    # In this node's own cache, a folder of the same name may be incomplete.
+    if folder.is_dir() and not (from_hub and folder.is_relative_to(HF_HUB_CACHE)):
+        return model
+    if not from_hub:
+        raise StartError(f"it has no {folder}: a model's folder must be on every node")
+    return replace(model, folder=str(download(name, folder.name, [*DESCRIPTIONS, *WEIGHTS])))

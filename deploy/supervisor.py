@@ -88,6 +88,7 @@ class Supervisor:
             reason = f"The server is stopping: {error}"
             raise
         finally:
+            signal.set_wakeup_fd(-1)
             self._tell_fronts(Shutdown(reason))
             for crew in self._crews:
                 serving = self._directory and crew in self._fronts and crew.peers

@@ -47,7 +47,7 @@ def join_gloo(assignment: Assignment, name: str, member: int, size: int) -> dist
 
 
 def join_nccl(assignment: Assignment, member: int, size: int) -> "dist.ProcessGroupNCCL":
-    # Its bootstrap would listen on any interface. The Ray launcher names that of the node's address.
+    # Its bootstrap would listen on any interface. The Ray launcher names its node's own.
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = _TIMEOUT

@@ -32,7 +32,7 @@ _keys: _Keys | None = None
 def use_keys(network: Network | None) -> None:
     """For all the mailboxes that this process makes from now on."""
     global _keys
-    _keys = network and _Keys(network.secret_key)
+    _keys = _Keys(network.secret_key) if network else None
 
 
 def inbox_address(network: Network | None, folder: str, name: object) -> str:

@@ -105,7 +105,8 @@ class EngineLink:
     def on_seated(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:
             if choice := self._live.get(sequence_id):
-                if choice.seated and choice.sequence.alone:  # it has run alone, and done no harm
+                # Named twice, it has run alone and done no harm; a search is named for each beam.
+                if choice.seated and choice.sequence.alone and not choice.sequence.beam:
                     choice.crashes = 0
                 choice.seated = True
 
