@@ -3,7 +3,7 @@
     python bench/chaos.py [MODEL] [--requests 500] [--kills 10]
 
 Starts its own server on the CPU, and signals only processes that this server lists. The same
-seeded requests are sent twice, to a calm server and among the kills, and must give the same replies.
+seeded requests are sent twice, to a calm server and among the kills, and must give equal replies.
 """
 
 import argparse
@@ -34,6 +34,7 @@ OPTIONS = [
     {"json_schema": SCHEMA, "logprobs": 0},
     {"regex": "([a-z]{1,8} ){12}🦉", "observers": ["entropy", "masked_mass"]},
     {"stop": ["the end", "er."], "n": 2},
+    {"use_beam_search": True, "n": 2, "max_tokens": 8, "stream": False},
 ]
 VICTIMS = ["worker", "scheduler", "detokenizer"]
 
@@ -71,7 +72,12 @@ async def complete(session, body):
             for name, values in columns.items():
                 numbers.setdefault(name, []).extend(value or 0.0 for value in values)
             reasons += filter(None, [part["finish_reason"]])
-            choices[part["index"]] = token_ids + part["token_ids"], text + part["text"], reasons, numbers
+            choices[part["index"]] = (
+                token_ids + part["token_ids"],
+                text + part["text"],
+                reasons,
+                numbers,
+            )
     return choices
 
 
@@ -80,14 +86,17 @@ def same(calm, shaken):
         ours[:3] == theirs[:3]
         and all(
             len(values) == len(theirs[3][name])
-            and all(math.isclose(a, b, abs_tol=1e-3) for a, b in zip(values, theirs[3][name], strict=True))
+            and all(
+                math.isclose(a, b, abs_tol=1e-3)
+                for a, b in zip(values, theirs[3][name], strict=True)
+            )
             for name, values in ours[3].items()
         )
         for ours, theirs in zip(calm, shaken, strict=True)
     )
 
 
-async def send_all(url, bodies, kills, rng, concurrency=32):
+async def send_all(url, bodies, kills, rng, concurrency):
     """The kills are spread evenly over the requests' completion."""
     timeout = aiohttp.ClientTimeout(total=1800)
     async with aiohttp.ClientSession(url, timeout=timeout) as session:
@@ -108,7 +117,9 @@ async def send_all(url, bodies, kills, rng, concurrency=32):
             async with session.get("/server_info") as response:
                 processes = (await response.json())["processes"]
             role = VICTIMS[len(killed) % len(VICTIMS)]
-            if pids := [p["pid"] for p in processes if p["role"] == role and p["pid"] not in killed]:
+            if pids := [
+                p["pid"] for p in processes if p["role"] == role and p["pid"] not in killed
+            ]:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid := rng.choice(pids), signal.SIGKILL)
                     killed.add(pid)
@@ -116,11 +127,11 @@ async def send_all(url, bodies, kills, rng, concurrency=32):
         return await asyncio.gather(*tasks)
 
 
-def run(url, requests, kills, seed=0):
+def run(url, requests, kills, seed=0, concurrency=32):
     """Returns the requests whose replies differ."""
     rng = random.Random(seed)
     bodies = make_requests(requests, rng)
-    calm, shaken = (asyncio.run(send_all(url, bodies, n, rng)) for n in (0, kills))
+    calm, shaken = (asyncio.run(send_all(url, bodies, n, rng, concurrency)) for n in (0, kills))
     return [body for body, *replies in zip(bodies, calm, shaken, strict=True) if not same(*replies)]
 
 

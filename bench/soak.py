@@ -49,7 +49,7 @@ async def send(url, numbers, rng):
 
 def memory(info):
     return {
-        f"{p['role']} {p['rank']}": psutil.Process(p["pid"]).memory_info().rss / 2**20
+        f"{p['role']} (pid {p['pid']})": psutil.Process(p["pid"]).memory_info().rss / 2**20
         for p in info["processes"]
     }
 
@@ -65,8 +65,9 @@ def main():
             asyncio.run(send(client.server_info()["url"], iter(numbers), rng))
             readings.append(memory(info := client.server_info()))
     early, late = readings
+    assert early.keys() == late.keys(), "a process was restarted, which would hide its leaks"
     for name in early:
-        print(f"{name:14} {early[name]:6.0f} MiB → {late[name]:6.0f} MiB")
+        print(f"{name:26} {early[name]:6.0f} MiB → {late[name]:6.0f} MiB")
     print(info["load"])
     held = any(info["load"][n] for n in ("running", "waiting", "waiting_grammar", "pages_in_use"))
     raise SystemExit(held or any(late[name] > 1.1 * early[name] for name in early))

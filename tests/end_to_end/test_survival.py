@@ -1,0 +1,214 @@
+"""Processes are killed and frozen under real requests, and clients notice only a pause."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import chaos
+import httpx
+import psutil
+import pytest
+from http_calls import COMPLETIONS, http, load, post, refusal, send_only, wait_until
+from servers import (
+    PLUG_INS,
+    all_gone,
+    assert_same_reply,
+    await_replacement,
+    listening_hosts,
+    serving,
+)
+
+PLAIN = ["--device=cpu", "--grammar-backend=none", "--api-server-count=1"]
+LONG = {
+    "prompt": "Once upon a time",
+    "max_tokens": 150,
+    "ignore_eos": True,
+    "seed": 7,
+    "frequency_penalty": 0.5,
+    "logprobs": 1,
+    "observers": ["entropy"],
+}
+ENDLESS = {"prompt": "Snow", "max_tokens": 8000, "ignore_eos": True}
+
+
+class TestWithGrammars:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tiny_model):
+        flags = "--device=cpu --api-server-count=2 --grammar-compilers=1 --watchdog-timeout=3"
+        with serving(tiny_model, *flags.split()) as server:
+            yield server
+
+    def test_an_idle_server_sleeps_and_listens_only_on_loopback(self, server):
+        server.stream(prompt="Hi", regex="[a-z]+")
+        processes = [psutil.Process(server.popen.pid), *server.processes()]
+        assert listening_hosts(processes) == {"127.0.0.1"}
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(2)
+        assert sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.3
+
+    def test_a_stream_outlives_its_worker_and_health_tells(self, server):
+        body = LONG | {"regex": "([a-z]{1,6} 🦉 ){200}"}
+        calm, (worker,) = server.stream(**body), server.processes("worker")
+
+        def kill():
+            worker.kill()
+            wait_until(lambda: server.status("/health") == 503)
+            assert server.status("/live") == 200
+
+        assert_same_reply(server.stream(kill, **body), calm)
+        assert (server.status("/health"), server.restarts()) == (200, 1)
+        assert server.metric("resumed_requests_total") == [1]
+
+    def test_a_worker_that_freezes_while_idle_does_not_hold_up_a_grammar(self, server):
+        server.processes("worker")[0].suspend()
+        assert server.stream(prompt="Say", regex="thawed")["text"] == "thawed"
+
+    def test_a_dead_compiler_loses_no_request(self, server):
+        (compiler,) = server.processes("compiler")
+        compiler.suspend()
+        with ThreadPoolExecutor() as threads:
+            reply = threads.submit(server.stream, prompt="Say", regex="compiled")
+            wait_until(lambda: load(server.url)["waiting_grammar"])
+            compiler.kill()
+            assert reply.result()["text"] == "compiled"
+
+    def test_a_dead_front_costs_only_its_own_connections(self, server):
+        everyone, victim = server.processes(), server.processes("front")[1]
+        with contextlib.ExitStack() as stack:
+            connections = {}  # by whether the victim has it
+            for _ in range(40):
+                connection = send_only(server.url, COMPLETIONS, stream=True, **ENDLESS)
+                assert b" 200 " in connection.recv(100)
+                clients = {each.raddr for each in victim.net_connections()}
+                if (doomed := connection.getsockname() in clients) in connections:
+                    connection.close()
+                    continue
+                connections[doomed] = stack.enter_context(connection)
+                if len(connections) == 2:
+                    break
+            victim.kill()
+            with contextlib.suppress(ConnectionResetError):
+                while connections[True].recv(1 << 20):
+                    pass
+            with contextlib.suppress(httpx.TransportError):  # the pool may have one of its own
+                server.status("/live")
+            await_replacement(server, victim, len(everyone))
+            wait_until(lambda: load(server.url)["running"] == 1)
+            connections[False].setblocking(False)
+            with pytest.raises(BlockingIOError):  # and no end
+                while chunk := connections[False].recv(1 << 20):
+                    assert b'"error"' not in chunk
+        wait_until(lambda: load(server.url)["pages_in_use"] == 0)
+
+    def test_chaos(self, server):
+        assert chaos.run(server.url, requests=24, kills=3, concurrency=8) == []
+
+
+class TestWithoutGrammars:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tiny_model):
+        flags = "--watchdog-timeout=2 --observer=poison:Poison --max-num-seqs=4"
+        flags += " --max-queued-requests=1"
+        with serving(tiny_model, *PLAIN, *flags.split(), env=PLUG_INS) as server:
+            yield server
+
+    @pytest.mark.parametrize("role", ["worker", "scheduler", "detokenizer"])
+    def test_a_frozen_process_is_replaced(self, server, role):
+        calm, (process,) = server.stream(**LONG), server.processes(role)
+        assert_same_reply(server.stream(process.suspend, **LONG), calm)
+        assert all_gone([process])
+
+    def test_a_full_queue_refuses_until_there_is_room(self, server):
+        with send_only(server.url, COMPLETIONS, n=5, **ENDLESS):
+            wait_until(lambda: load(server.url)["waiting"] == 1)
+            for stream in (False, True):
+                response = http.post(server.url + COMPLETIONS, json=LONG | {"stream": stream})
+                assert response.status_code == 429
+                assert int(response.headers["Retry-After"]) > 0
+                assert "--max-queued-requests 1" in response.json()["error"]["message"]
+        wait_until(lambda: load(server.url)["running"] == 0)
+        post(server.url, COMPLETIONS, prompt="Hi")
+
+    def test_a_request_that_crashes_the_replica_fails_alone(self, server):
+        """The short neighbour shares its first three crashes, and ends just before the fourth."""
+        short = LONG | {"max_tokens": 2}
+        calm, restarts = [server.stream(**body) for body in (LONG, short)], server.restarts()
+        server.processes("worker")[0].kill()  # so that all three wait, and then start together
+        wait_until(lambda: server.status("/health") == 503)
+        with ThreadPoolExecutor() as threads:
+            neighbours = [threads.submit(server.stream, **body) for body in (LONG, short)]
+            time.sleep(0.3)
+            error = refusal(server.url, COMPLETIONS, 500, prompt="Hi", observers=["poison"])
+            assert "crashes the engine" in error["message"]
+            for neighbour, expected in zip(neighbours, calm, strict=True):
+                assert_same_reply(neighbour.result(), expected)
+        post(server.url, COMPLETIONS, prompt="Hi")
+        assert server.restarts() == restarts + 1 + 4
+
+
+def test_a_replica_that_keeps_dying_ends_the_server(tiny_model):
+    with serving(tiny_model, *PLAIN, "--log-level=error", stderr=subprocess.PIPE) as server:
+        supervisor, everyone = psutil.Process(server.popen.pid), server.processes()
+
+        def kill_workers():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in supervisor.children():
+                    if child.cmdline()[-1:] == ["worker"]:
+                        child.kill()
+            return server.popen.poll() is not None
+
+        with send_only(server.url, COMPLETIONS, **ENDLESS) as waiting:
+            wait_until(lambda: load(server.url)["running"])
+            wait_until(kill_workers, 90)
+            assert b" 503 " in waiting.recv(100)
+        assert server.popen.returncode == 1
+        assert "giving up after 6 failures in a row" in server.popen.stderr.read()
+        assert all_gone(everyone)
+
+
+def test_sigterm_drains_until_the_timeout(tiny_model):
+    with serving(tiny_model, *PLAIN, "--shutdown-timeout=6") as server:
+        everyone, (worker,) = server.processes(), server.processes("worker")
+
+        def terminate():
+            worker.suspend()
+            server.popen.terminate()
+            wait_until(lambda: server.status("/health") == 503)
+            assert "shutting down" in refusal(server.url, COMPLETIONS, 503, prompt="Hi")["message"]
+            worker.resume()
+
+        with send_only(server.url, COMPLETIONS, n=16, **ENDLESS, priority=1) as too_long:
+            wait_until(lambda: load(server.url)["running"])
+            reply = server.stream(terminate, **LONG | {"max_tokens": 10})
+            assert len(reply["token_ids"]) == 10
+            assert b" 503 " in too_long.recv(100)
+        assert server.popen.wait(30) == 0
+        assert all_gone(everyone)
+
+
+def test_the_key_outlives_a_front_and_nothing_outlives_the_supervisor(tiny_model, tmp_path_factory):
+    temporary, key = tmp_path_factory.mktemp("t"), {"Authorization": "Bearer open-sesame"}
+    env = os.environ | {"TMPDIR": temporary, "STRETTO_API_KEY": "open-sesame"}
+    with serving(tiny_model, *PLAIN, env=env) as server:
+        supervisor = psutil.Process(server.popen.pid)
+        children = {child.cmdline()[-1]: child for child in supervisor.children()}
+        assert not any("open-sesame" in str([c.environ(), c.cmdline()]) for c in children.values())
+        children["front"].kill()
+        wait_until(lambda: all_gone([children["front"]]))
+        assert server.status("/v1/models") == 401  # the connection has waited for the new front
+        assert http.get(server.url + "/v1/models", headers=key).status_code == 200
+
+        everyone = supervisor.children(recursive=True)
+        assert list(temporary.glob("stretto-*/supervisor"))
+        children["worker"].suspend()
+        supervisor.kill()
+        wait_until(lambda: all_gone(everyone))
+    assert not list(temporary.glob("stretto-*"))
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", urlsplit(server.url).port))
