@@ -16,7 +16,7 @@ from ..protocol.sdk import API_KEY_VARIABLE
 from .commands import CommandError
 from .commands.inputs import printable
 from .crews import ProcessDied
-from .flags import add_flags, settings_from_flags
+from .flags import add_flags, advice, settings_from_flags
 from .serving import serve
 
 COMMANDS = {
@@ -75,6 +75,7 @@ def command_parser(name: str) -> tuple[argparse.ArgumentParser, Run]:
         conflict_handler="resolve",  # `batch` gets --api-key both as a client and from `serve`
     )
     if name == "serve":
+        parser.usage = "%(prog)s [MODEL] [flags]"  # all of them would bury an error
         add_flags(parser)
         return parser, _serve
     tool = importlib.import_module(f".commands.{name}", __package__)
@@ -85,7 +86,14 @@ def command_parser(name: str) -> tuple[argparse.ArgumentParser, Run]:
 def parse(words: list[str]) -> tuple[argparse.Namespace, Run]:
     parser, run = command_parser(_command(words))
     end = words.index("--") if "--" in words else len(words)
-    return parser.parse_intermixed_args([*map(_dashed, words[1:end]), *words[end:]]), run
+    dashed = [*map(_dashed, words[1:end]), *words[end:]]
+    arguments, unknown = parser.parse_known_intermixed_args(dashed)
+    if flag := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
+        known = [each.lstrip("-") for action in parser._actions for each in action.option_strings]
+        parser.error(f"unknown flag {flag}{advice(flag.lstrip('-'), known)}")
+    if unknown:
+        parser.error(f"unexpected argument {unknown[0]}")
+    return arguments, run
 
 
 def _dashed(argument: str) -> str:

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,34 @@ from ..protocol.errors import StartError
 from ..protocol.settings import Settings
 
 _NEGATED = {"disable-radix-cache": "enable_prefix_caching"}  # SGLang's switch for the opposite
+# Switches of vLLM and SGLang that ask for nothing that Stretto doesn't always do.
+ALWAYS_ON = (
+    "enable-auto-tool-choice",
+    "enable-cache-report",
+    "enable-chunked-prefill",
+    "enable-metrics",
+    "enable-prompt-tokens-details",
+    "trust-remote-code",  # a permission, which is never used
+)
+# Their flags that are refused, and what to do instead.
+NOT_TAKEN = {
+    "quantization q": "Weights must be unquantised.",
+    "kv-cache-dtype": "The KV cache has the type of --dtype.",
+    "enable-lora lora-modules lora-paths": "There is no LoRA: merge the adapter into the weights.",
+    "pipeline-parallel-size pp pp-size": "Use --tensor-parallel-size, which can span nodes.",
+    "distributed-executor-backend nnodes dist-init-addr": "For several nodes, use --ray-address.",
+    "tokenizer tokenizer-path": "The tokenizer is the tokenizer.json in the model's folder.",
+    "load-format": "Weights must be safetensors.",
+    "download-dir": "Set HF_HUB_CACHE.",
+    "generation-config sampling-defaults override-generation-config preferred-sampling-params": (
+        "Defaults always come from the model's generation_config.json."
+    ),
+    "structured-outputs-config": "Use --grammar-backend.",
+    "scheduling-policy schedule-policy": "The order is always by priority, then by arrival.",
+    "logprobs-mode": "Each request sets its own logprobs_mode.",
+    "incremental-streaming-output": "Each request sets its own incremental_streaming_output.",
+    "disable-decode-cuda-graph disable-prefill-cuda-graph": "Use --enforce-eager.",
+}
 
 
 class Flag:
@@ -27,9 +55,13 @@ class Flag:
         self.names: list[str] = [field.name.replace("_", "-"), *field.type.extra["aliases"]]
         self.description: str = field.type.extra_json_schema["description"]
         self.type = field.type.type
+        kinds = self.type.types if isinstance(self.type, inspect.UnionType) else [self.type]
+        literals = (kind for kind in kinds if isinstance(kind, inspect.LiteralType))
+        self.choices = [str(value) for kind in literals for value in kind.values]
 
     def spellings(self) -> list[str]:
-        return [f"-{name}" if len(name) <= 2 else f"--{name}" for name in self.names]
+        """vLLM's users write -tp, and SGLang's --tp."""
+        return [f"--{name}" for name in self.names] + [f"-{n}" for n in self.names if len(n) <= 2]
 
 
 _STRUCT = inspect.type_info(Settings)
@@ -45,8 +77,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         options: dict[str, Any] = {"help": flag.description}
         if isinstance(flag.type, inspect.BoolType):
             options["action"] = argparse.BooleanOptionalAction
-        elif isinstance(flag.type, inspect.LiteralType):
-            options["metavar"] = "|".join(map(str, flag.type.values))
+        elif flag.choices:
+            options["metavar"] = "|".join(flag.choices)
         else:
             options["metavar"] = flag.setting.rpartition("_")[2].upper()
             options["action"] = "append" if flag.default == () else "store"
@@ -57,6 +89,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             f"--{name}", dest=setting, action="store_false", default=None, help=argparse.SUPPRESS
         )
+    for name in ALWAYS_ON:
+        parser.add_argument(f"--{name}", action="store_true", help=argparse.SUPPRESS)
+
+
+def advice(name: str, known: Collection[str]) -> str:
+    """The end of the sentence that calls `name` unknown. Names have no leading dashes."""
+    if _BY_NAME.keys() <= set(known):  # the command starts a server
+        if name.removeprefix("no-") in ALWAYS_ON:
+            return ". That can only be on."
+        for names, instead in NOT_TAKEN.items():
+            if name in names.split():
+                return f". {instead}"
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+    return f"; did you mean {close[0]}?" if close else ""
 
 
 def settings_from_flags(arguments: argparse.Namespace) -> Settings:
@@ -78,8 +124,8 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
         problem, _, place = str(error).partition(" - at `$.")
         name = re.split(r"\W", place)[0]
         flag = _BY_NAME[name.replace("_", "-")]
-        if isinstance(flag.type, inspect.LiteralType):
-            problem = f"expected one of {', '.join(map(str, flag.type.values))}"
+        if flag.choices:
+            problem = f"expected one of {', '.join(flag.choices)}"
         raise StartError(f"--{flag.names[0]} can't be {values[name]!r}: {problem}") from None
 
 
@@ -90,10 +136,10 @@ def _canonical(values: Mapping[str, Any]) -> dict[str, Any]:
         opposite = _NEGATED.get(name, name.removeprefix("no-")).replace("_", "-")
         if opposite != name and opposite in _BY_NAME and isinstance(value, bool):
             name, value = opposite, not value
+        if name in ALWAYS_ON and (value is True or value is None):
+            continue
         if name not in _BY_NAME:
-            close = difflib.get_close_matches(name, _BY_NAME, n=1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise StartError(f"unknown setting {key}{hint}")
+            raise StartError(f"unknown setting {key}{advice(name, _BY_NAME)}")
         flag = _BY_NAME[name]
         if flag.setting in settings:
             raise StartError(f"the setting {flag.names[0]} is given twice")
