@@ -20,6 +20,7 @@ from stretto.deploy.monitoring import dashboards
 
 FLAGS = "--served-model-name tiny --device cpu --max-num-seqs 2 --metrics-compat vllm"
 FLAGS += " --api-server-count 2 --data-parallel-size 2 --grammar-compilers 1 --log-level warning"
+FLAGS += " --speculative-algorithm ngram --no-speculative-adaptive"
 ENDLESS = {"prompt": [5, 6], "max_tokens": 8000, "ignore_eos": True}
 
 
@@ -103,6 +104,30 @@ def test_counters_equal_what_clients_were_told(server):
             assert gained(f"{name}_seconds_count") == 12
         assert gained("refusals_total", status="400") == gained("refusals_total", status="404") == 1
     wait_until(lambda: idle(server))
+
+
+def test_drafts_are_counted_and_top_shows_them(server, capsys):
+    since = gains(server)
+    # Bound to one token, it accepts every draft: after the first token, three runs of 6 + 1.
+    post(server.url, COMPLETIONS, prompt=[500] * 9, allowed_token_ids=[500], max_tokens=22)
+    gained = since()
+    for name, count in [("drafts", 3), ("draft_tokens", 18), ("accepted_draft_tokens", 18)]:
+        vllm_name = "vllm:spec_decode_num_" + name.replace("accepted_draft", "accepted")
+        assert gained(f"{name}_total") == gained(f"{vllm_name}_total") == count
+
+    since = gains(server)
+    coin = {"allowed_token_ids": [500, 501], "temperature": 2, "seed": 1, "max_tokens": 60}
+    post(server.url, COMPLETIONS, prompt=[500, 501] * 4, **coin)
+    gained = since()
+    assert 0 < gained("accepted_draft_tokens_total") < gained("draft_tokens_total")
+    assert gained("generation_tokens_total") == 60
+
+    assert execute(["top", server.url, "--once", "--interval", "0.1"]) == 0
+    traffic = capsys.readouterr().out.partition("drafts kept")[2].partition("Latency")[0]
+    shown, now = dict(re.findall(r"replica (\d) .* (\S+) *\n", traffic)), Scrape(server)
+    for replica in "01":
+        kept, drafted = (now(f"{x}draft_tokens_total", replica=replica) for x in ("accepted_", ""))
+        assert shown[replica] == (f"{kept / drafted:.0%}*" if drafted else "-")
 
 
 def test_compiles_are_counted_once_and_by_outcome(server):
