@@ -8,7 +8,7 @@ comma := ,
 extras = $(subst $(empty) ,$(comma),$(strip $(EXTRAS)))
 stamp = .venv/installed-$(extras)
 
-.PHONY: install serve test lint
+.PHONY: install serve test lint docs
 
 install: $(stamp)
 
@@ -27,3 +27,6 @@ test:
 lint:
 	$(MAKE) install EXTRAS='dev $(CUDA)'
 	.ci/lint
+
+docs: install
+	.venv/bin/python tests/support/flag_tables.py
