@@ -55,6 +55,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         flag("Type of weights and KV. A GPU takes bfloat16 or float16, a CPU float32."),
     ] = "auto"
     enforce_eager: Annotated[bool, flag("Use no CUDA graphs.", "disable-cuda-graph")] = False
+    deterministic: Annotated[
+        bool,
+        flag(
+            "Make tokens and logprobs independent of the batch, bit for bit. GPUs only.",
+            "enable-deterministic-inference",
+        ),
+    ] = False
     max_model_len: Annotated[
         Positive | None,
         flag(

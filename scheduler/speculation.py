@@ -7,22 +7,25 @@ import numpy as np
 from ..protocol.settings import Settings
 from .job import Job
 
-_TRIAL_STEPS = 8  # of drafting, before it is judged
-_PLAIN_STEPS = 4  # without drafts, to time a batch size
-_PLAIN_EVERY = 256  # drafting steps
-_TOLERATED_LOSS = 0.02  # to trials that fail
-_SMOOTHING = 1 / 16
+# Time is counted in steps without drafts. Drafting earns what it saves, pays what it wastes, and
+# stops when it has nothing left.
+_ALLOWANCE = 0.02  # earned by every step, so that drafting is tried again
+_MOST_CREDIT = 10.0
+_CREDIT_TO_RESUME = 2.0
+_DEAREST_STEP = 6.0  # anything slower was disturbed
+_PLAIN_STEPS = 3  # without drafts, to time a batch size
+_PLAIN_EVERY = 256  # steps with drafts
 
 
 @dataclass
-class _Record:
-    """Of batches of about one size. The sums decay."""
+class _Account:
+    """Of batches of about one size."""
 
-    plain_seconds: float = 0.0  # of a step without drafts
-    tokens: float = 0.0  # a row, in steps with drafts
-    seconds: float = 0.0
-    drafting_steps: int = 0  # since the last pause
-    pause: int = 0  # steps to go without drafts
+    plain_seconds: float = 0.0
+    plain_steps_due: int = _PLAIN_STEPS
+    drafting_steps: int = 0
+    credit: float = _MOST_CREDIT
+    broke: bool = False
 
 
 class Governor:
@@ -36,8 +39,8 @@ class Governor:
             settings.max_num_seqs, np.int32
         )  # by row, as its acceptance suggests
         self._eligible = np.zeros(settings.max_num_seqs, bool)
-        self._records: dict[int, _Record] = {}  # by the batch size's bit length
-        self._last_kind: bool | None = None
+        self._accounts: dict[int, _Account] = {}  # by the batch size's bit length
+        self._last_was_plain = False
 
     def seat(self, job: Job) -> None:
         constrained = job.sequence.constraint is not None
@@ -49,8 +52,9 @@ class Governor:
         if not self._most or not (eligible := self._eligible & runs).any():
             return None
         rows = int(runs.sum())
+        account = self._account(rows)
         share = (self._room - rows) // int(eligible.sum())
-        if share < 1 or self._record(rows).pause:
+        if share < 1 or (self._adapts and (account.broke or account.plain_steps_due)):
             return None
         limits: np.ndarray = np.minimum(self._lengths, share) * eligible
         return limits
@@ -61,37 +65,25 @@ class Governor:
         """From a step of decoding rows alone. `drafted` is None if it was allowed no drafts."""
         if not self._most or not self._adapts:
             return
-        record, drafting = self._record(len(rows)), drafted is not None
-        steady, self._last_kind = self._last_kind == drafting, drafting
-        if drafted is None:
-            record.pause = max(record.pause - 1, 0)
-            if steady:
-                # A step is only ever disturbed upwards, so a quicker one is believed at once.
-                known = record.plain_seconds or seconds
-                record.plain_seconds = min(seconds, known + (seconds - known) / 4)
-            return
-        change = np.where(drafted == 0, 0, np.where(counts > drafted, 2, -1))
-        self._lengths[rows] = np.clip(self._lengths[rows] + change, 1, self._most)
-        if steady:  # the first has the cost of changing over
-            record.tokens += float(counts.mean()) - record.tokens * _SMOOTHING
-            record.seconds += seconds - record.seconds * _SMOOTHING
-            record.drafting_steps += 1
-            self._judge(record)
+        account = self._account(len(rows))
+        steady, self._last_was_plain = self._last_was_plain, drafted is None
+        gain = _ALLOWANCE
+        if drafted is not None:
+            change = np.where(drafted == 0, 0, np.where(counts > drafted, 2, -1))
+            self._lengths[rows] = np.clip(self._lengths[rows] + change, 1, self._most)
+            gain += counts.mean() - min(seconds / (account.plain_seconds or seconds), _DEAREST_STEP)
+            account.drafting_steps += 1
+            if account.drafting_steps % _PLAIN_EVERY == 0:
+                account.plain_steps_due = _PLAIN_STEPS
+        elif steady:  # the first after any other kind overlaps with that
+            known = account.plain_seconds or seconds
+            account.plain_seconds = known + (min(seconds, 2 * known) - known) / 4
+            account.plain_steps_due = max(account.plain_steps_due - 1, 0)
+        account.credit = min(account.credit + gain, _MOST_CREDIT)
+        account.broke = account.credit < (_CREDIT_TO_RESUME if account.broke else 0)
 
     def note_other_step(self) -> None:
-        self._last_kind = None
+        self._last_was_plain = False
 
-    def _judge(self, record: _Record) -> None:
-        if record.drafting_steps < _TRIAL_STEPS:
-            return
-        loss = record.seconds / max(record.tokens * record.plain_seconds, 1e-9) - 1
-        if not record.plain_seconds or record.drafting_steps >= _PLAIN_EVERY:
-            record.pause, record.drafting_steps = _PLAIN_STEPS, 0
-        elif loss > 0:
-            # Long enough that the next trial, if it fails as badly, costs only the tolerated share.
-            pause = (_TRIAL_STEPS + 2) * min(loss, 4) / _TOLERATED_LOSS
-            record.pause, record.drafting_steps = max(int(pause), _PLAIN_STEPS), 0
-            record.tokens = record.seconds = 0.0
-
-    def _record(self, rows: int) -> _Record:
-        return self._records.setdefault(rows.bit_length(), _Record())
+    def _account(self, rows: int) -> _Account:
+        return self._accounts.setdefault(rows.bit_length(), _Account())

@@ -11,13 +11,22 @@ from ..protocol.settings import Settings
 from ..protocol.steps import Chunk
 from .attention.cpu import CpuAttention
 from .graphs import Graphs
-from .models.decoder import Decoder
+from .models.decoder import Attend, Decoder
 from .ranks import Ranks
 from .rows import RowTables
 from .transfer import to_device, upload
 
 # Takes a chunk's row, some of its logits and the tokens that really follow them.
 Score = Callable[[int, torch.Tensor, torch.Tensor], None]
+
+# As decoding tokens, a chunk's tokens each read their whole context.
+_MOST_PAIRS_IN_A_GRAPH = 1 << 17
+
+
+def _chunk_inputs(chunk: Chunk) -> np.ndarray:
+    inputs = np.array([[chunk.row], [chunk.start], [0], [-1]], np.int32).repeat(chunk.count, axis=1)
+    inputs[1] += np.arange(chunk.count, dtype=np.int32)
+    return inputs
 
 
 class Runner:
@@ -33,8 +42,8 @@ class Runner:
         rows, max_len = settings.table_rows, settings.max_model_len
         assert max_len
         self._device = device
+        self._invariant = settings.deterministic
         self._dtype: torch.dtype = getattr(torch, settings.dtype)
-        self._takes_drafts = bool(settings.proposers)
         if drafts_for:
             self.tables: RowTables = drafts_for.tables
             self.graphs: Graphs = drafts_for.graphs
@@ -43,20 +52,18 @@ class Runner:
             self.tables = RowTables(rows, max_len, settings.block_size, device)
             self.graphs = Graphs(rows, device.type == "cuda" and not settings.enforce_eager)
             self.logits = torch.zeros(rows, model.vocab_size, dtype=self._dtype, device=device)
-        self.decoder = Decoder(model, ranks, max_len, device, self._dtype)
+        self.decoder = Decoder(model, settings, ranks, self.tables)
         if device.type == "cuda":
             from .attention.gpu import GpuAttention
 
             shard = self.decoder.shard
             sizes = (len(shard.heads), len(shard.kv_heads), model.shape.head_dim)
-            self._plan_attention = GpuAttention(self.tables, *sizes, self._dtype).plan
+            self._plan_attention = GpuAttention(
+                self.tables, *sizes, self._dtype, settings.deterministic
+            ).plan
         else:
             self._plan_attention = CpuAttention(self.tables).plan
-        # Of the decoding tokens: rows, offsets from each row's last token, and drafts (or -1).
-        self._padding = np.tile(
-            np.array([[self.tables.padding_row], [0], [-1]], np.int32), -(-rows // 4) * 4
-        )
-        self._inputs = to_device(self._padding, device)
+        self._graph_inputs = to_device(self._blank_inputs(rows), device)
         self._decode_graphs: dict[int, Callable[[], None]] = {}
         self.allocate_kv(0)
 
@@ -77,10 +84,14 @@ class Runner:
     def rehearse(self, tokens: int) -> None:
         """Run the largest step on padding: kernels compile, and its memory stays reserved."""
         row, max_len = self.tables.padding_row, self.tables.tokens.shape[1]
-        chunks = [
-            Chunk(row, 0, min(max_len, tokens - at), False) for at in range(0, tokens, max_len)
-        ]
-        self._forward(1, chunks)
+        sizes = [tokens]
+        if self._invariant:  # our own matrix product has a kernel for each range of sizes
+            sizes += [2**power for power in range(5, tokens.bit_length())]
+        for size in [*sizes, 1]:
+            chunks = [
+                Chunk(row, 0, min(max_len, size - at), False) for at in range(0, size, max_len)
+            ]
+            self._run_eagerly(np.array([[row], [0], [1], [-1]], np.int32), chunks, None)
 
     def capture(self) -> None:
         if self.graphs.enabled:
@@ -103,14 +114,40 @@ class Runner:
         draft_ids: np.ndarray | int = -1,
     ) -> None:
         """Leave in `logits` those of the decoding tokens, then those of the chunks that sample."""
-        inputs, count = self._padding.copy(), len(decode_rows)
-        inputs[0, :count], inputs[1, :count], inputs[2, :count] = decode_rows, offsets, draft_ids
-        upload(self._inputs, inputs)
-        if self._decode_graphs and not chunks:
-            self._decode_graphs[self.graphs.padded(count)]()
+        decoding = np.ones((4, len(decode_rows)), np.int32)
+        decoding[0], decoding[1], decoding[3] = decode_rows, offsets, draft_ids
+        if not self._fits_a_graph(len(decode_rows), chunks):
+            self._run_eagerly(decoding, list(chunks), score)
             return
-        hidden = self._forward(count, list(chunks))
-        sampled, first = list(range(len(decode_rows))), len(decode_rows)
+        # Tokens may come in any order, since all KV is written before any is read.
+        parts = [decoding]
+        parts += [_chunk_inputs(chunk)[:, -1:] for chunk in chunks if chunk.samples]
+        parts += [_chunk_inputs(chunk)[:, : chunk.count - chunk.samples] for chunk in chunks]
+        count = sum(part.shape[1] for part in parts)
+        inputs = self._blank_inputs(len(self.logits))
+        np.concatenate(parts, axis=1, out=inputs[:, :count])
+        upload(self._graph_inputs, inputs)
+        self._decode_graphs[self.graphs.padded(count)]()
+
+    def _fits_a_graph(self, decoding: int, chunks: Sequence[Chunk]) -> bool:
+        """Short chunks run as decoding tokens, which is quicker than launching each kernel."""
+        tokens = decoding + sum(chunk.count for chunk in chunks)
+        pairs = sum(chunk.count * (chunk.start + chunk.count // 2) for chunk in chunks)
+        small = tokens <= len(self.logits) and pairs <= _MOST_PAIRS_IN_A_GRAPH
+        return bool(self._decode_graphs) and small and not any(chunk.scored for chunk in chunks)
+
+    def _blank_inputs(self, count: int) -> np.ndarray:
+        """Padding, a little longer than asked so that each line starts at an aligned address."""
+        padding = np.array([[self.tables.padding_row], [0], [0], [-1]], np.int32)
+        return padding.repeat(-(-count // 4) * 4, axis=1)
+
+    def _run_eagerly(self, decoding: np.ndarray, chunks: list[Chunk], score: Score | None) -> None:
+        first = decoding.shape[1]
+        count = first + sum(chunk.count for chunk in chunks)
+        inputs = self._blank_inputs(count)
+        np.concatenate([decoding, *map(_chunk_inputs, chunks)], axis=1, out=inputs[:, :count])
+        hidden = self._forward(to_device(inputs, self._device)[:, :count], first, chunks)
+        sampled = list(range(first))
         for chunk in chunks:
             for logits, targets in self._prompt_logits(chunk, hidden[first : first + chunk.count]):
                 assert score
@@ -122,26 +159,15 @@ class Runner:
         self.decoder.write_logits(hidden.index_select(0, index), self.logits)
 
     def _decode(self, size: int) -> None:
-        self.decoder.write_logits(self._forward(size, []), self.logits)
+        self.decoder.write_logits(
+            self._forward(self._graph_inputs[:, :size], size, []), self.logits
+        )
 
-    def _forward(self, decoding: int, chunks: list[Chunk]) -> torch.Tensor:
-        tables = self.tables
-        rows, offsets, draft_ids = self._inputs[:, :decoding]
-        positions = tables.lengths.index_select(0, rows) - 1
-        if self._takes_drafts:
-            positions += offsets
-            known = tables.tokens[rows, positions]
-            tables.tokens[rows, positions] = torch.where(draft_ids >= 0, draft_ids, known)
-        attend = self._plan_attention(rows, positions, chunks)
-        if chunks:
-            places = [
-                np.repeat([chunk.row for chunk in chunks], [chunk.count for chunk in chunks]),
-                np.concatenate([np.arange(c.start, c.start + c.count) for c in chunks]),
-            ]
-            chunk_rows, chunk_positions = to_device(np.array(places, np.int32), self._device)
-            rows, positions = torch.cat([rows, chunk_rows]), torch.cat([positions, chunk_positions])
-        token_ids, slots = tables.tokens[rows, positions], tables.slots(rows, positions)
-        return self.decoder.forward(token_ids, positions, slots, self._kv_cache, attend)
+    def _forward(self, inputs: torch.Tensor, decoding: int, chunks: list[Chunk]) -> torch.Tensor:
+        def plan(positions: torch.Tensor) -> Attend:
+            return self._plan_attention(inputs[0, :decoding], positions[:decoding], chunks)
+
+        return self.decoder.forward(inputs, self._kv_cache, plan)
 
     def _prompt_logits(
         self, chunk: Chunk, hidden: torch.Tensor

@@ -103,6 +103,8 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> Settings:
             f"--dtype {dtype} is not supported on a {'GPU' if on_gpu else 'CPU'}; "
             f"use {' or '.join(dtypes)}"
         )
+    if settings.deterministic:
+        _check_determinism(settings, on_gpu)
     rows, tokens = (512, 8192) if on_gpu else (32, 512)
     rows = settings.max_num_seqs or min(rows, settings.max_num_batched_tokens or rows)
     tokens = settings.max_num_batched_tokens or max(tokens, rows)
@@ -117,6 +119,20 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> Settings:
         max_num_seqs=rows,
         max_num_batched_tokens=tokens,
     )
+
+
+def _check_determinism(settings: Settings, on_gpu: bool) -> None:
+    obstacles = {
+        "a CPU": not on_gpu,
+        "a GPU that has less shared memory than Hopper": on_gpu
+        and torch.cuda.get_device_properties(0).shared_memory_per_block_optin < 200 << 10,
+        "--tensor-parallel-size above 1": settings.tensor_parallel_size > 1,
+        "a sampling backend other than triton": settings.sampling_backend
+        not in ("auto", "triton", "triton_full"),
+        "--speculative-acceptance rejection": settings.rejects,
+    }
+    if obstacle := next((name for name, present in obstacles.items() if present), None):
+        raise StartError(f"--deterministic can't be kept with {obstacle}")
 
 
 def _collectives(settings: Settings, on_gpu: bool) -> Literal["auto", "nccl", "gloo"]:

@@ -4,6 +4,7 @@ import os
 import random
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -54,7 +55,9 @@ def assert_as_exact_as_transformers(folder, dtype, prompts, results):
 def test_smollm2_chats_as_it_does_in_transformers(dtype):
     folder = smollm2_folder()
     prompts = chat_prompts(folder)
-    with launch(folder, dtype=dtype, kv_cache_tokens=4096, **SMALL) as client:
+    with launch(
+        folder, dtype=dtype, kv_cache_tokens=4096, **SMALL | {"max_num_seqs": 64}
+    ) as client:
         answer = client.chat([{"role": "user", "content": QUESTIONS[0]}], temperature=0)
         assert "Paris" in answer.text and answer.finish_reason == "stop"
         results = client.generate(prompts, max_tokens=64, **GREEDY)
@@ -67,7 +70,11 @@ def test_graphs_agree_with_eager_mode():
     folder = smollm2_folder()
     replies = []
     for eager in (False, True):
-        with launch(folder, enforce_eager=eager, kv_cache_tokens=4096, **SMALL) as client:
+        settings = SMALL | {
+            "max_num_seqs": 1,
+            "enable_prefix_caching": False,
+        }  # same prefill kernel
+        with launch(folder, enforce_eager=eager, kv_cache_tokens=4096, **settings) as client:
             replies.append(
                 [
                     client.generate(prompt, max_tokens=64, **GREEDY | sampling).output_top_logprobs
@@ -157,3 +164,32 @@ def test_beams_and_a_restart(tmp_path):
         assert client.server_info()["processes"] != processes
     assert len({tuple(beam.token_ids) for beam in beams}) == 4
     assert_as_exact_as_transformers(folder, torch.bfloat16, [prompt] * 4, beams)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_one_request_under_changing_load(deterministic):
+    """Alone or in a crowd, chunked, cached or preempted: one result, and only with the flag."""
+    folder = smollm2_folder()
+    prompt = chat_prompts(folder)[3][-150:]
+    options = {"max_tokens": 48, "seed": 1, "ignore_eos": True, "logprobs_mode": "model"}
+    options |= {"return_logprob": True, "top_logprobs_num": 3, "top_p": 0.95}
+    settings = SMALL | {"max_num_seqs": 96, "kv_cache_tokens": 2048, "deterministic": deterministic}
+
+    def with_neighbours(seed):
+        rng = random.Random(seed)
+        others = [[*range(n, 2 * n)] for n in rng.choices(range(1, 120), k=rng.choice([0, 2, 9]))]
+        salt = rng.choice(["shared", str(seed)])
+        return client.generate([*others, prompt], cache_salt=salt, **options)[-1]
+
+    with launch(folder, **settings) as client, ThreadPoolExecutor(8) as threads:
+        results = [with_neighbours(seed) for seed in range(20)]
+        results += threads.map(with_neighbours, range(20, 200))
+        assert client.server_info()["load"]["preemptions"] > 0
+        first = results[0]
+        scoring = options | {"max_tokens": 0, "logprob_start_len": len(prompt) - 1}
+        scored = client.generate(prompt + first.token_ids, **scoring)
+    distinct = {repr((r.output_token_logprobs, r.output_top_logprobs)) for r in results}
+    print(f"deterministic={deterministic}: {len(distinct)} distinct results of {len(results)}")
+    assert (len(distinct) == 1) == deterministic
+    assert (scored.input_token_logprobs[1:] == first.output_token_logprobs) == deterministic
+    assert_as_exact_as_transformers(folder, torch.bfloat16, [prompt], [first])

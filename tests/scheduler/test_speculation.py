@@ -9,8 +9,13 @@ from stretto.scheduler.job import Job
 from stretto.scheduler.speculation import Governor
 
 
-def governor_of(rows):
-    settings = Settings(speculative_algorithm="ngram", max_num_seqs=32, max_num_batched_tokens=512)
+def governor_of(rows, adaptive=True):
+    settings = Settings(
+        speculative_algorithm="ngram",
+        speculative_adaptive=adaptive,
+        max_num_seqs=32,
+        max_num_batched_tokens=512,
+    )
     governor = Governor(settings)
     for row in range(rows):
         job = Job(make_sequence(row, [1], 9), row)
@@ -40,7 +45,17 @@ def test_drafts_that_fail_cost_little_and_are_tried_again(cost):
     assert speed(governor, runs, accepted=5, cost=cost) > 0.9 * 6 / cost
 
 
+def test_a_dry_spell_or_one_slow_step_does_not_stop_drafts_that_pay():
+    governor, runs = governor_of(1)
+    speed(governor, runs, accepted=3, cost=1.2, steps=20)
+    speed(governor, runs, accepted=0, cost=500, steps=1)
+    speed(governor, runs, accepted=0, cost=1.2, steps=20)
+    assert governor.limits(runs) is not None
+
+
 def test_drafts_shrink_as_the_batch_fills():
-    limits = [governor.limits(runs) for governor, runs in map(governor_of, (4, 8, 16, 17))]
+    limits = [
+        governor.limits(runs) for governor, runs in (governor_of(n, False) for n in (4, 8, 16, 17))
+    ]
     assert [each.max() for each in limits[:3]] == [6, 3, 1]
     assert limits[3] is None

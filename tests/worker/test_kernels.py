@@ -5,9 +5,11 @@ import torch
 
 pytest.importorskip("triton")
 
+from stretto.protocol.steps import Chunk
 from stretto.worker.attention.kernels.decode import DecodeAttention
 from stretto.worker.models import ops as plain
 from stretto.worker.models.kernels import ops as fused
+from stretto.worker.models.weights import Linear
 from stretto.worker.rows import RowTables
 
 ON_GPU = torch.cuda.is_available()
@@ -36,9 +38,58 @@ def test_add_norm(randn, width, adds):
     assert_close(residual, exact_residual)
 
 
-def test_gated_silu(randn):
-    gate_up = randn(3, 2 * 1536)
-    assert_close(fused.gated_silu(gate_up), plain.gated_silu(gate_up.double()))
+@pytest.mark.parametrize(("rows", "invariant"), [(3, False), (20, False), (70, True)])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("op", ["linear", "gated_silu"])
+def test_matrix_products(randn, op, rows, invariant, biased):
+    x, layer = (
+        randn(rows, 328) / 32,
+        Linear(randn(2 * 41, 328), randn(2 * 41) / 2 if biased else None),
+    )
+    exact = Linear(layer.weight.double(), layer.bias.double() if biased else None)
+    assert_close(
+        getattr(fused, op)(x, layer, invariant), getattr(plain, op)(x.double(), exact, False)
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [fused.linear, fused.gated_silu])
+def test_an_invariant_product_gives_a_row_the_same_bits_in_any_batch(randn, op):
+    x, layer = randn(3000, 1024) / 32, Linear(randn(4096, 1024), None)
+    whole = op(x, layer, True)
+    assert_close(
+        whole, getattr(plain, op.__name__)(x.double(), Linear(layer.weight.double(), None), False)
+    )
+    for count in (1, 65, 130, 300, 800):
+        assert torch.equal(op(x[-count:], layer, True), whole[-count:])
+
+
+def test_locate():
+    tables = RowTables(3, 40, 8, DEVICE)
+    tables.tokens.random_(1000)
+    tables.pages.random_(100)
+    tables.lengths[:3] = torch.tensor([5, 17, 30])
+    columns = [(1, 0, 1, -1), (1, 1, 1, 77), (2, 9, 0, -1), (0, -1, 1, -1)]
+    inputs = torch.tensor(columns, dtype=torch.int32, device=DEVICE).T.contiguous()
+    located = torch.stack(fused.locate(tables, inputs))
+    assert located[1].tolist() == [16, 17, 9, 3] and tables.tokens[1, 17] == 77
+    assert torch.equal(located, torch.stack(plain.locate(tables, inputs)))
+
+
+def test_invariant_attention_gives_a_chunk_the_bits_of_decoding(randn):
+    heads, kv_heads, dim, start, count = 6, 2, 64, 57, 14
+    tables = RowTables(count, 80, 16, DEVICE)
+    tables.pages[0] = torch.randperm(5)
+    kv, queries = randn(2, 80, kv_heads, dim), randn(count, heads, dim)
+    attention = DecodeAttention(tables, heads, kv_heads, dim, invariant=True)
+    decoded, chunked = torch.empty_like(queries), torch.empty_like(queries)
+    positions = torch.arange(start, start + count, dtype=torch.int32, device=DEVICE)
+    attention.plan(0 * positions, positions)
+    attention.run(count, queries, kv, decoded)
+    chunks = [Chunk(0, start, 5, False), Chunk(0, start + 5, count - 5, True)]
+    attention.run_pieces(attention.plan_chunks(0, chunks), queries, kv, chunked)
+    assert_close(chunked, decoded.double())
+    assert torch.equal(decoded, chunked) or not ON_GPU  # NumPy's products depend on the row
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (32, 8, 128)])

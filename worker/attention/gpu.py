@@ -19,7 +19,13 @@ _WORKSPACE_BYTES = 256 << 20
 
 class GpuAttention:
     def __init__(
-        self, tables: RowTables, heads: int, kv_heads: int, head_dim: int, dtype: torch.dtype
+        self,
+        tables: RowTables,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        invariant: bool,
     ) -> None:
         if head_dim not in _HEAD_DIMS:
             raise StartError(
@@ -34,7 +40,8 @@ class GpuAttention:
         self._tables = tables
         self._sizes = (heads, kv_heads, head_dim, tables.page_size)
         self._dtype = dtype
-        self._decode = DecodeAttention(tables, heads, kv_heads, head_dim)
+        self._decode = DecodeAttention(tables, heads, kv_heads, head_dim, invariant)
+        self._invariant = invariant
         workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=tables.device)
         # Planning overwrites a pinned buffer that the step before may not have uploaded yet.
         self._prefills = itertools.cycle(
@@ -48,12 +55,15 @@ class GpuAttention:
         decoding = len(decode_rows)
         if decoding:
             self._decode.plan(decode_rows, decode_positions)
-        prefill = self._plan_prefill(chunks) if chunks else None
+        pieces = self._decode.plan_chunks(decoding, chunks) if chunks and self._invariant else None
+        prefill = self._plan_prefill(chunks) if chunks and not self._invariant else None
 
         def attend(queries: torch.Tensor, kv: torch.Tensor) -> torch.Tensor:
             out = torch.empty_like(queries)
             if decoding:
                 self._decode.run(decoding, queries, kv, out)
+            if pieces is not None:
+                self._decode.run_pieces(pieces, queries, kv, out)
             if prefill:
                 paged = kv.unflatten(1, (-1, self._tables.page_size))
                 prefill.run(queries[decoding:], (paged[0], paged[1]), out=out[decoding:])

@@ -6,11 +6,13 @@ from types import ModuleType
 import torch
 
 from ...protocol.model import ModelInfo
+from ...protocol.settings import Settings
 from ..ranks import Ranks
+from ..rows import RowTables
 from . import ops as torch_ops
 from .rope import rope_table
 from .shards import shard_of
-from .weights import Weights
+from .weights import Linear, Weights
 
 # Takes queries [tokens, heads, head_dim] and one layer's KV; returns values of the queries' shape.
 Attend = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -18,49 +20,54 @@ Attend = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 class Decoder:
     def __init__(
-        self, model: ModelInfo, ranks: Ranks, max_len: int, device: torch.device, dtype: torch.dtype
+        self, model: ModelInfo, settings: Settings, ranks: Ranks, tables: RowTables
     ) -> None:
         self.shape = model.shape
         self.ranks = ranks
         self.shard = shard_of(model, ranks.rank, ranks.size)
-        self.weights = Weights(model, self.shard, device, dtype)
-        self._rope = rope_table(model.shape, max_len).to(device)
+        self.weights = Weights(model, self.shard, tables.device, getattr(torch, settings.dtype))
+        self._tables = tables
+        self._invariant = settings.deterministic
+        self._rope = rope_table(model.shape, tables.tokens.shape[1]).to(tables.device)
         self._ops: ModuleType = torch_ops
-        if device.type == "cuda":
+        if tables.device.type == "cuda":
             from .kernels import ops as fused_ops
 
             self._ops = fused_ops
 
     def forward(
         self,
-        token_ids: torch.Tensor,
-        positions: torch.Tensor,
-        slots: torch.Tensor,
+        inputs: torch.Tensor,
         kv_cache: list[torch.Tensor],
-        attend: Attend,
+        plan_attention: Callable[[torch.Tensor], Attend],
     ) -> torch.Tensor:
-        """Cache each token's KV in its slot, and return its final hidden state."""
-        ops, eps = self._ops, self.shape.norm_eps
+        """Cache the KV of each token of `inputs` (see `locate`), and return its hidden state."""
+        ops, eps, invariant = self._ops, self.shape.norm_eps, self._invariant
+        token_ids, positions, slots = ops.locate(self._tables, inputs)
+        attend = plan_attention(positions)
         residual = self._embed(token_ids)
         rotations = self._rope.index_select(0, positions)
         update = None
         for layer, kv in zip(self.weights.layers, kv_cache, strict=True):
             x = ops.add_norm(update, residual, layer.attention_norm, eps)
-            qkv = layer.qkv(x).view(len(x), -1, self.shape.head_dim)
+            qkv = ops.linear(x, layer.qkv, invariant).view(len(x), -1, self.shape.head_dim)
             queries = ops.rotate_and_store(qkv, layer.qk_norm, eps, rotations, slots, kv)
-            update = self.ranks.sum(layer.output(attend(queries, kv).flatten(1)))
+            x = attend(queries, kv).flatten(1)
+            update = self.ranks.sum(ops.linear(x, layer.output, invariant))
             x = ops.add_norm(update, residual, layer.mlp_norm, eps)
-            update = self.ranks.sum(layer.down(ops.gated_silu(layer.gate_up(x))))
+            x = ops.gated_silu(x, layer.gate_up, invariant)
+            update = self.ranks.sum(ops.linear(x, layer.down, invariant))
         hidden: torch.Tensor = ops.add_norm(update, residual, self.weights.final_norm, eps)
         return hidden
 
     def write_logits(self, hidden: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
         """Every rank gets all the logits, since every rank samples."""
-        logits = buffer[: len(hidden)]
-        if not self.ranks.connected:
-            return torch.mm(hidden, self.weights.head[: logits.shape[1]].T, out=logits)
-        whole = self.ranks.concatenate(hidden @ self.weights.head.T)
-        return logits.copy_(whole[:, : logits.shape[1]])
+        logits, head = buffer[: len(hidden)], Linear(self.weights.head[: buffer.shape[1]], None)
+        if self.ranks.connected:
+            whole = self.ranks.concatenate(self._ops.linear(hidden, head, self._invariant))
+            return logits.copy_(whole[:, : logits.shape[1]])
+        self._ops.linear(hidden, head, self._invariant, logits)
+        return logits
 
     def _embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         if not self.ranks.connected:

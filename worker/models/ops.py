@@ -1,7 +1,33 @@
-"""The steps between the matrix products, in plain torch. `kernels.ops` has their fused twins."""
+"""The decoder's steps, in plain torch. `kernels.ops` has their fused twins."""
 
 import torch
 from torch.nn import functional
+
+from ..rows import RowTables
+from .weights import Linear
+
+
+def locate(tables: RowTables, inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Each token's id, position and KV slot.
+
+    `inputs` has four lines: its row; its position; whether that counts from the row's last token;
+    and its id if it is a draft, which is then written to the row, or else -1.
+    """
+    rows, positions, relative, draft_ids = inputs
+    positions = positions + relative * (tables.lengths[rows] - 1)
+    token_ids = torch.where(draft_ids >= 0, draft_ids, tables.tokens[rows, positions])
+    tables.tokens[rows, positions] = token_ids
+    return token_ids, positions, tables.slots(rows, positions)
+
+
+def linear(
+    x: torch.Tensor, layer: Linear, invariant: bool, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Only the fused twin can be `invariant`: give a row the same bits in any batch."""
+    assert not invariant
+    if layer.bias is None:
+        return torch.mm(x, layer.weight.T, out=out)
+    return torch.addmm(layer.bias, x, layer.weight.T, out=out)
 
 
 def add_norm(
@@ -13,8 +39,8 @@ def add_norm(
     return functional.rms_norm(residual, weight.shape, weight, eps)
 
 
-def gated_silu(gate_up: torch.Tensor) -> torch.Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
+def gated_silu(x: torch.Tensor, layer: Linear, invariant: bool) -> torch.Tensor:
+    gate, up = linear(x, layer, invariant).chunk(2, dim=-1)
     return functional.silu(gate) * up
 
 

@@ -20,9 +20,6 @@ class Linear:
     weight: torch.Tensor  # [outputs, inputs]
     bias: torch.Tensor | None
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(x, self.weight, self.bias)
-
 
 @dataclass
 class Layer:

@@ -3,17 +3,24 @@
 A step's KV is cut into pieces of equal length, about as many as keep the GPU busy. One long row
 among short ones is thus shared out, while the grid and the scratch memory have fixed bounds.
 Each program attends over one piece for one KV head; the last to finish a row merges its pieces.
+
+To be invariant, rows are not cut, and chunks of prompts run here too, a few tokens to a program.
+A token then sums over the same tiles in the same order, however it is run.
 """
 
 import math
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
+from ....protocol.steps import Chunk
+from ...models.kernels.overlap import OVERLAPPED, await_inputs, let_next_start
 from ...rows import RowTables
+from ...transfer import to_device
 
-_FIELDS = tl.constexpr(8)  # int32s that describe a piece; six are used
+_FIELDS = tl.constexpr(8)  # int32s that describe a piece; seven are used
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -31,7 +38,7 @@ def _cut(
     index = tl.arange(0, ROWS)
     row = tl.load(rows + index, index < row_count, other=0)
     length = tl.load(positions + index, index < row_count, other=-1) + 1
-    size = tl.cdiv(tl.cdiv(tl.sum(length), SPARE), TILE) * TILE
+    size = tl.max(length) if SPARE == 0 else tl.cdiv(tl.cdiv(tl.sum(length), SPARE), TILE) * TILE
     count = tl.cdiv(length, size)
     first = tl.cumsum(count, 0) - count
 
@@ -46,6 +53,7 @@ def _cut(
     tl.store(record + 3, tl.minimum(start + size, tl.sum(tl.where(owns, length[None, :], 0), 1)))
     tl.store(record + 4, own_first)
     tl.store(record + 5, tl.sum(tl.where(owns, count[None, :], 0), 1))
+    tl.store(record + 6, 1)
 
 
 @triton.jit
@@ -97,18 +105,23 @@ def _attend(
 ):
     HEADS: tl.constexpr = KV_HEADS * GROUP
     DOT_ROWS: tl.constexpr = max(GROUP_BLOCK, 16)  # the least that a tensor core takes
+    await_inputs()
+    let_next_start()
     piece, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     record = pieces + piece * _FIELDS
     token, row = tl.load(record), tl.load(record + 1)
     start, end = tl.load(record + 2), tl.load(record + 3)
     first, count = tl.load(record + 4), tl.load(record + 5)
+    tokens = tl.load(record + 6)  # adjacent ones, of which the last sees up to `end`
     if count == 0:
         return
 
     dims = tl.arange(0, DIM)
-    heads = kv_head * GROUP + tl.arange(0, DOT_ROWS)
-    is_head = tl.arange(0, DOT_ROWS) < GROUP
-    cells = (token * HEADS + heads)[:, None] * DIM + dims
+    later, member = tl.arange(0, DOT_ROWS) // GROUP_BLOCK, tl.arange(0, DOT_ROWS) % GROUP_BLOCK
+    heads = kv_head * GROUP + member
+    is_head = (member < GROUP) & (later < tokens)
+    ends = end - tl.maximum(tokens - 1 - later, 0)
+    cells = ((token + later) * HEADS + heads)[:, None] * DIM + dims
     query = tl.load(queries + cells, is_head[:, None], other=0.0)
 
     peak = tl.full((DOT_ROWS,), float("-inf"), tl.float32)
@@ -122,7 +135,8 @@ def _attend(
         stored = ((slot * KV_HEADS + kv_head) * DIM)[:, None] + dims
         key = tl.load(keys + stored, inside[:, None], other=0.0)
         value = tl.load(values + stored, inside[:, None], other=0.0)
-        scores = tl.where(inside[None, :], tl.dot(query, tl.trans(key)) * SCALE, float("-inf"))
+        visible = position[None, :] < ends[:, None]
+        scores = tl.where(visible, tl.dot(query, tl.trans(key)) * SCALE, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None])
@@ -153,9 +167,12 @@ class DecodeAttention:
     STAGES = 3
     _CUT_BLOCK = 8
 
-    def __init__(self, tables: RowTables, heads: int, kv_heads: int, head_dim: int) -> None:
+    def __init__(
+        self, tables: RowTables, heads: int, kv_heads: int, head_dim: int, invariant: bool = False
+    ) -> None:
         self._tables = tables
-        self._spare = max(self.PROGRAMS // kv_heads, 1)
+        self._spare = 0 if invariant else max(self.PROGRAMS // kv_heads, 1)
+        self._tokens_a_program = max(16 // triton.next_power_of_2(heads // kv_heads), 1)
         self._row_block = triton.next_power_of_2(tables.padding_row + 1)
         most = tables.padding_row + self._spare + self._CUT_BLOCK
         device = tables.device
@@ -190,18 +207,46 @@ class DecodeAttention:
             self._CUT_BLOCK,
         )
 
+    def plan_chunks(self, first_token: int, chunks: list[Chunk]) -> torch.Tensor:
+        """Pieces for `run_pieces`, the longest first."""
+        records = []
+        for chunk in chunks:
+            offsets = np.arange(0, chunk.count, self._tokens_a_program)
+            tokens = np.minimum(chunk.count - offsets, self._tokens_a_program)
+            fields = (
+                first_token + offsets,
+                chunk.row,
+                0,
+                chunk.start + offsets + tokens,
+                0,
+                1,
+                tokens,
+                0,
+            )
+            records.append(np.stack(np.broadcast_arrays(*fields), axis=1))
+            first_token += chunk.count
+        pieces = np.concatenate(records, dtype=np.int32)
+        return to_device(pieces[np.argsort(-pieces[:, 3])], self._tables.device)
+
     def run(
         self, row_count: int, queries: torch.Tensor, kv: torch.Tensor, out: torch.Tensor
     ) -> None:
         """The planned rows are the first `row_count` of `queries` and `out`."""
-        _attend[((row_count + self._spare) * self._kv_heads,)](
+        self.run_pieces(self._scratch[0][: row_count + self._spare], queries, kv, out)
+
+    def run_pieces(
+        self, pieces: torch.Tensor, queries: torch.Tensor, kv: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        _attend[(len(pieces) * self._kv_heads,)](
             queries,
             kv[0],
             kv[1],
             out,
             self._tables.pages,
-            *self._scratch,
+            pieces,
+            *self._scratch[1:],
             *self._constants,
             num_warps=self.WARPS,
             num_stages=self.STAGES,
+            **OVERLAPPED,
         )

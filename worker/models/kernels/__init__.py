@@ -1,1 +1,1 @@
-"""Triton kernels for the steps between the matrix products."""
+"""Triton kernels for the decoder's steps."""

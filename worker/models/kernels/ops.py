@@ -4,6 +4,51 @@ import torch
 import triton
 import triton.language as tl
 
+from ...rows import RowTables
+from .. import ops as plain
+from ..weights import Linear
+from .matmul import FEW_ROWS, multiply
+from .overlap import OVERLAPPED, await_inputs, let_next_start
+
+
+@triton.jit(do_not_specialize=["count", "stride"])
+def _locate(
+    inputs,
+    out,
+    count,
+    stride,
+    lengths,
+    tokens,
+    pages,
+    MAX_LEN: tl.constexpr,
+    MAX_PAGES: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < count
+    row = tl.load(inputs + index, inside, other=0).to(tl.int64)
+    relative = tl.load(inputs + 2 * stride + index, inside, other=0) != 0
+    position = tl.load(inputs + stride + index, inside, other=0)
+    position += tl.load(lengths + row, relative, other=1) - 1
+    draft = tl.load(inputs + 3 * stride + index, inside, other=-1)
+    known = tl.load(tokens + row * MAX_LEN + position)
+    tl.store(tokens + row * MAX_LEN + position, draft, draft >= 0)
+    page = tl.load(pages + row * MAX_PAGES + position // PAGE)
+    tl.store(out + index, tl.where(draft >= 0, draft, known), inside)
+    tl.store(out + stride + index, position, inside)
+    tl.store(out + 2 * stride + index, page * PAGE + position % PAGE, inside)
+
+
+def locate(tables: RowTables, inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    count, stride, block = inputs.shape[1], inputs.stride(0), 256
+    out = inputs.new_empty(3, stride)
+    sizes = tables.tokens.shape[1], tables.pages.shape[1], tables.page_size, block
+    _locate[(-(-count // block),)](
+        inputs, out, count, stride, tables.lengths, tables.tokens, tables.pages, *sizes
+    )
+    return out[:, :count].unbind()
+
 
 @triton.jit
 def _add_norm(update, residual, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
@@ -11,6 +56,8 @@ def _add_norm(update, residual, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl
     inside = columns < WIDTH
     cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
     scale = tl.load(weight + columns, inside).to(tl.float32)
+    let_next_start()
+    await_inputs()
     x = tl.load(residual + cells, inside, other=0.0).to(tl.float32)
     if update is not None:
         x += tl.load(update + cells, inside, other=0.0).to(tl.float32)
@@ -25,7 +72,9 @@ def add_norm(
     out = torch.empty_like(residual)
     block = 1 << (width - 1).bit_length()
     warps = 4 if block <= 2048 else 8
-    _add_norm[(tokens,)](update, residual, weight, out, eps, width, block, num_warps=warps)
+    _add_norm[(tokens,)](
+        update, residual, weight, out, eps, width, block, num_warps=warps, **OVERLAPPED
+    )
     return out
 
 
@@ -39,7 +88,18 @@ def _gated_silu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
 
 
-def gated_silu(gate_up: torch.Tensor) -> torch.Tensor:
+def linear(
+    x: torch.Tensor, layer: Linear, invariant: bool, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    if invariant or len(x) <= FEW_ROWS:
+        return multiply(x, layer.weight, layer.bias, False, invariant, out)
+    return plain.linear(x, layer, invariant, out)
+
+
+def gated_silu(x: torch.Tensor, layer: Linear, invariant: bool) -> torch.Tensor:
+    if invariant or len(x) <= FEW_ROWS:
+        return multiply(x, layer.weight, layer.bias, True, invariant)
+    gate_up = plain.linear(x, layer, invariant)
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
     block = 1024
@@ -63,6 +123,8 @@ def _rotate_and_store(
     BLOCK: tl.constexpr,
 ):
     """One program for BLOCK of a token's heads, counted through queries, keys and values."""
+    let_next_start()
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     half = tl.arange(0, DIM // 2)[None, :]
@@ -109,6 +171,18 @@ def rotate_and_store(
     queries = qkv.new_empty(tokens, heads, head_dim)
     block = 16
     _rotate_and_store[(tokens, -(-all_heads // block))](
-        qkv, qk_norm, eps, rotations, slots, kv[0], kv[1], queries, heads, kv_heads, head_dim, block
+        qkv,
+        qk_norm,
+        eps,
+        rotations,
+        slots,
+        kv[0],
+        kv[1],
+        queries,
+        heads,
+        kv_heads,
+        head_dim,
+        block,
+        **OVERLAPPED,
     )
     return queries

@@ -1,0 +1,119 @@
+"""A matrix product that sums each output in one order, however many rows there are.
+
+For a few rows it is also quicker than cuBLAS, since it fetches its weights while it waits.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .overlap import OVERLAPPED, await_inputs, let_next_start, prefetch
+
+FEW_ROWS = 16
+_BAND = tl.constexpr(8)  # row tiles that go through the weights together, to share them in L2
+_LINE = tl.constexpr(64)  # weights in a cache line
+
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    prefetched_lines: int = 0  # of each row of weights
+
+
+@triton.jit(do_not_specialize=["count"])
+def _multiply(
+    x,
+    weights,
+    bias,
+    out,
+    count,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    LINES: tl.constexpr,
+):
+    """With GATED, `weights` are WIDTH gates and then WIDTH values, and `out` their gated SiLU."""
+    in_band: tl.constexpr = _BAND * ((WIDTH + COLUMNS - 1) // COLUMNS)
+    band, place = tl.program_id(0) // in_band, tl.program_id(0) % in_band
+    height = tl.minimum(tl.cdiv(count, ROWS) - band * _BAND, _BAND)
+    rows = ((band * _BAND + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    columns = place // height * COLUMNS + tl.arange(0, COLUMNS)
+    firsts = weights + (columns % WIDTH).to(tl.int64)[:, None] * DEPTH
+    if LINES > 0:
+        lines = firsts + tl.minimum(tl.arange(0, LINES) * _LINE, DEPTH - 1)[None, :]
+        prefetch(lines)
+        if GATED:
+            prefetch(lines + WIDTH * DEPTH)
+    await_inputs()
+    let_next_start()
+
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    second = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, DEPTH, STEP):
+        inner = start + tl.arange(0, STEP)[None, :]
+        inside = (inner < DEPTH) | (DEPTH % STEP == 0)
+        left = tl.load(x + rows * DEPTH + inner, (rows < count) & inside, other=0.0)
+        total = tl.dot(left, tl.trans(tl.load(firsts + inner, inside, other=0.0)), total)
+        if GATED:
+            right = tl.load(firsts + WIDTH * DEPTH + inner, inside, other=0.0)
+            second = tl.dot(left, tl.trans(right), second)
+    if bias is not None:
+        total += tl.load(bias + columns % WIDTH).to(tl.float32)[None, :]
+        if GATED:
+            second += tl.load(bias + WIDTH + columns % WIDTH).to(tl.float32)[None, :]
+    if GATED:
+        total = total * tl.sigmoid(total) * second
+    tl.store(out + rows * STRIDE + columns, total, (rows < count) & (columns < WIDTH)[None, :])
+
+
+def choose_tiles(count: int, width: int, gated: bool, invariant: bool) -> Tiles:
+    if not invariant:
+        return Tiles(FEW_ROWS, 16 if width <= 8192 else 32, 256, 2, 4, 32)
+    # At least 64 rows, so that every size uses the same tensor-core instruction.
+    outputs = count * width * (1 + gated)
+    if count > 128 and outputs >= 128 * 256 * 90:
+        return Tiles(128, 128 if gated else 256, 64, 8, 4)
+    if count > 64 and outputs >= 128 * 128 * 64:
+        return Tiles(128, 64 if gated else 128, 64, 8, 5)
+    return Tiles(64, 32 if gated or outputs <= 64 * 64 * 64 else 64, 128, 4, 5)
+
+
+def multiply(
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    bias: torch.Tensor | None,
+    gated: bool,
+    invariant: bool,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    count, width = len(x), len(weights) // (1 + gated)
+    out = x.new_empty(count, width) if out is None else out
+    if not count:
+        return out
+    tiles = choose_tiles(count, width, gated, invariant)
+    _multiply[(-(-count // tiles.rows) * -(-width // tiles.columns),)](
+        x,
+        weights,
+        bias,
+        out,
+        count,
+        out.stride(0),
+        width,
+        x.shape[1],
+        gated,
+        *tiles[:3],
+        tiles.prefetched_lines,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **OVERLAPPED,
+    )
+    return out
