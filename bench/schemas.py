@@ -1,11 +1,10 @@
 """How many schemas of a test set are enforced exactly, and what they cost.
 
-    python bench/schemas.py FILE [--model FOLDER] [--backend auto] [--walks 5] [--url URL]
+    python bench/schemas.py FILE [--model FOLDER] [--backend auto] [--walks 5]
 
 FILE has a JSON object a line, perhaps gzipped: {"name", "schema", "valid": [], "invalid": []}.
 A schema passes if it compiles, and a matcher accepts every valid instance and no invalid one.
 With --walks, texts drawn at random from each grammar's masks are checked by jsonschema too.
-With --url, so is a reply that a running server samples at temperature 1.5 under each schema.
 """
 
 import argparse
@@ -15,9 +14,6 @@ import json
 import re
 import sys
 import time
-import urllib.error
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -64,29 +60,6 @@ def judge(case, engines, walker, walks, report):
     return found
 
 
-def sample(url, case, max_tokens):
-    request = {
-        "messages": [{"role": "user", "content": "Give a short example, as JSON."}],
-        "temperature": 1.5,
-        "seed": 0,
-        "max_tokens": max_tokens,
-        "json_schema": json.dumps(case["schema"]),
-    }
-    headers = {"Content-Type": "application/json"}
-    post = urllib.request.Request(
-        f"{url}/v1/chat/completions", json.dumps(request).encode(), headers
-    )
-    try:
-        with urllib.request.urlopen(post) as response:
-            choice = json.load(response)["choices"][0]
-    except urllib.error.HTTPError as error:
-        return {f"reply {error.code}": error.read().decode()}
-    if choice["finish_reason"] != "stop":
-        return {f"reply {choice['finish_reason']}": ""}
-    errors = schema_errors(case["schema"], choice["message"]["content"])
-    return {"reply invalid": errors[0]} if errors else {"reply valid": ""}
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path)
@@ -95,8 +68,6 @@ def main():
     )
     parser.add_argument("--backend", default="auto", choices=["auto", "xgrammar", "llguidance"])
     parser.add_argument("--walks", type=int, default=0, help="random texts for each schema")
-    parser.add_argument("--url", help="a server to sample replies from")
-    parser.add_argument("--max-tokens", type=int, default=200, help="of a reply")
     parser.add_argument("--verbose", action="store_true", help="show each schema that fails")
     args = parser.parse_args()
 
@@ -109,12 +80,8 @@ def main():
         {"passing": 0, "refused": 0, "valid rejected": 0, "invalid accepted": 0}
     )
     report = collections.defaultdict(list)
-    with ThreadPoolExecutor(32) as pool:
-        replies = list(
-            pool.map(lambda c: sample(args.url, c, args.max_tokens) if args.url else {}, cases)
-        )
-    for case, reply in zip(cases, replies, strict=True):
-        outcomes = judge(case, engines, walker, args.walks, report) | reply
+    for case in cases:
+        outcomes = judge(case, engines, walker, args.walks, report)
         counts.update(outcomes.keys())
         for outcome, detail in outcomes.items():
             if detail and args.verbose:
@@ -126,7 +93,7 @@ def main():
     for name, values in sorted(report.items()):
         p50, p99 = np.percentile(values, [50, 99])
         print(f"{name}: n {len(values)}, p50 {p50:.1f}, p99 {p99:.0f}, max {max(values):.0f}")
-    sys.exit(any(counts[fault] for fault in ("invalid accepted", "walk invalid", "reply invalid")))
+    sys.exit(any(counts[fault] for fault in ("invalid accepted", "walk invalid")))
 
 
 if __name__ == "__main__":

@@ -62,12 +62,12 @@ class Engines:
     def __init__(
         self, model: ModelInfo, backend: Literal["auto", "xgrammar", "llguidance"]
     ) -> None:
-        self._vocabulary = Vocabulary(model)
+        self.vocabulary = Vocabulary(model)
         self._engines: dict[str, XGrammar | Llguidance] = {}
         if backend != "llguidance":
-            self._engines["xgrammar"] = XGrammar(self._vocabulary)
+            self._engines["xgrammar"] = XGrammar(self.vocabulary)
         if backend != "xgrammar":
-            self._engines["llguidance"] = Llguidance(self._vocabulary)
+            self._engines["llguidance"] = Llguidance(self.vocabulary)
 
     def choose(self, constraint: Constraint) -> tuple[Recipe, Grammar]:
         """Compile for the engine that suits best. It may stall or crash: use a helper process."""
@@ -84,7 +84,7 @@ class Engines:
     def _first_exact(self, constraint: Constraint, relaxed: bool) -> tuple[Recipe, Grammar]:
         """XGrammar where it compiles quickly, then llguidance, then XGrammar at any fair cost."""
         translation = Translation(
-            constraint, self._vocabulary, relaxed, self._must_think(constraint)
+            constraint, self.vocabulary, relaxed, self._must_think(constraint)
         )
         attempts: list[tuple[Literal["xgrammar", "llguidance"], Callable[[], str]]] = [
             ("xgrammar", lambda: translation.ebnf(last_resort=False)),
@@ -111,17 +111,17 @@ class Engines:
         if not constraint.think_start or constraint.kind in ("json_schema", "structural_tag"):
             return False
         _, answer = self.choose(Constraint(constraint.kind, constraint.text))
-        return answer.matcher().advance(self._vocabulary.encode(constraint.think_start.encode()))
+        return answer.matcher().advance(self.vocabulary.encode(constraint.think_start.encode()))
 
     def _tried(self, grammar: Grammar) -> Grammar:
         """Walk a few masks, so that a grammar that starts badly fails here and not in a batch."""
-        matcher, mask = grammar.matcher(), np.zeros((1, self._vocabulary.mask_words), np.int32)
+        matcher, mask = grammar.matcher(), np.zeros((1, self.vocabulary.mask_words), np.int32)
         for _ in range(FIRST_MASKS):
             if self._filler.fill([matcher], mask) or not mask.any():
                 raise EngineRefusal(f"{matcher.engine} found no way on: {matcher.error()}")
             word = int(np.flatnonzero(mask[0])[-1])
             token_id = 32 * word + (int(mask[0, word]) & 0xFFFFFFFF).bit_length() - 1
-            if token_id in self._vocabulary.eos_ids or not matcher.advance([token_id]):
+            if token_id in self.vocabulary.eos_ids or not matcher.advance([token_id]):
                 break
         return grammar
 
@@ -135,10 +135,10 @@ class Engines:
     def accepts(self, grammar: Grammar, text: str) -> bool:
         """Special tokens that `text` names are spelled out, as every grammar also allows."""
         spelled = text.encode(errors="surrogatepass")
-        token_ids = self._vocabulary.encode(spelled)
-        whole = sum(len(self._vocabulary.tokens[token]) for token in token_ids) == len(spelled)
-        return whole and grammar.matcher().advance([*token_ids, self._vocabulary.eos_ids[0]])
+        token_ids = self.vocabulary.encode(spelled)
+        whole = sum(len(self.vocabulary.tokens[token]) for token in token_ids) == len(spelled)
+        return whole and grammar.matcher().advance([*token_ids, self.vocabulary.eos_ids[0]])
 
     def filler(self, threads: int) -> Filler:
         batches: dict[str, Batch] = {name: e.batch(threads) for name, e in self._engines.items()}
-        return Filler(batches, self._vocabulary)
+        return Filler(batches, self.vocabulary)

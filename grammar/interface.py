@@ -37,9 +37,9 @@ class Matcher(abc.ABC):
             self._undo(count - self.ends)
         self.ends = max(self.ends - count, 0)
 
-    def forced_tokens(self) -> list[int]:
-        """Tokens that spell the only text that can follow. The model may cut it otherwise."""
-        return self.vocabulary.encode(self._forced_text())
+    @abc.abstractmethod
+    def forced_text(self) -> bytes:
+        """The only text that can follow."""
 
     @abc.abstractmethod
     def fork(self) -> "Matcher":
@@ -56,9 +56,6 @@ class Matcher(abc.ABC):
 
     @abc.abstractmethod
     def _undo(self, count: int) -> None: ...
-
-    @abc.abstractmethod
-    def _forced_text(self) -> bytes: ...
 
 
 class Grammar(Protocol):

@@ -136,7 +136,7 @@ class LlguidanceMatcher(Matcher):
         del self.history[-count:]
         self.native.rollback(count)
 
-    def _forced_text(self) -> bytes:
+    def forced_text(self) -> bytes:
         # On a copy, since asking moves the parser. 0xFF starts a special token.
         return self.native.deep_copy().compute_ff_bytes().partition(b"\xff")[0]
 

@@ -152,7 +152,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = None
     speculative_tokens: Annotated[
         int, flag("Longest draft.", "speculative-num-draft-tokens", ge=1, le=32)
-    ] = 6
+    ] = 7
     speculative_acceptance: Annotated[
         Literal["match", "rejection"],
         flag("match keeps a seed's tokens; rejection keeps only their distribution."),

@@ -82,7 +82,7 @@ def build_drafter(
             return NgramProposer(settings.ngram_min, settings.ngram_max)
         if name == "grammar":
             assert constraints
-            return GrammarProposer(constraints.masks)
+            return GrammarProposer(constraints, model.folder)
         assert settings.max_num_batched_tokens
         return ModelProposer(runners[1], sampler, settings.max_num_batched_tokens)
 

@@ -54,16 +54,16 @@ class Stepper:
     def step(self, step: Step) -> None:
         """Launch this step's forward pass, settle the last step meanwhile, then sample."""
         self._reseat(step)
-        overlaps = step.runs and step.draft_limits is None  # drafts continue the last step's tokens
-        if not overlaps or (self._launched and self._launched.fence.passed()):
-            self._settle()
+        if not step.runs or (self._launched and self._launched.fence.passed()):
+            self._send(self._settle())  # nothing to overlap with, so the scheduler need not wait
         if not step.runs:
             return
-        drafts = None
+        drafts = report = None
         if self._drafter and step.draft_limits is not None:
+            report = self._settle()  # drafts continue the last step's tokens
             drafts = self._drafter.draft(step.decode_rows, step.draft_limits)
         scores = self._forward(step, drafts)
-        self._settle()
+        self._send(report or self._settle())
 
         rows = drafts.rows if drafts else step.sampled_rows()
         started = time.monotonic()
@@ -107,33 +107,30 @@ class Stepper:
         self._runner.run(step.decode_rows, step.chunks, score)
         return list(scores.values())
 
-    def _settle(self) -> None:
+    def _send(self, report: StepReport | None) -> None:
+        if report:
+            self._report(report)
+
+    def _settle(self) -> StepReport | None:
         launched, self._launched = self._launched, None
         if launched is None:
-            return
+            return None
         launched.fence.wait()  # the step's only wait for the device
         scores = [Logprobs.join([piece() for piece in chunk]) for chunk in launched.scores]
         if (draw := launched.draw) is None:
             nothing = np.empty(0, np.int32)
-            self._report(StepReport(nothing, Drawn(nothing), scores))
-            return
+            return StepReport(nothing, Drawn(nothing), scores)
         checksum = zlib.crc32(draw.token_ids[draw.wanted])
         settled = draw.settle()
-        drawn, failures, drafted = settled.drawn, settled.failures, None
-        if plan := launched.plan:
+        drawn, failures, rows = settled.drawn, settled.failures, draw.rows[settled.kept]
+        if self._drafter:
+            self._drafter.commit(rows, drawn.token_ids, list(failures))
+        if self._constraints and (plan := launched.plan):
+            self._constraints.masks.commit(rows, drawn.token_ids)
             drawn = replace(drawn, satisfied=plan.satisfied[settled.kept])
             failures = failures | plan.failures
-        if launched.step.draft_limits is not None:
-            drafted = (
-                draw.drafts.per_run(draw.drafts.offsets > 0) if draw.drafts else 0 * settled.counts
-            )
-        self._report(
-            StepReport(
-                settled.counts, drawn, scores, failures, checksum, launched.mask_seconds, drafted
-            )
-        )
-        rows = draw.rows[settled.kept]
-        if plan and self._constraints:
-            self._constraints.masks.commit(rows, drawn.token_ids)
-        if self._drafter:
-            self._drafter.commit(rows, drawn.token_ids, list(settled.failures))
+        drafted = None if launched.step.draft_limits is None else np.zeros_like(settled.counts)
+        if draw.drafts:
+            drafted = draw.drafts.per_run(draw.drafts.offsets > 0)
+        seconds = launched.mask_seconds
+        return StepReport(settled.counts, drawn, scores, failures, checksum, seconds, drafted)

@@ -99,14 +99,13 @@ def test_every_allowed_token_is_accepted(bench_of, each, compact):
         assert matcher.advance(bench.ids(char))
 
 
-def test_forced_tokens_start_the_only_continuation(bench):
+def test_forced_text_is_the_only_continuation_and_forks_go_their_own_way(bench):
     matcher = bench.grammar("regex", "the quick brown fox[0-9]").matcher()
-    forced = matcher.forced_tokens()
-    assert len(forced) >= 3
-    assert "the quick brown fox".startswith(bench.walker.tokenizer.decode(forced))
-    assert matcher.advance(forced)
-    matcher.rollback(len(forced))
-    assert matcher.forced_tokens() == forced
+    assert matcher.forced_text() == b"the quick brown fox"
+    assert matcher.advance(start := bench.ids("the quick"))
+    twin = matcher.fork()
+    matcher.rollback(len(start))
+    assert (matcher.forced_text(), twin.forced_text()) == (b"the quick brown fox", b" brown fox")
 
 
 def test_plain_records_go_to_xgrammar_whose_masks_are_cheaper(auto):

@@ -57,5 +57,5 @@ def test_drafts_shrink_as_the_batch_fills():
     limits = [
         governor.limits(runs) for governor, runs in (governor_of(n, False) for n in (4, 8, 16, 17))
     ]
-    assert [each.max() for each in limits[:3]] == [6, 3, 1]
+    assert [each.max() for each in limits[:3]] == [7, 3, 1]
     assert limits[3] is None

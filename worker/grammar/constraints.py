@@ -15,6 +15,7 @@ class Constraints:
     def __init__(self, assignment: Assignment, settings: Settings, address: str) -> None:
         assert settings.grammar_backend != "none"
         engines = Engines(assignment.model, settings.grammar_backend)
+        self.vocabulary = engines.vocabulary
         group = join_gloo(
             assignment, "admission", assignment.rank, settings.tensor_parallel_size + 1
         )

@@ -49,12 +49,10 @@ class FastLane:
         """
         return self._thread.submit(self._fill, runs)
 
-    def forced_tokens(self, runs: list[Run]) -> Future[list[list[int]]]:
-        def work() -> list[list[int]]:
+    def forced_text(self, runs: list[Run]) -> Future[list[bytes]]:
+        def work() -> list[bytes]:
             failed = self._feed(runs)
-            return [
-                [] if i in failed else run.matcher.forced_tokens() for i, run in enumerate(runs)
-            ]
+            return [b"" if i in failed else run.matcher.forced_text() for i, run in enumerate(runs)]
 
         return self._thread.submit(work)
 

@@ -85,11 +85,11 @@ class MaskMaker:
                 cursor.output.append(token_id)
                 cursor.solo = None
 
-    def forced_tokens(self, rows: list[int]) -> dict[int, list[int]]:
+    def forced_text(self, rows: list[int]) -> dict[int, bytes]:
         """By row, for those whose matchers are at hand."""
         cursors = [c for row in rows if (c := self._cursors.get(row)) and _may_share(c)]
-        forced = self._in_fast_lane(self._fast.forced_tokens, cursors, {})
-        return {c.row: token_ids for c, token_ids in zip(cursors, forced or (), strict=False)}
+        forced = self._in_fast_lane(self._fast.forced_text, cursors, {})
+        return {c.row: text for c, text in zip(cursors, forced or (), strict=False)}
 
     def make(self, rows: np.ndarray, drafts: Drafts | None = None) -> Plan | None:
         """None if no logit row is constrained. The masks are valid until the next call."""

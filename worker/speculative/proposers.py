@@ -1,12 +1,16 @@
 """What a proposer is, and those that need no model."""
 
+import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from tokenizers import Tokenizer
 
-from ..grammar.masks import MaskMaker
+from ..grammar.constraints import Constraints
+
+_MOST_FORCED_BYTES = 256
 
 
 @dataclass(slots=True)
@@ -64,9 +68,22 @@ class NgramProposer(Proposer):
 class GrammarProposer(Proposer):
     """The text that the grammar forces, in the tokens that the model will likely choose for it."""
 
-    def __init__(self, masks: MaskMaker) -> None:
-        self._masks = masks
+    def __init__(self, constraints: Constraints, model_folder: str) -> None:
+        self._masks, self._vocabulary = constraints.masks, constraints.vocabulary
+        self._tokenizer = Tokenizer.from_file(f"{model_folder}/tokenizer.json")
+        self._encode = functools.lru_cache(4096)(self._tokenize)
 
     def propose(self, limits: list[tuple[History, int]]) -> list[Proposal]:
-        forced = self._masks.forced_tokens([history.row for history, _ in limits])
-        return [Proposal(forced.get(history.row, [])[:n]) for history, n in limits]
+        forced = self._masks.forced_text([history.row for history, _ in limits])
+        texts = (forced.get(history.row, b"")[:_MOST_FORCED_BYTES] for history, _ in limits)
+        return [
+            Proposal(self._encode(text)[:n]) for text, (_, n) in zip(texts, limits, strict=True)
+        ]
+
+    def _tokenize(self, text: bytes) -> list[int]:
+        encoding = self._tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False)
+        spellings = self._vocabulary.tokens
+        usual: list[int] = [i for i in encoding.ids if i < len(spellings) and spellings[i]]
+        # A tokenizer may add a space, and it can't take half a character.
+        faithful = b"".join(spellings[i] for i in usual) == text
+        return usual if faithful else self._vocabulary.encode(text)

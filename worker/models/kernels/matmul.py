@@ -1,6 +1,6 @@
 """A matrix product that sums each output in one order, however many rows there are.
 
-For a few rows it is also quicker than cuBLAS, since it fetches its weights while it waits.
+For a few rows and small weights it is also quicker than cuBLAS, whose launches don't overlap.
 """
 
 from typing import NamedTuple
@@ -9,11 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from .overlap import OVERLAPPED, await_inputs, let_next_start, prefetch
+from .overlap import OVERLAPPED, await_inputs, let_next_start
 
-FEW_ROWS = 16
+_FEW_ROWS, _FEW_WEIGHTS = 16, 1 << 23
 _BAND = tl.constexpr(8)  # row tiles that go through the weights together, to share them in L2
-_LINE = tl.constexpr(64)  # weights in a cache line
 
 
 class Tiles(NamedTuple):
@@ -22,7 +21,6 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
-    prefetched_lines: int = 0  # of each row of weights
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -39,7 +37,6 @@ def _multiply(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    LINES: tl.constexpr,
 ):
     """With GATED, `weights` are WIDTH gates and then WIDTH values, and `out` their gated SiLU."""
     in_band: tl.constexpr = _BAND * ((WIDTH + COLUMNS - 1) // COLUMNS)
@@ -48,11 +45,6 @@ def _multiply(
     rows = ((band * _BAND + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = place // height * COLUMNS + tl.arange(0, COLUMNS)
     firsts = weights + (columns % WIDTH).to(tl.int64)[:, None] * DEPTH
-    if LINES > 0:
-        lines = firsts + tl.minimum(tl.arange(0, LINES) * _LINE, DEPTH - 1)[None, :]
-        prefetch(lines)
-        if GATED:
-            prefetch(lines + WIDTH * DEPTH)
     await_inputs()
     let_next_start()
 
@@ -75,9 +67,13 @@ def _multiply(
     tl.store(out + rows * STRIDE + columns, total, (rows < count) & (columns < WIDTH)[None, :])
 
 
+def beats_cublas(x: torch.Tensor, weights: torch.Tensor) -> bool:
+    return len(x) <= _FEW_ROWS and weights.numel() <= _FEW_WEIGHTS
+
+
 def choose_tiles(count: int, width: int, gated: bool, invariant: bool) -> Tiles:
     if not invariant:
-        return Tiles(FEW_ROWS, 16 if width <= 8192 else 32, 256, 2, 4, 32)
+        return Tiles(_FEW_ROWS, 16, 512, 2, 3)
     # At least 64 rows, so that every size uses the same tensor-core instruction.
     outputs = count * width * (1 + gated)
     if count > 128 and outputs >= 128 * 256 * 90:
@@ -111,7 +107,6 @@ def multiply(
         x.shape[1],
         gated,
         *tiles[:3],
-        tiles.prefetched_lines,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **OVERLAPPED,

@@ -7,7 +7,7 @@ import triton.language as tl
 from ...rows import RowTables
 from .. import ops as plain
 from ..weights import Linear
-from .matmul import FEW_ROWS, multiply
+from .matmul import beats_cublas, multiply
 from .overlap import OVERLAPPED, await_inputs, let_next_start
 
 
@@ -91,13 +91,13 @@ def _gated_silu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 def linear(
     x: torch.Tensor, layer: Linear, invariant: bool, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    if invariant or len(x) <= FEW_ROWS:
+    if invariant or beats_cublas(x, layer.weight):
         return multiply(x, layer.weight, layer.bias, False, invariant, out)
     return plain.linear(x, layer, invariant, out)
 
 
 def gated_silu(x: torch.Tensor, layer: Linear, invariant: bool) -> torch.Tensor:
-    if invariant or len(x) <= FEW_ROWS:
+    if invariant or beats_cublas(x, layer.weight):
         return multiply(x, layer.weight, layer.bias, True, invariant)
     gate_up = plain.linear(x, layer, invariant)
     tokens, width = len(gate_up), gate_up.shape[1] // 2

@@ -5,17 +5,11 @@ each matters. Every kernel launched with `OVERLAPPED` must call `await_inputs` o
 before it touches anything but weights.
 """
 
-import os
-
 import torch
 import triton
 import triton.language as tl
 
-_SUPPORTED = (
-    torch.cuda.is_available()
-    and torch.cuda.get_device_capability() >= (9, 0)
-    and not os.environ.get("NO_PDL")
-)
+_SUPPORTED = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
 _ENABLED = tl.constexpr(_SUPPORTED)
 OVERLAPPED = {"launch_pdl": True} if _SUPPORTED else {}
 
@@ -30,11 +24,3 @@ def await_inputs():
 def let_next_start():
     if _ENABLED:
         tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(addresses):
-    """Start bringing these cache lines into L2."""
-    if _ENABLED:
-        code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-        tl.inline_asm_elementwise(code, "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
