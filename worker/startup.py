@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from msgspec.structs import replace
@@ -121,11 +121,15 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> Settings:
     )
 
 
+def _shared_memory() -> int:
+    properties: Any = torch.cuda.get_device_properties(0)
+    return int(properties.shared_memory_per_block_optin)
+
+
 def _check_determinism(settings: Settings, on_gpu: bool) -> None:
     obstacles = {
         "a CPU": not on_gpu,
-        "a GPU that has less shared memory than Hopper": on_gpu
-        and torch.cuda.get_device_properties(0).shared_memory_per_block_optin < 200 << 10,
+        "a GPU with less shared memory than Hopper's": on_gpu and _shared_memory() < 200 << 10,
         "--tensor-parallel-size above 1": settings.tensor_parallel_size > 1,
         "a sampling backend other than triton": settings.sampling_backend
         not in ("auto", "triton", "triton_full"),

@@ -102,7 +102,8 @@ def test_every_allowed_token_is_accepted(bench_of, each, compact):
 def test_forced_text_is_the_only_continuation_and_forks_go_their_own_way(bench):
     matcher = bench.grammar("regex", "the quick brown fox[0-9]").matcher()
     assert matcher.forced_text() == b"the quick brown fox"
-    assert matcher.advance(start := bench.ids("the quick"))
+    start = bench.ids("the quick")
+    assert matcher.advance(start)
     twin = matcher.fork()
     matcher.rollback(len(start))
     assert (matcher.forced_text(), twin.forced_text()) == (b"the quick brown fox", b" brown fox")
