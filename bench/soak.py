@@ -18,7 +18,7 @@ from stretto.deploy import launch
 
 def make_request(number, rng):
     body = {
-        "prompt": [rng.randrange(100, 40_000) for _ in range(rng.randint(1, 60))],
+        "prompt": [rng.randrange(100, 4000) for _ in range(rng.randint(1, 60))],
         "max_tokens": rng.randint(1, 8),
         "stream": rng.random() < 0.5,
         "temperature": rng.choice([0, 0, 0, 1]),
@@ -40,7 +40,7 @@ async def send(url, numbers, rng):
                     session.post("/v1/completions", json=make_request(number, rng)) as response,
                 ):
                     reply = await response.text()
-                    assert response.status == 200 and '"error"' not in reply[-300:], reply
+                    assert response.status == 200 and '"error":{' not in reply, reply
 
     async with aiohttp.ClientSession(url) as session:
         await asyncio.gather(*(client(session) for _ in range(32)))

@@ -46,7 +46,8 @@ def hosts(server, role):
 
 
 def test_a_wrong_token_and_a_folder_that_a_node_lacks_are_refused(cluster, tiny_model):
-    assert "token" in refusal(cluster, tiny_model, RAY_AUTH_TOKEN="wrong")
+    reason = refusal(cluster, tiny_model, RAY_AUTH_TOKEN="wrong")
+    assert "token" in reason.partition(f"can't join the Ray cluster at {ADDRESS}")[2]
     private = shutil.copytree(tiny_model, cluster.disks[HEAD] / "model")
     assert f"can't start on {OTHER}: it has no {private}" in refusal(cluster, private, "-tp", "2")
 

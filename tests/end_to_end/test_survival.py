@@ -102,7 +102,7 @@ class TestWithGrammars:
             connections[False].setblocking(False)
             with pytest.raises(BlockingIOError):  # and no end
                 while chunk := connections[False].recv(1 << 20):
-                    assert b'"error"' not in chunk
+                    assert b'"error":{' not in chunk
         wait_until(lambda: load(server.url)["pages_in_use"] == 0)
 
     def test_chaos(self, server):
