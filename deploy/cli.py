@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import json
 import os
 import shlex
@@ -103,6 +104,8 @@ def _dashed(argument: str) -> str:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a server
     sys.exit(execute(sys.argv[1:]))
 
 
