@@ -20,7 +20,7 @@ from stretto.deploy.monitoring import dashboards
 
 FLAGS = "--served-model-name tiny --device cpu --max-num-seqs 2 --metrics-compat vllm"
 FLAGS += " --api-server-count 2 --data-parallel-size 2 --grammar-compilers 1 --log-level warning"
-FLAGS += " --speculative-algorithm ngram --no-speculative-adaptive"
+FLAGS += " --speculative-algorithm ngram --speculative-tokens 6 --no-speculative-adaptive"
 ENDLESS = {"prompt": [5, 6], "max_tokens": 8000, "ignore_eos": True}
 
 
