@@ -1,30 +1,26 @@
-"""What collecting metrics costs the scheduler and a front, as a share of a decoding step.
+"""What collecting metrics costs the scheduler, as a share of a decoding step.
 
     python bench/metrics_cost.py [--rows 256] [--step-ms 2.5]
 
-The real batcher and the real front's link each handle one step, in which every row gets a token
-and streams it. Their calls of the meter are recorded, and then replayed on a real one
-and timed. It needs no model and no GPU.
+The real batcher handles one step in which every row gets a token. Its calls of the meter are
+recorded, and then replayed on a real one and timed. It needs no model and no GPU.
 """
 
 import argparse
-import asyncio
 import time
 import timeit
 from collections import defaultdict
-from unittest.mock import MagicMock, Mock
+from unittest.mock import Mock
 
 import numpy as np
 
-from stretto.protocol.control import Directory, Engine, Peer
 from stretto.protocol.metrics import Meter
 from stretto.protocol.options import Sampling
-from stretto.protocol.sequences import Delta, Drawn, Sequence
+from stretto.protocol.sequences import Drawn, Sequence
 from stretto.protocol.settings import Settings
 from stretto.protocol.steps import StepReport
 from stretto.scheduler.batcher import Batcher
 from stretto.scheduler.job import Job
-from stretto.tokenizer_proc.front.engine import EngineLink
 
 WARM_STEPS = 3  # a request's first steps also count its prompt, its wait and its first token
 
@@ -42,18 +38,6 @@ def scheduler_calls(settings, sequences):
     assert len(ones) == len(sequences)
     for name in ("step_seconds", "mask_seconds"):  # the loop around the batcher adds these
         meter.observe(name, 0.002)
-    return meter.method_calls
-
-
-async def front_calls(settings, sequences):
-    peers = tuple(Peer(role, 0, 0, "", 0, role) for role in ("scheduler", "detokenizer"))
-    mailbox = MagicMock(**{"assignment.rank": 0})
-    link = EngineLink(mailbox, Directory(peers, Engine(settings, frozenset(), ()), ""))
-    meter = link.meters[0] = Mock(Meter)
-    generations = [link.start([[sequence]]) for sequence in sequences]
-    for _ in range(WARM_STEPS):
-        meter.reset_mock()
-        link.on_deltas([Delta(each.choices[0].sequence.id, [1]) for each in generations])
     return meter.method_calls
 
 
@@ -94,7 +78,6 @@ def main():
         for number in range(rows)
     ]
     report("scheduler", scheduler_calls(settings, sequences), arguments.step_ms)
-    report("front", asyncio.run(front_calls(settings, sequences)), arguments.step_ms)
 
 
 if __name__ == "__main__":

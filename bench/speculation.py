@@ -63,6 +63,9 @@ TASKS = {
         ("Write a story.", {"temperature": 1, "seed": seed, "ignore_eos": True})
         for seed in range(3)
     ],
+    "256 at once": [
+        ("Write a story.", {"temperature": 1, "seed": 0, "ignore_eos": True, "n": 256})
+    ],
 }
 
 
@@ -73,23 +76,33 @@ def counters(client):
     return [float(re.search(rf"^stretto_{name}{{.*}} (.*)$", text, re.M)[1]) for name in names]
 
 
-def measure(client, requests, repeats):
-    """Tokens a second, tokens a step, and the replies. The first round only warms up."""
-    rates = []
-    for repeat in range(repeats + 1):
-        if repeat == 1:
-            before = counters(client)
-        start = time.perf_counter()
-        replies = [
-            client.chat(
-                [{"role": "user", "content": prompt}],
-                **{"max_tokens": 128, "temperature": 0} | options,
-            ).token_ids
-            for prompt, options in requests
-        ]
-        rates.append(sum(map(len, replies)) / (time.perf_counter() - start))
-    tokens, accepted = (b - a for a, b in zip(before, counters(client), strict=True))
-    return statistics.median(rates[1:]), tokens / (tokens - accepted), replies
+def send(client, requests):
+    def chat(request):
+        options = {"max_tokens": 128, "temperature": 0} | request[1]
+        replies = client.chat([{"role": "user", "content": request[0]}], **options)
+        return [reply.token_ids for reply in (replies if "n" in options else [replies])]
+
+    start = time.perf_counter()
+    replies = [reply for request in requests for reply in chat(request)]
+    return sum(map(len, replies)) / (time.perf_counter() - start), replies
+
+
+def compare(task, requests, clients, repeats):
+    """The servers take turns, so that a change in the machine's speed meets them all."""
+    replies = {name: send(client, requests)[1] for name, client in clients.items()}  # warms up
+    before = {name: counters(client) for name, client in clients.items()}
+    rounds = [{name: send(c, requests)[0] for name, c in clients.items()} for _ in range(repeats)]
+    for name, client in clients.items():
+        tokens, accepted = (b - a for a, b in zip(before[name], counters(client), strict=True))
+        rate = statistics.median(rates[name] for rates in rounds)
+        ratio = statistics.median(rates[name] / rates["none"] for rates in rounds)
+        same = sum(a == b for a, b in zip(replies[name], replies["none"], strict=True))
+        print(
+            f"{task:14} {name:8} {rate:6.0f} tok/s  x{ratio:.2f}  "
+            f"{tokens / (tokens - accepted):.2f} tokens a step  "
+            f"{same}/{len(replies[name])} replies identical",
+            flush=True,
+        )
 
 
 def main():
@@ -104,25 +117,15 @@ def main():
     if args.draft_model:
         variants["draft"] = {"draft_model": args.draft_model}
     small = {
-        "kv_cache_tokens": 8192,
-        "max_num_seqs": 32,
+        "kv_cache_tokens": 45_000,
         "api_server_count": 1,
         "grammar_compilers": 1,
     }
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
         starting = [launch(args.model, **small, **settings) for settings in variants.values()]
-        clients = list(threads.map(stack.enter_context, starting))
+        clients = dict(zip(variants, threads.map(stack.enter_context, starting), strict=True))
         for task, requests in TASKS.items():
-            plain = None
-            for name, client in zip(variants, clients, strict=True):
-                rate, per_step, replies = measure(client, requests, args.repeats)
-                plain = plain or (rate, replies)
-                same = sum(a == b for a, b in zip(replies, plain[1], strict=True))
-                print(
-                    f"{task:14} {name:8} {rate:6.0f} tok/s  x{rate / plain[0]:.2f}  "
-                    f"{per_step:.2f} tokens a step  {same}/{len(replies)} replies identical",
-                    flush=True,
-                )
+            compare(task, requests, clients, args.repeats)
 
 
 if __name__ == "__main__":

@@ -87,7 +87,8 @@ def build_drafter(
         return ModelProposer(runners[1], sampler, settings.max_num_batched_tokens)
 
     proposers = [proposer(name) for name in settings.proposers]
-    return Drafter(proposers, model.eos_ids, runners[0].decoder.ranks) if proposers else None
+    tables, ranks = runners[0].tables, runners[0].decoder.ranks
+    return Drafter(proposers, tables, model.eos_ids, ranks) if proposers else None
 
 
 def _with_device_defaults(settings: Settings, model: ModelInfo) -> Settings:

@@ -124,7 +124,8 @@ class Stepper:
         settled = draw.settle()
         drawn, failures, rows = settled.drawn, settled.failures, draw.rows[settled.kept]
         if self._drafter:
-            self._drafter.commit(rows, drawn.token_ids, list(failures))
+            sampled = launched.step.sampled_rows()
+            self._drafter.commit(sampled, settled.counts, drawn.token_ids, list(failures))
         if self._constraints and (plan := launched.plan):
             self._constraints.masks.commit(rows, drawn.token_ids)
             drawn = replace(drawn, satisfied=plan.satisfied[settled.kept])

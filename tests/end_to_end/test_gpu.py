@@ -105,7 +105,7 @@ def test_drafts_are_verified_in_graphs(proposers):
     drafting = {"speculative_algorithm": proposers, "speculative_adaptive": False}
     drafting["draft_model"] = folder if proposers == "draft" else None
     cases = [{}, {"regex": "(The answer is [a-z]{1,9}, as everybody knows. )+"}]
-    cases.append({"repetition_penalty": 1.1, "frequency_penalty": 0.1})
+    cases.append({"repetition_penalty": 1.1, "frequency_penalty": 0.1, "logprobs_mode": "tempered"})
     replies = []
     for extra in ({}, drafting):
         with launch(folder, **settings, **extra) as client:

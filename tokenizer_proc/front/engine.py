@@ -115,11 +115,6 @@ class EngineLink:
         for delta in deltas:
             if (choice := live.get(delta.sequence_id)) is None:
                 continue
-            meter = self.meters[choice.replica]
-            meter.add("generation_tokens_total", len(delta.token_ids))
-            if choice.unbilled_prompt and (delta.token_ids or choice.seated):
-                meter.add("prompt_tokens_total", choice.unbilled_prompt)
-                choice.unbilled_prompt = 0
             if choice.text_to_validate is not None:
                 choice.text_to_validate.append(delta.text)
             if delta.finish:
@@ -128,6 +123,8 @@ class EngineLink:
                 choice.generation.add(choice, delta)
 
     def on_poll(self, number: int) -> None:
+        for generation in self._generations:
+            self._count_tokens(generation)
         series = [each for meter in self.meters.values() for each in meter.take()]
         self._mailbox.tell_supervisor(Samples(self._mailbox.assignment.id, number, series))
 
@@ -258,9 +255,20 @@ class EngineLink:
         for choice in generation.choices:
             self._withdraw(choice)
 
+    def _count_tokens(self, generation: Generation) -> None:
+        """When asked for them, and at the end, so that no token pays for it."""
+        for choice in generation.choices:
+            if gained := len(choice.token_ids) - choice.billed_tokens:
+                self.meters[choice.replica].add("generation_tokens_total", gained)
+                choice.billed_tokens += gained
+            if choice.unbilled_prompt and choice.weight_version is not None:  # it has run
+                self.meters[choice.replica].add("prompt_tokens_total", choice.unbilled_prompt)
+                choice.unbilled_prompt = 0
+
     def _release(self, generation: Generation) -> None:
         """Every request leaves by this way, however it ended."""
         self._forget(generation)
+        self._count_tokens(generation)
         self._generations.remove(generation)
         if not self._generations:
             self._on_idle()

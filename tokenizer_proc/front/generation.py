@@ -28,6 +28,7 @@ class Choice:
         lenient = sequence.constraint is not None and sequence.constraint.lenient
         self.text_to_validate: list[str] | None = [] if lenient else None
         self.weight_version: str | None = None
+        self.billed_tokens = 0
         self.unbilled_prompt = 0  # like `usage`, the metrics count a prompt once
         self.outcome: str | None = None  # its finish reason
         self.finished_at: float | None = None

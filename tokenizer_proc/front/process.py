@@ -46,9 +46,9 @@ def run(assignment: Assignment) -> None:
     try:
         bound = None if door is None else door.getsockopt_string(zmq.LAST_ENDPOINT)
         mailbox.say_hello(zmq_endpoint=bound)
-        if isinstance(directory := mailbox.receive(), Directory):
-            gc.freeze()  # collections then skip all that was loaded
-            uvloop.run(serve(mailbox, directory, prompter, keys, door))
+        directory, _ = mailbox.await_directory()  # what came sooner was for the front before us
+        gc.freeze()  # collections then skip all that was loaded
+        uvloop.run(serve(mailbox, directory, prompter, keys, door))
     finally:
         mailbox.close()
 

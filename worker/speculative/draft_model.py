@@ -6,7 +6,7 @@ from ...protocol.steps import Chunk
 from ..runner import Runner
 from ..sampling.sampler import Sampler
 from ..transfer import Fence, to_host
-from .proposers import History, Proposal, Proposer
+from .proposers import Proposal, Proposer, Wish
 
 
 class ModelProposer(Proposer):
@@ -16,37 +16,39 @@ class ModelProposer(Proposer):
         self._runner = runner
         self._sampler = sampler
         self._max_tokens = max_tokens  # of one forward pass
+        self._computed = np.zeros(len(runner.tables.lengths), np.int32)  # tokens that have their KV
 
-    def propose(self, limits: list[tuple[History, int]]) -> list[Proposal]:
-        for history, _ in limits:
-            self._catch_up(history)
+    def forget(self, rows: np.ndarray, lengths: np.ndarray) -> None:
+        self._computed[rows] = np.minimum(self._computed[rows], lengths)
+
+    def propose(self, wishes: list[Wish]) -> list[Proposal]:
+        for wish in wishes:
+            self._catch_up(wish.row, len(wish.token_ids) - 2)
+        # After a wholly accepted draft, its last token has not been run either.
+        behind = [wish.row for wish in wishes if self._computed[wish.row] < len(wish.token_ids) - 1]
         rounds, place = [], 0
-        for offset in range(max(limit for _, limit in limits)):
-            index = [i for i, (_, limit) in enumerate(limits) if limit > offset]
-            rows = [limits[i][0].row for i in index]
-            # After a wholly accepted draft, its last token has not been run either.
-            behind = [h.row for h, _ in limits if not offset and h.draft_computed < h.length - 1]
+        for offset in range(max(wish.most for wish in wishes)):
+            index = [i for i, wish in enumerate(wishes) if wish.most > offset]
+            rows = [wishes[i].row for i in index]
             offsets = np.array([offset] * len(rows) + [-1] * len(behind), np.int32)
             self._runner.run(np.array(rows + behind, np.int32), offsets=offsets)
             drawn = self._sampler.propose(np.array(rows, np.int32), offset, place)
             rounds.append((index, place, to_host(drawn)))
-            place += len(rows)
+            place, behind = place + len(rows), []
         Fence(self._runner.tables.device).wait()
 
-        proposals = [Proposal([], []) for _ in limits]
+        proposals = [Proposal([], []) for _ in wishes]
         for offset, (index, place, drawn) in enumerate(rounds):
             for number, (i, token_id) in enumerate(zip(index, drawn.tolist(), strict=True)):
                 if token_id >= 0 and len(proposals[i].token_ids) == offset:
                     proposals[i].token_ids.append(token_id)
                     proposals[i].sources.append(place + number)
-        for (history, _), proposal in zip(limits, proposals, strict=True):
-            history.draft_computed = history.length + len(proposal.token_ids) - 1
+        for wish, proposal in zip(wishes, proposals, strict=True):
+            self._computed[wish.row] = len(wish.token_ids) + len(proposal.token_ids) - 1
         return proposals
 
-    def _catch_up(self, history: History) -> None:
-        """Up to its last two tokens, which run with the first draft."""
-        while (count := min(history.length - 2 - history.draft_computed, self._max_tokens)) > 0:
-            chunk = Chunk(history.row, history.draft_computed, count, samples=False)
+    def _catch_up(self, row: int, length: int) -> None:
+        for start in range(self._computed[row], length, self._max_tokens):
+            chunk = Chunk(row, start, min(length - start, self._max_tokens), samples=False)
             self._runner.run(np.empty(0, np.int32), [chunk])
-            history.draft_computed += count
             Fence(self._runner.tables.device).wait()  # only two prefills may be planned at a time

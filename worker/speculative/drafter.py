@@ -6,63 +6,76 @@ import numpy as np
 
 from ...protocol.steps import Seat
 from ..ranks import Ranks
+from ..rows import RowTables
 from ..sampling.drafts import Drafts
-from .proposers import History, Proposal, Proposer
+from .proposers import Proposal, Proposer, Wish
 
 
 class Drafter:
-    def __init__(self, proposers: list[Proposer], eos_ids: tuple[int, ...], ranks: Ranks) -> None:
+    """Keeps the rows' tokens on the host too. That is array work, since every step pays for it."""
+
+    def __init__(
+        self, proposers: list[Proposer], tables: RowTables, eos_ids: tuple[int, ...], ranks: Ranks
+    ) -> None:
         self._proposers = proposers
         self._eos_ids = eos_ids
         self._ranks = ranks
-        self._histories: dict[int, History] = {}  # by row
+        rows, max_len = tables.tokens.shape
+        self._tokens = np.empty(
+            (rows, max_len + 1), np.int32
+        )  # a run-ahead token may be one too many
+        self._lengths = np.zeros(rows, np.int32)
+        self._limits = np.zeros(rows, np.int32)  # the length at which it ends
+        self._stop_ids: dict[int, frozenset[int]] = {}
 
     def seat(self, seats: list[Seat]) -> None:
         for seat in seats:
-            sampling = seat.sampling
-            buffer = np.empty(seat.prompt_len + sampling.max_tokens, np.int32)
-            buffer[: len(seat.token_ids)] = seat.token_ids
-            eos_ids = (
-                self._eos_ids if seat.grammar_id is not None or not sampling.ignore_eos else ()
+            row, sampling = seat.row, seat.sampling
+            self._tokens[row, : len(seat.token_ids)] = seat.token_ids
+            self._lengths[row] = len(seat.token_ids)
+            self._limits[row] = seat.prompt_len + sampling.max_tokens
+            ignores_eos = sampling.ignore_eos and seat.grammar_id is None
+            self._stop_ids[row] = frozenset(
+                sampling.stop_token_ids + (() if ignores_eos else self._eos_ids)
             )
-            stop_ids = frozenset(eos_ids + sampling.stop_token_ids)
-            self._histories[seat.row] = History(seat.row, buffer, len(seat.token_ids), stop_ids)
+            for proposer in self._proposers:
+                proposer.forget(np.array(row), np.array(0))
 
-    def commit(self, rows: np.ndarray, token_ids: np.ndarray, failed_rows: list[int]) -> None:
-        """`rows` has one entry for each token."""
-        for row, token_id in zip(rows.tolist(), token_ids.tolist(), strict=True):
-            history = self._histories[row]
-            if history.length < len(history.buffer):
-                history.buffer[history.length] = token_id
-                history.length += 1
-                history.ended = token_id in history.stop_ids
-        for row in set(rows.tolist()):  # the last token may stand where a rejected draft did
-            history = self._histories[row]
-            history.draft_computed = min(history.draft_computed, history.length - 1)
-        for row in failed_rows:
-            self._histories[row].ended = True
+    def commit(
+        self, rows: np.ndarray, counts: np.ndarray, token_ids: np.ndarray, failed: list[int]
+    ) -> None:
+        """Each of `rows` has gained so many of `token_ids`."""
+        starts = self._lengths[rows] - (np.cumsum(counts) - counts)
+        positions = np.repeat(starts, counts) + np.arange(len(token_ids))
+        self._tokens[np.repeat(rows, counts), positions] = token_ids
+        self._lengths[rows] += counts
+        self._limits[failed] = 0
+        for proposer in self._proposers:  # the last token may stand where a rejected draft did
+            proposer.forget(rows, self._lengths[rows] - 1)
 
     def draft(self, rows: np.ndarray, limits: np.ndarray) -> Drafts | None:
         """No draft reaches `max_tokens` or holds a stop id, so a sequence ends with its run."""
-        histories = [self._histories[row] for row in rows.tolist()]
-        wanted = [
-            (history, most)
-            for history, limit in zip(histories, limits.tolist(), strict=True)
-            if (most := min(limit, len(history.buffer) - history.length - 1)) > 0
-            and not history.ended
+        lengths = self._lengths[rows]
+        room = np.minimum(limits, self._limits[rows] - lengths - 1)
+        wishes = [
+            Wish(row, self._tokens[row, :length], most)
+            for row, length, most in zip(
+                rows.tolist(), lengths.tolist(), room.tolist(), strict=True
+            )
+            if most > 0 and self._tokens[row, length - 1] not in self._stop_ids[row]
         ]
         proposals: dict[int, Proposal] = {}
         for proposer in self._proposers:
-            if wanted := [
-                (history, most) for history, most in wanted if history.row not in proposals
-            ]:
-                answers = zip(wanted, proposer.propose(wanted), strict=True)
-                proposals |= {history.row: each for (history, _), each in answers if each.token_ids}
+            if wishes := [wish for wish in wishes if wish.row not in proposals]:
+                answers = zip(wishes, proposer.propose(wishes), strict=True)
+                proposals |= {
+                    wish.row: proposal for wish, proposal in answers if proposal.token_ids
+                }
         # One line a row: its draft, then its sources, each padded with -1.
-        table = np.full((len(histories), 2, limits.max() + 1), -1, np.int32)
-        for line, history in zip(table, histories, strict=True):
-            if proposal := proposals.get(history.row):
-                draft = _before_stop(proposal.token_ids, history.stop_ids)
+        table = np.full((len(rows), 2, limits.max() + 1), -1, np.int32)
+        for line, row in zip(table, rows.tolist(), strict=True):
+            if proposal := proposals.get(row):
+                draft = _before_stop(proposal.token_ids, self._stop_ids[row])
                 line[0, : len(draft)], line[1, : len(proposal.sources)] = draft, proposal.sources
         self._ranks.follow_first(table)  # a matcher that is late on one rank proposes nothing there
         return Drafts.of(rows, table[:, 0], table[:, 1]) if table.max() >= 0 else None

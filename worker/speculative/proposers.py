@@ -2,7 +2,6 @@
 
 import functools
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,20 +12,10 @@ from ..grammar.constraints import Constraints
 _MOST_FORCED_BYTES = 256
 
 
-@dataclass(slots=True)
-class History:
-    """What the host knows of a row."""
-
+class Wish(NamedTuple):
     row: int
-    buffer: np.ndarray  # as long as the sequence may get
-    length: int
-    stop_ids: frozenset[int]
-    ended: bool = False  # though the scheduler has yet to say so
-    draft_computed: int = 0  # tokens whose KV the draft model has
-
-    @property
-    def token_ids(self) -> np.ndarray:
-        return self.buffer[: self.length]
+    token_ids: np.ndarray  # its prompt and its output so far
+    most: int  # tokens of draft
 
 
 class Proposal(NamedTuple):
@@ -36,8 +25,11 @@ class Proposal(NamedTuple):
 
 class Proposer(ABC):
     @abstractmethod
-    def propose(self, limits: list[tuple[History, int]]) -> list[Proposal]:
+    def propose(self, wishes: list[Wish]) -> list[Proposal]:
         """For each row, at most so many tokens that may well come next."""
+
+    def forget(self, rows: np.ndarray, lengths: np.ndarray) -> None:  # noqa: B027
+        """What it has worked out for these rows, beyond so many tokens, no longer holds."""
 
 
 class NgramProposer(Proposer):
@@ -46,8 +38,8 @@ class NgramProposer(Proposer):
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
 
-    def propose(self, limits: list[tuple[History, int]]) -> list[Proposal]:
-        return [Proposal(self._continuation(history.token_ids, n)) for history, n in limits]
+    def propose(self, wishes: list[Wish]) -> list[Proposal]:
+        return [Proposal(self._continuation(wish.token_ids, wish.most)) for wish in wishes]
 
     def _continuation(self, token_ids: np.ndarray, limit: int) -> list[int]:
         ends = np.flatnonzero(token_ids[:-1] == token_ids[-1])
@@ -73,11 +65,11 @@ class GrammarProposer(Proposer):
         self._tokenizer = Tokenizer.from_file(f"{model_folder}/tokenizer.json")
         self._encode = functools.lru_cache(4096)(self._tokenize)
 
-    def propose(self, limits: list[tuple[History, int]]) -> list[Proposal]:
-        forced = self._masks.forced_text([history.row for history, _ in limits])
-        texts = (forced.get(history.row, b"")[:_MOST_FORCED_BYTES] for history, _ in limits)
+    def propose(self, wishes: list[Wish]) -> list[Proposal]:
+        forced = self._masks.forced_text([wish.row for wish in wishes])
         return [
-            Proposal(self._encode(text)[:n]) for text, (_, n) in zip(texts, limits, strict=True)
+            Proposal(self._encode(forced.get(wish.row, b"")[:_MOST_FORCED_BYTES])[: wish.most])
+            for wish in wishes
         ]
 
     def _tokenize(self, text: bytes) -> list[int]:
