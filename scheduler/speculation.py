@@ -9,9 +9,9 @@ from .job import Job
 
 # Time is counted in steps without drafts. Drafting earns what it saves, pays what it wastes, and
 # stops when it has nothing left.
-_ALLOWANCE = 0.02  # earned by every step, so that drafting is tried again
+_ALLOWANCE = 0.01  # earned by every step, so that drafting is tried again
 _MOST_CREDIT = 10.0
-_CREDIT_TO_RESUME = 2.0
+_CREDIT_TO_RESUME = 1.0
 _DEAREST_STEP = 6.0  # anything slower was disturbed
 _PLAIN_STEPS = 3  # without drafts, to time a batch size
 _PLAIN_EVERY = 256  # steps with drafts

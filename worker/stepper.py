@@ -124,8 +124,7 @@ class Stepper:
         settled = draw.settle()
         drawn, failures, rows = settled.drawn, settled.failures, draw.rows[settled.kept]
         if self._drafter:
-            sampled = launched.step.sampled_rows()
-            self._drafter.commit(sampled, settled.counts, drawn.token_ids, list(failures))
+            self._drafter.commit(draw, settled)
         if self._constraints and (plan := launched.plan):
             self._constraints.masks.commit(rows, drawn.token_ids)
             drawn = replace(drawn, satisfied=plan.satisfied[settled.kept])

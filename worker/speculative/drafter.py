@@ -8,6 +8,7 @@ from ...protocol.steps import Seat
 from ..ranks import Ranks
 from ..rows import RowTables
 from ..sampling.drafts import Drafts
+from ..sampling.sampler import Draw, Settled
 from .proposers import Proposal, Proposer, Wish
 
 
@@ -41,17 +42,16 @@ class Drafter:
             for proposer in self._proposers:
                 proposer.forget(np.array(row), np.array(0))
 
-    def commit(
-        self, rows: np.ndarray, counts: np.ndarray, token_ids: np.ndarray, failed: list[int]
-    ) -> None:
-        """Each of `rows` has gained so many of `token_ids`."""
-        starts = self._lengths[rows] - (np.cumsum(counts) - counts)
-        positions = np.repeat(starts, counts) + np.arange(len(token_ids))
-        self._tokens[np.repeat(rows, counts), positions] = token_ids
-        self._lengths[rows] += counts
-        self._limits[failed] = 0
-        for proposer in self._proposers:  # the last token may stand where a rejected draft did
-            proposer.forget(rows, self._lengths[rows] - 1)
+    def commit(self, draw: Draw, settled: Settled) -> None:
+        rows = draw.rows[settled.kept]
+        offsets = draw.drafts.offsets[settled.kept] if draw.drafts else 0
+        self._tokens[rows, self._lengths[rows] + offsets] = settled.drawn.token_ids
+        np.add.at(self._lengths, rows, 1)
+        for row in settled.failures:
+            self._limits[row] = 0
+        if draw.drafts:  # the last token may stand where a rejected draft did
+            for proposer in self._proposers:
+                proposer.forget(draw.rows, self._lengths[draw.rows] - 1)
 
     def draft(self, rows: np.ndarray, limits: np.ndarray) -> Drafts | None:
         """No draft reaches `max_tokens` or holds a stop id, so a sequence ends with its run."""
