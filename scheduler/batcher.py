@@ -4,7 +4,6 @@ import bisect
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
@@ -121,17 +120,18 @@ class Batcher:
                 self.waiting.note_ended()
             elif each.row is not None:
                 self._vacate(each)
-        results = job.search.results() if job.search and reason == "stop" else []
-        for member, result in zip_longest(job.search.members if job.search else [job], results):
+        members = job.search.members if job.search else [job]
+        if job.search and reason == "stop":
+            drawn, sequence_ids, endings = job.search.results()
+            self.outbox.add_search(members, drawn, sequence_ids, endings)
+        else:
+            endings = [Ending(member.sequence.id, reason, failure) for member in members]
+            for member, ending in zip(members, endings, strict=True):
+                self.outbox.end(member, ending)
+        for member, ending in zip(members, endings, strict=True):
             member.ended = True
             if member.opened:
                 self.seating.note_ended(member)
-            if result:
-                ending = Ending(member.sequence.id, "stop" if result.stopped else "length")
-                self.outbox.add_whole(member, result.drawn(bool(member.sequence.logprobs)), ending)
-            else:
-                ending = Ending(member.sequence.id, "abort" if results else reason, failure)
-                self.outbox.end(member, ending)
             self._on_end(member, ending)
 
     def _commit_scores(

@@ -1,12 +1,13 @@
 """Beam search. Each live beam is a job that draws one token's logprobs, and then rests."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 from msgspec.structs import replace
 
 from ..protocol.options import LogprobOptions
-from ..protocol.sequences import Drawn, Logprobs
+from ..protocol.sequences import Drawn, Ending, Logprobs
 from .job import Job
 
 
@@ -26,18 +27,20 @@ class Hypothesis:
         assert self.options
         return int(self.options.top_ids[0, self.choice])
 
-    def drawn(self, scored: bool) -> Drawn:
-        """As if it had been sampled."""
-        token_ids, records, link = [], [], self
-        while link.parent and link.options:
-            top = link.options.top
-            chosen = top[:, link.choice]
-            ranks = 1 + (top > chosen).sum(1, dtype=np.int32)
-            token_ids.append(link.token_id)
-            records.append(replace(link.options, chosen=chosen, ranks=ranks))
+    def record(self) -> Logprobs:
+        """As if its last token had been sampled."""
+        assert self.options
+        top = self.options.top
+        chosen = top[:, self.choice]
+        return replace(self.options, chosen=chosen, ranks=1 + (top > chosen).sum(1, dtype=np.int32))
+
+    def chain(self) -> list["Hypothesis"]:
+        """One for each of its tokens, in order."""
+        links, link = [], self
+        while link.parent:
+            links.append(link)
             link = link.parent
-        logprobs = Logprobs.join(records[::-1]) if scored else None
-        return Drawn(np.array(token_ids[::-1], np.int32), logprobs)
+        return links[::-1]
 
 
 class Search:
@@ -103,9 +106,19 @@ class Search:
                 return []
         return going
 
-    def results(self) -> list[Hypothesis]:
-        """Best first. A constraint may leave fewer than there are members."""
-        return self._finished
+    def results(self) -> tuple[Drawn, np.ndarray, list[Ending]]:
+        """The tokens, whose each is, and the endings. A constraint may leave members without."""
+        ids, best = [member.sequence.id for member in self.members], self._finished
+        links = [link for hypothesis in best for link in hypothesis.chain()]
+        scored = links and self.lead.sequence.logprobs
+        logprobs = Logprobs.join([link.record() for link in links]) if scored else None
+        drawn = Drawn(np.array([link.token_id for link in links], np.int32), logprobs)
+        owners = np.repeat(np.array(ids[: len(best)], np.int64), [each.length for each in best])
+        endings = [
+            Ending(i, "abort" if each is None else "stop" if each.stopped else "length")
+            for i, each in zip_longest(ids, best)
+        ]
+        return drawn, owners, endings
 
     def _score(self, hypothesis: Hypothesis) -> float:
         return float(hypothesis.logprob / hypothesis.length**self._length_penalty)

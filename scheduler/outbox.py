@@ -23,7 +23,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self._drafts: defaultdict[int, _Draft] = defaultdict(_Draft)  # by front
-        self._wholes: list[tuple[int, _Draft]] = []
+        self._searches: list[tuple[int, _Draft]] = []  # apart, since their columns' widths differ
         self.weight_version: str | None = None
 
     def open(self, job: Job, cached_tokens: int) -> None:
@@ -44,13 +44,13 @@ class Outbox:
             draft.sequence_ids = sequence_ids[index]
             draft.drawn = drawn if len(index) == len(kept) else drawn.take(index)
 
-    def add_whole(self, job: Job, drawn: Drawn, ending: Ending) -> None:
-        """A beam search's result. It gets its own message, since its columns' widths differ."""
-        opening = [] if job.opened else [Opening(job.sequence, 0, self.weight_version)]
-        sequence_ids = np.full(len(drawn.token_ids), job.sequence.id)
-        self._wholes.append(
-            (job.sequence.front, _Draft(opening, [], sequence_ids, drawn, [ending]))
-        )
+    def add_search(
+        self, members: list[Job], drawn: Drawn, sequence_ids: np.ndarray, endings: list[Ending]
+    ) -> None:
+        """All its results in one message, so that no crash leaves a part of it to be sent again."""
+        openings = [Opening(m.sequence, 0, self.weight_version) for m in members if not m.opened]
+        draft = _Draft(openings, [], sequence_ids, drawn, endings)
+        self._searches.append((members[0].sequence.front, draft))
 
     def end(self, job: Job, ending: Ending) -> None:
         draft = self._drafts[job.sequence.front]
@@ -59,6 +59,6 @@ class Outbox:
         draft.endings.append(ending)
 
     def take(self, scheduler: int = 0) -> list[tuple[int, Committed]]:
-        drafts, self._wholes = [*self._drafts.items(), *self._wholes], []
+        drafts, self._searches = [*self._drafts.items(), *self._searches], []
         self._drafts.clear()
         return [(front, Committed(**vars(draft), scheduler=scheduler)) for front, draft in drafts]

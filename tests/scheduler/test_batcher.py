@@ -175,6 +175,9 @@ class Simulation:
         for ending in committed.endings:
             assert ending.sequence_id in self.cached and ending.sequence_id not in self.endings
             self.endings[ending.sequence_id] = ending
+        for ending in committed.endings:  # or a crash could leave half a search to be sent again
+            if search := self.jobs[ending.sequence_id].search:
+                assert all(member.sequence.id in self.endings for member in search.members)
 
     def finish(self):
         for _ in range(20_000):
