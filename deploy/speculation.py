@@ -38,12 +38,15 @@ def resolve_speculation(settings: Settings, model: ModelInfo) -> tuple[Settings,
         raise StartError("--speculative-algorithm grammar needs a grammar backend")
     if settings.ngram_min > settings.ngram_max:
         raise StartError("--ngram-min is above --ngram-max")
-    if not names and any(
-        getattr(settings, name) != getattr(Settings(), name)
+    changed = [
+        name
         for name in Settings.__struct_fields__
-        if name.startswith(("ngram_", "speculative_")) and name != "speculative_algorithm"
-    ):
+        if getattr(settings, name) != getattr(Settings(), name) and name != "speculative_algorithm"
+    ]
+    if not names and any(name.startswith(("ngram_", "speculative_")) for name in changed):
         raise StartError("the options of speculative decoding need --speculative-algorithm")
+    if "ngram" not in names and any(name.startswith("ngram_") for name in changed):
+        raise StartError("--ngram-min and --ngram-max need --speculative-algorithm ngram")
     settings = replace(settings, speculative_algorithm=",".join(names) or None)
     return settings, replace(model, draft=_read_draft(settings, model))
 
@@ -51,8 +54,6 @@ def resolve_speculation(settings: Settings, model: ModelInfo) -> tuple[Settings,
 def _with_vllm_config(settings: Settings) -> Settings:
     if (given := settings.speculative_config) is None:
         return settings
-    if settings.speculative_algorithm or settings.draft_model:
-        raise StartError("give --speculative-config or the flags that it stands for, not both")
     try:
         config = msgspec.convert(
             msgspec.json.decode(given) if isinstance(given, str) else given, _VllmConfig
@@ -64,12 +65,18 @@ def _with_vllm_config(settings: Settings) -> Settings:
         "speculative_algorithm": "ngram" if ngram else "draft",
         "draft_model": None if config.model == "ngram" else config.model,
         "speculative_tokens": config.num_speculative_tokens,
-        "ngram_min": config.prompt_lookup_min
-        or min(config.prompt_lookup_max or 99, settings.ngram_min),
+        "ngram_min": config.prompt_lookup_min,
         "ngram_max": config.prompt_lookup_max,
     }
     checked = settings_from(values)
     changes = {name: getattr(checked, name) for name, value in values.items() if value is not None}
+    if any(getattr(settings, name) != getattr(Settings(), name) for name in changes):
+        raise StartError("give --speculative-config or the flags that it stands for, not both")
+    # A bound that is given alone takes the other's default along.
+    if "ngram_min" in changes and settings.ngram_max == Settings().ngram_max:
+        changes.setdefault("ngram_max", max(checked.ngram_min, settings.ngram_max))
+    if "ngram_max" in changes and settings.ngram_min == Settings().ngram_min:
+        changes.setdefault("ngram_min", min(checked.ngram_max, settings.ngram_min))
     return replace(settings, speculative_config=None, **changes)
 
 

@@ -1,17 +1,21 @@
 """Drafts change nothing but the number of steps."""
 
 import collections
+import json
 import re
 
 import pytest
 import safetensors.torch
 import scipy.stats
 import torch
+from fake_engine import FAKE_MODEL
 from http_calls import http
 from reference import load_reference
 from tiny_models import write_tiny_model
 
 from stretto.deploy import StartError, launch
+from stretto.deploy.speculation import resolve_speculation
+from stretto.protocol.settings import Settings
 
 SCHEMA = {
     "type": "object",
@@ -128,12 +132,28 @@ def test_rejection_sampling_keeps_the_distribution(tmp_path, device):
         ({"speculative_algorithm": "eagle"}, "takes ngram, grammar, draft; not eagle"),
         ({"speculative_algorithm": "draft"}, "need each other"),
         ({"speculative_tokens": 3}, "need --speculative-algorithm"),
+        ({"speculative_algorithm": "grammar", "ngram_max": 3}, "--speculative-algorithm ngram"),
+        (
+            {
+                "speculative_config": '{"method": "ngram", "num_speculative_tokens": 3}',
+                "speculative_tokens": 5,
+            },
+            "not both",
+        ),
+        ({"speculative_config": '{"method": "ngram", "prompt_lookup_min": 0}'}, "ngram.min"),
         ({"speculative_config": '{"method": "ngram", "tree": 1}'}, "unknown field `tree`"),
     ],
 )
 def test_bad_settings_are_refused(tiny_model, settings, complaint):
     with pytest.raises(StartError, match=complaint):
         launch(tiny_model, **settings).__enter__()
+
+
+@pytest.mark.parametrize(("bound", "value", "bounds"), [("min", 10, (10, 10)), ("max", 1, (1, 1))])
+def test_one_lookup_bound_is_enough(bound, value, bounds):
+    config = json.dumps({"method": "ngram", f"prompt_lookup_{bound}": value})
+    settings, _ = resolve_speculation(Settings(speculative_config=config), FAKE_MODEL)
+    assert (settings.ngram_min, settings.ngram_max) == bounds
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
