@@ -3,14 +3,16 @@
 import collections
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
 import scipy.stats
 import torch
 from fake_engine import FAKE_MODEL
-from http_calls import http
+from http_calls import COMPLETIONS, http, load, post, wait_until
 from reference import load_reference
+from servers import assert_same_reply, serving
 from tiny_models import write_tiny_model
 
 from stretto.deploy import StartError, launch
@@ -94,6 +96,28 @@ def test_replies_are_the_same_with_and_without_drafts(models, plain, settings):
             assert ours.observations[name] == pytest.approx(values, abs=1e-3)
         logprobs = ([entry[0] for entry in r.output_token_logprobs] for r in (ours, theirs))
         assert next(logprobs) == pytest.approx(next(logprobs), abs=1e-3)
+
+
+def test_drafts_and_beams_outlive_their_worker(models):
+    flags = "--device=cpu --grammar-backend=none --no-speculative-adaptive --api-server-count=1"
+    common = {"ignore_eos": True, "logprobs": 1, "return_token_ids": True}
+    drafted = common | {"prompt": "Once", "max_tokens": 60, "seed": 7, "frequency_penalty": 0.5}
+    search = common | {"prompt": ["A", "B"], "max_tokens": 60, "use_beam_search": True, "n": 2}
+    with serving(models[0], f"--draft-model={models[1]}", *flags.split()) as server:
+
+        def beams():
+            return [c["token_ids"] for c in post(server.url, COMPLETIONS, **search)["choices"]]
+
+        calm, calm_beams = server.stream(**drafted), beams()
+        (worker,), (before,) = server.processes("worker"), server.metric("draft_tokens_total")
+        with ThreadPoolExecutor() as threads:
+            searching = threads.submit(beams)
+            wait_until(lambda: load(server.url)["running"] == 4)
+            assert_same_reply(server.stream(worker.kill, **drafted), calm)
+            assert searching.result() == calm_beams
+        assert (server.restarts(), server.metric("resumed_requests_total")) == (1, [5])
+        assert server.metric("draft_tokens_total")[0] > before + 20
+        assert load(server.url)["pages_in_use"] == 0
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
