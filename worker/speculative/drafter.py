@@ -9,7 +9,7 @@ from ..ranks import Ranks
 from ..rows import RowTables
 from ..sampling.drafts import Drafts
 from ..sampling.sampler import Draw, Settled
-from .proposers import Proposal, Proposer, Wish
+from .proposers import Proposer, Wish
 
 
 class Drafter:
@@ -22,9 +22,8 @@ class Drafter:
         self._eos_ids = eos_ids
         self._ranks = ranks
         rows, max_len = tables.tokens.shape
-        self._tokens = np.empty(
-            (rows, max_len + 1), np.int32
-        )  # a run-ahead token may be one too many
+        # A run-ahead token may be one too many.
+        self._tokens = np.empty((rows, max_len + 1), np.int32)
         self._lengths = np.zeros(rows, np.int32)
         self._limits = np.zeros(rows, np.int32)  # the length at which it ends
         self._stop_ids: dict[int, frozenset[int]] = {}
@@ -57,27 +56,27 @@ class Drafter:
         """No draft reaches `max_tokens` or holds a stop id, so a sequence ends with its run."""
         lengths = self._lengths[rows]
         room = np.minimum(limits, self._limits[rows] - lengths - 1)
-        wishes = [
-            Wish(row, self._tokens[row, :length], most)
-            for row, length, most in zip(
-                rows.tolist(), lengths.tolist(), room.tolist(), strict=True
+        wishes = {  # by place in `rows`
+            i: Wish(row, self._tokens[row, :length], most)
+            for i, (row, length, most) in enumerate(
+                zip(rows.tolist(), lengths.tolist(), room.tolist(), strict=True)
             )
             if most > 0 and self._tokens[row, length - 1] not in self._stop_ids[row]
-        ]
-        proposals: dict[int, Proposal] = {}
-        for proposer in self._proposers:
-            if wishes := [wish for wish in wishes if wish.row not in proposals]:
-                answers = zip(wishes, proposer.propose(wishes), strict=True)
-                proposals |= {
-                    wish.row: proposal for wish, proposal in answers if proposal.token_ids
-                }
+        }
         # One line a row: its draft, then its sources, each padded with -1.
         table = np.full((len(rows), 2, limits.max() + 1), -1, np.int32)
-        for line, row in zip(table, rows.tolist(), strict=True):
-            if proposal := proposals.get(row):
-                draft = _before_stop(proposal.token_ids, self._stop_ids[row])
-                line[0, : len(draft)], line[1, : len(proposal.sources)] = draft, proposal.sources
-        self._ranks.follow_first(table)  # a matcher that is late on one rank proposes nothing there
+        for proposer in self._proposers:
+            if not wishes:
+                break
+            for i, proposal in zip(wishes, proposer.propose([*wishes.values()]), strict=True):
+                if proposal.token_ids:
+                    draft = _before_stop(proposal.token_ids, self._stop_ids[wishes[i].row])
+                    table[i, 0, : len(draft)] = draft
+                    table[i, 1, : len(proposal.sources)] = proposal.sources
+            # A matcher may be late on one rank, and all must ask a draft model for the same rows.
+            self._ranks.follow_first(table)
+            answered = (table[:, :, 0].max(1) >= 0).tolist()
+            wishes = {i: wish for i, wish in wishes.items() if not answered[i]}
         return Drafts.of(rows, table[:, 0], table[:, 1]) if table.max() >= 0 else None
 
 

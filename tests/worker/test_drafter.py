@@ -1,0 +1,38 @@
+"""Ranks whose proposers answer differently, as when a matcher is late on one of them."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from stretto.protocol.options import Sampling
+from stretto.worker.rows import RowTables
+from stretto.worker.speculative.drafter import Drafter
+from stretto.worker.speculative.proposers import Proposal, Proposer
+
+
+class Scripted(Proposer):
+    def __init__(self, drafts):
+        self.drafts, self.asked = drafts, []
+
+    def propose(self, wishes):
+        self.asked += [wish.row for wish in wishes]
+        return [Proposal(self.drafts.get(wish.row, [])) for wish in wishes]
+
+
+def draft_on_a_rank(first_answers, follow_first):
+    """The drafts of two rows, and the rows that the second proposer was asked for."""
+    second, tables = Scripted({0: [7], 1: [8]}), RowTables(2, 16, 4, torch.device("cpu"))
+    ranks = SimpleNamespace(follow_first=follow_first)
+    drafter = Drafter([Scripted(first_answers), second], tables, (2,), ranks)
+    seat = {"token_ids": [5], "prompt_len": 1, "sampling": Sampling(max_tokens=9)}
+    drafter.seat([SimpleNamespace(row=row, grammar_id=None, **seat) for row in range(2)])
+    return drafter.draft(np.arange(2), np.array([3, 3])).token_ids.tolist(), second.asked
+
+
+def test_every_rank_asks_the_next_proposer_for_the_same_rows():
+    """Rejection sampling reads a draft model's distributions, which each rank keeps for itself."""
+    sent = []
+    first = draft_on_a_rank({0: [3, 4]}, lambda table: sent.append(table.copy()))
+    other = draft_on_a_rank({1: [6]}, lambda table: np.copyto(table, sent.pop(0)))
+    assert first == other == ([-1, 3, 4, -1, 8], [1])
