@@ -25,6 +25,10 @@ def linear(
 ) -> torch.Tensor:
     """Only the fused twin can be `invariant`: give a row the same bits in any batch."""
     assert not invariant
+    if x.is_cpu and 4 <= len(x) <= 64:  # for so few rows, MKL is a fifth quicker this way round
+        out = x.new_empty(len(x), len(layer.weight)) if out is None else out
+        out.copy_(torch.mm(layer.weight, x.T).T)
+        return out if layer.bias is None else out.add_(layer.bias)
     if layer.bias is None:
         return torch.mm(x, layer.weight.T, out=out)
     return torch.addmm(layer.bias, x, layer.weight.T, out=out)
