@@ -1,6 +1,7 @@
 """Finds a model's folder and reads what it says of itself. Refuses what can't be served."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,10 @@ def _check_parallel_size(shape: Shape, size: int) -> None:
 
 def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     import huggingface_hub  # slow to import, and not needed for a folder
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if not sys.stderr.isatty():  # a log has one line an event
+        disable_progress_bars()
 
     try:
         return Path(

@@ -98,7 +98,9 @@ def parse(fields: dict[str, Any], kind: type[Request]) -> tuple[Request, list[st
         if param and problem.startswith("Invalid enum value"):
             path = re.findall(r"[a-z_]+", param)
             choices = dict.fromkeys(_choices(msgspec.inspect.type_info(kind), path))
-            problem = f"expected one of {', '.join(map(repr, choices))}" if choices else problem
+            if choices:
+                given = problem.removeprefix("Invalid enum value ")[:80]
+                problem = f"expected one of {', '.join(map(repr, choices))}, not {given}"
         raise RequestError(f"Invalid `{param}`: {problem[:300]}.", param) from None
 
 
