@@ -22,7 +22,7 @@ serve: install
 
 test:
 	$(MAKE) install EXTRAS='dev $(CUDA)'
-	.venv/bin/pytest $(ARGS)
+	.venv/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 lint:
 	$(MAKE) install EXTRAS='dev $(CUDA)'
