@@ -35,9 +35,8 @@ class Governor:
         self._room = min(settings.drafting_rows, settings.max_num_batched_tokens)
         self._only_grammar = settings.proposers == ("grammar",)
         self._adapts = settings.speculative_adaptive
-        self._lengths = np.zeros(
-            settings.max_num_seqs, np.int32
-        )  # by row, as its acceptance suggests
+        # By row, as its acceptance suggests.
+        self._lengths = np.zeros(settings.max_num_seqs, np.int32)
         self._eligible = np.zeros(settings.max_num_seqs, bool)
         self._accounts: dict[int, _Account] = {}  # by the batch size's bit length
         self._last_was_plain = False

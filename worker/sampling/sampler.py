@@ -58,9 +58,6 @@ class Draw:
     drafts: Drafts | None
     committed: np.ndarray  # the sampler's count of each table row's output tokens
 
-    def done(self) -> bool:
-        return self.fence.passed()
-
     def settle(self) -> Settled:
         """Wait for the tokens. Call it once, before the next draw."""
         self.fence.wait()
