@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 import msgspec
@@ -53,6 +53,16 @@ class Filler:
         for batch, rows in self._by_engine(matchers, ending):
             failed += batch.advance(matchers, rows, token_ids)
         return sorted(failed)
+
+    def prepare(
+        self, matchers: Sequence[Matcher], token_ids: list[int], out: Masks
+    ) -> Callable[[], Iterable[int]] | None:
+        """`advance` and then `fill` as one call, if one engine can take all the matchers."""
+        kinds = {(matcher.engine, matcher.ends) for matcher in matchers}
+        engine = matchers[0].engine
+        if kinds != {(engine, 0)} or not set(token_ids).isdisjoint(self._vocabulary.eos_ids):
+            return None
+        return self._batches[engine].prepare(matchers, token_ids, out[: len(matchers)])
 
     def _by_engine(
         self, matchers: Sequence[Matcher], less: set[int]

@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -63,10 +63,15 @@ class Grammar(Protocol):
 
 
 class Batch(Protocol):
-    """An engine's native calls for many of its own matchers. Both return the rows that failed."""
+    """An engine's native calls for many of its own matchers. All give the rows that failed."""
 
     def fill(self, matchers: Sequence[Any], rows: list[int], out: Masks) -> list[int]: ...
 
     def advance(
         self, matchers: Sequence[Any], rows: list[int], token_ids: Sequence[int]
     ) -> list[int]: ...
+
+    def prepare(
+        self, matchers: Sequence[Any], token_ids: list[int], out: Masks
+    ) -> Callable[[], Iterable[int]]:
+        """`advance` and then `fill` for all, as a call that runs as little Python as it can."""

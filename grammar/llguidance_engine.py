@@ -5,7 +5,7 @@ import copy
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -163,6 +163,12 @@ class LlguidanceBatch:
         pairs = [(matchers[row].native, token_ids[row]) for row in rows]
         accepted = zip(rows, self._executor.consume_token_par(pairs), strict=True)
         return [row for row, ok in accepted if not (ok or matchers[row].recover())]
+
+    def prepare(
+        self, matchers: Sequence[Any], token_ids: list[int], out: Masks
+    ) -> Callable[[], Iterable[int]]:
+        rows = list(range(len(matchers)))
+        return lambda: {*self.advance(matchers, rows, token_ids), *self.fill(matchers, rows, out)}
 
 
 class Llguidance:

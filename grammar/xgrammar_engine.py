@@ -5,7 +5,7 @@ import copy
 import functools
 import importlib.util
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -110,9 +110,26 @@ class XGrammarBatch:
     ) -> list[int]:
         natives = [matchers[row].native for row in rows]
         accepted = self._batch.batch_accept_token(natives, [token_ids[row] for row in rows], False)
-        if 0 not in accepted:  # one native call; reading the results is one for each
-            return []
-        return [row for row, ok in zip(rows, accepted, strict=True) if not ok]
+        return [rows[i] for i in _refused(accepted)]
+
+    def prepare(
+        self, matchers: Sequence[Any], token_ids: list[int], out: Masks
+    ) -> Callable[[], Iterable[int]]:
+        ffi, batch = sys.modules["tvm_ffi"], self._batch
+        natives, tokens = ffi.Array([m.native for m in matchers]), ffi.Array(token_ids)
+        masks = ffi.from_dlpack(out)
+
+        def run() -> Iterable[int]:
+            accepted = batch.batch_accept_token(natives, tokens, False)
+            batch.batch_fill_next_token_bitmask(natives, masks, None, False)
+            return _refused(accepted)
+
+        return run
+
+
+def _refused(accepted: Sequence[int]) -> Iterator[int]:
+    if 0 in accepted:  # one native call; reading the results is one for each
+        yield from (i for i, ok in enumerate(accepted) if not ok)
 
 
 class XGrammar:

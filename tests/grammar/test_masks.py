@@ -130,6 +130,30 @@ def test_a_batch_mixes_engines_and_a_failure_stays_in_its_row(auto):
     assert not out[4].any()
 
 
+def test_a_prepared_call_advances_and_fills_and_names_the_row_that_failed(each):
+    grammar, filler = each.grammar("regex", "ab|cd"), each.engines.filler(2)
+    matchers = [grammar.matcher() for _ in range(3)]
+    out = np.zeros((4, each.walker.mask.shape[1]), np.int32)
+    call = filler.prepare(matchers, each.ids("a", "x", "c"), out)
+    assert not out.any()
+    assert list(call()) == [1]
+    for row, then in ((0, "b"), (2, "d")):
+        assert set(each.ids(then)) <= set(each.walker.allowed(matchers[row]))
+        assert (out[row] == each.walker.mask[0]).all()
+    assert not out[3].any()
+
+
+def test_no_call_is_prepared_for_end_tokens_or_for_two_engines(auto):
+    filler, out, end = auto.engines.filler(1), auto.walker.mask.repeat(2, 0), auto.model.eos_ids[0]
+    one = auto.grammar("json_schema", {"const": 1}).matcher()
+    other = auto.grammar("json_schema", {"multipleOf": 7, "type": "integer"}).matcher()
+    assert filler.prepare([one, other], auto.ids("1", "7"), out) is None
+    assert one.advance(auto.ids("1"))
+    assert filler.prepare([one], [end], out) is None
+    assert one.advance([end])
+    assert filler.prepare([one], auto.ids("1"), out) is None
+
+
 def test_a_request_that_exhausts_llguidances_lexer_harms_no_other(bench_of, monkeypatch):
     bench = bench_of("llguidance")
     monkeypatch.setattr(llguidance_engine, "LIMITS", LLParserLimits(max_lexer_states=300))

@@ -48,6 +48,9 @@ class Engines:
     def advance(self, matchers, token_ids):
         return [i for i, m in enumerate(matchers) if not m.advance([token_ids[i]])]
 
+    def prepare(self, matchers, token_ids, out):
+        return lambda: {*self.advance(matchers, token_ids), *self.fill(matchers, out)}
+
     def fill(self, matchers, out):
         for i, matcher in enumerate(matchers):
             if matcher.last == matcher.grammar.stalls_at:

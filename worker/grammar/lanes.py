@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -22,7 +22,7 @@ from ...grammar.engines import Engines, Filler, Grammar, Matcher
 
 PATIENCE = 0.02  # seconds that one mask may hold up other rows
 _PATIENCE_PER_MASK = 0.001  # seconds, shared among the threads
-ROWS_A_THREAD = 32  # waking one more costs as much as several masks
+ROWS_A_THREAD = 24  # waking one more costs as much as several masks
 _current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambda: -1
 
 
@@ -75,9 +75,11 @@ class _Hand:
     def _work(self) -> None:
         while job := self.jobs.get():
             try:
-                self.results.put(job())
+                result = job()
             except BaseException as error:  # a Rust panic is no Exception
-                self.results.put(error)
+                result = error
+            del job  # or freeing its arguments would hold up the next
+            self.results.put(result)
 
 
 class FastLane:
@@ -97,13 +99,13 @@ class FastLane:
 
         A draft has masks for as long as the grammar allows its tokens.
         """
-        jobs, spare = [], len(runs.matchers)
-        for start, part in self._parts(runs):
-            jobs.append(functools.partial(self._fill, part, start, spare))
+        jobs, parts, spare, masks = [], self._parts(runs), len(runs.matchers), list[DraftMask]()
+        for start, part in parts:
+            job = functools.partial(self._fill, part, start, spare, masks)
+            jobs.append(self._prepared(part, start) or job)
             spare += sum(map(len, part.drafts))
-        results = self._run(jobs, spare)
-        failed = [run for some, _ in results for run in some]
-        return failed, [mask for _, some in results for mask in some]
+        results = zip(parts, self._run(jobs, spare), strict=True)
+        return [start + i for (start, _), failed in results for i in failed], masks
 
     def forced_text(self, runs: Runs) -> list[bytes]:
         jobs = [functools.partial(self._force, part) for _, part in self._parts(runs)]
@@ -118,7 +120,14 @@ class FastLane:
         size = -(-count // min(-(-count // ROWS_A_THREAD), len(self._hands)))
         return [(start, runs.part(start, start + size)) for start in range(0, count, size)]
 
-    def _run(self, jobs: list[functools.partial[Any]], masks: int) -> list[Any]:
+    def _prepared(self, runs: Runs, first: int) -> Callable[[], Iterable[int]] | None:
+        """The usual share, with its Python done here. Threads that run any queue for the GIL."""
+        if any(runs.drafts) or set(map(len, runs.unfed)) != {1}:
+            return None
+        token_ids = [token_id for (token_id,) in runs.unfed]
+        return self._filler.prepare(runs.matchers, token_ids, self.lines[first:])
+
+    def _run(self, jobs: Sequence[Callable[[], Any]], masks: int) -> list[Any]:
         deadline = time.monotonic() + PATIENCE + _PATIENCE_PER_MASK * masks / len(jobs)
         self._hands[0].come_near()
         for i in reversed(range(len(jobs))):
@@ -132,8 +141,6 @@ class FastLane:
 
     def _feed(self, matchers: list[Matcher], unfed: list[list[int]]) -> set[int]:
         single = [i for i, token_ids in enumerate(unfed) if len(token_ids) == 1]
-        if len(single) == len(matchers):
-            return set(self._filler.advance(matchers, [token_id for (token_id,) in unfed]))
         failed = {i for i, ids in enumerate(unfed) if len(ids) > 1 and not matchers[i].advance(ids)}
         refused = self._filler.advance([matchers[i] for i in single], [unfed[i][0] for i in single])
         return failed | {single[i] for i in refused}
@@ -142,11 +149,11 @@ class FastLane:
         failed = self._feed(runs.matchers, runs.unfed)
         return [b"" if i in failed else m.forced_text() for i, m in enumerate(runs.matchers)]
 
-    def _fill(self, runs: Runs, first: int, spare: int) -> tuple[list[int], list[DraftMask]]:
-        """The runs are numbered from `first`, and their drafts may use the lines from `spare`."""
+    def _fill(self, runs: Runs, first: int, spare: int, masks: list[DraftMask]) -> set[int]:
+        """The runs are numbered from `first`. Their drafts add `masks`, in lines from `spare`."""
         (matchers, unfed, drafts), lines = runs, self.lines
         failed = self._feed(matchers, unfed).union(self._filler.fill(matchers, lines[first:]))
-        masks, depths = list[DraftMask](), dict[int, int]()
+        depths = dict[int, int]()
         going = {i: first + i for i, draft in enumerate(drafts) if draft}  # with their last lines
         for depth in itertools.count():
             walking = [
@@ -166,7 +173,7 @@ class FastLane:
             spare += len(walking)
         for i in depths.keys() - failed:
             matchers[i].rollback(depths[i])
-        return [first + i for i in failed], masks
+        return failed
 
 
 class SlowLane:
