@@ -13,7 +13,7 @@ import triton.language as tl
 from ....protocol.steps import Chunk
 from ...models.kernels.overlap import HOPPER, OVERLAPPED, await_inputs, let_next_start
 from ...rows import RowTables
-from .tiles import TILE, attend_over, layout_of, nothing_yet
+from .tiles import attend_over, layout_of, nothing_yet
 
 FIELDS = tl.constexpr(4)  # of a piece: its first token, its row, its context's end, its tokens
 
@@ -36,7 +36,7 @@ def _attend(queries, keys, values, out, pages, pieces, layout, ROWS: tl.constexp
     keys, values = keys + kv_head * layout.DIM, values + kv_head * layout.DIM
     pages += row * layout.MAX_PAGES
 
-    shared = (end - tokens + 1) // TILE * TILE  # what even the first token sees whole
+    shared = (end - tokens + 1) // layout.TILE * layout.TILE  # what even the first token sees whole
     ends = end - tl.maximum(tokens - 1 - later, 0)
     state = nothing_yet(ROWS, layout.DIM)
     state = attend_over(state, query, keys, values, pages, 0, shared, None, layout)

@@ -4,7 +4,7 @@ A step's KV is cut into pieces of equal length, about as many as keep the GPU bu
 among short ones is thus shared out, while the grid and the scratch memory have fixed bounds.
 Each program attends over one piece for one KV head; the last to finish a row merges its pieces.
 
-To be invariant, rows are not cut.
+To be invariant, rows are not cut, and tiles are those of chunks.
 """
 
 import torch
@@ -16,26 +16,34 @@ from ...rows import RowTables
 from .tiles import TILE, attend_over, layout_of, nothing_yet
 
 _FIELDS = tl.constexpr(8)  # int32s that describe a piece; six are used
+_SHORT_TILE = 32  # one warp takes it, so that many programs share a multiprocessor
+_AMPLE_PIECE = tl.constexpr(256)  # tokens: shorter ones cost more to merge than they even out
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["row_count", "spare"])
 def _cut(
     rows,
     row_count,
     positions,
     decodes,
     pieces,
-    SPARE: tl.constexpr,
+    spare,
+    LEAST: tl.constexpr,
+    TILE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Describe BLOCK pieces. There are at most `row_count + SPARE`; the others are empty."""
+    """Describe BLOCK pieces. There are at most `row_count + spare`; the others are empty."""
     index = tl.arange(0, ROWS)
     row = tl.load(rows + index, index < row_count, other=0)
     length = tl.load(positions + index, index < row_count, other=-1) + 1
     if decodes is not None:
         length *= tl.load(decodes + index, index < row_count, other=0)
-    size = tl.max(length) if SPARE == 0 else tl.cdiv(tl.cdiv(tl.sum(length), SPARE), TILE) * TILE
+    size = tl.max(length)
+    if LEAST:
+        total = tl.sum(length)
+        size = tl.maximum(tl.cdiv(total, spare), tl.minimum(tl.cdiv(total, LEAST), _AMPLE_PIECE))
+        size = tl.cdiv(size, TILE) * TILE
     size = tl.maximum(size, 1)
     count = tl.cdiv(length, size)
     first = tl.cumsum(count, 0) - count
@@ -136,8 +144,10 @@ def _attend(
 
 
 class DecodeAttention:
-    PROGRAMS = 512  # how many the KV is shared out to, beyond one for each row and KV head
-    WARPS = 2
+    # How many the KV is shared out to, beyond one for each row and KV head. With many long rows
+    # it is up to 8 times as many, so that the last ones don't run alone.
+    PROGRAMS = 512
+    WARPS = 1  # for a short tile of heads of 128
     STAGES = 3
     _CUT_BLOCK = 8
 
@@ -145,9 +155,9 @@ class DecodeAttention:
         self, tables: RowTables, heads: int, kv_heads: int, head_dim: int, invariant: bool = False
     ) -> None:
         self._tables = tables
-        self._spare = 0 if invariant else max(self.PROGRAMS // kv_heads, 1)
+        self._least = 0 if invariant else max(self.PROGRAMS // kv_heads, 1)
         self._row_block = triton.next_power_of_2(tables.padding_row + 1)
-        most = tables.padding_row + self._spare + self._CUT_BLOCK
+        most = self._pieces(tables.padding_row) + self._CUT_BLOCK
         device = tables.device
         self._scratch = (
             torch.zeros(most, _FIELDS.value, dtype=torch.int32, device=device),
@@ -156,8 +166,11 @@ class DecodeAttention:
             torch.zeros(tables.padding_row, kv_heads, dtype=torch.int32, device=device),
         )
         self._kv_heads = kv_heads
-        self._layout = layout_of(tables, heads, kv_heads, head_dim, invariant)
+        tile, self._stages = (TILE, 2) if invariant else (_SHORT_TILE, self.STAGES)
+        self._layout = layout_of(tables, heads, kv_heads, head_dim, invariant, tile)
         self._group_block = triton.next_power_of_2(heads // kv_heads)
+        cells = max(tile, 2 * self._group_block) * head_dim  # what registers must hold
+        self._warps = self.WARPS * max(cells // (_SHORT_TILE * 128), 1)
 
     def plan(
         self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor | None = None
@@ -166,13 +179,16 @@ class DecodeAttention:
 
         Tokens for which `decodes` has 0, and not 1, are left out.
         """
-        _cut[(triton.cdiv(len(rows) + self._spare, self._CUT_BLOCK),)](
+        pieces = self._pieces(len(rows))
+        _cut[(triton.cdiv(pieces, self._CUT_BLOCK),)](
             rows,
             len(rows),
             positions,
             decodes,
             self._scratch[0],
-            self._spare,
+            pieces - len(rows),
+            self._least,
+            self._layout.TILE,
             self._row_block,
             self._CUT_BLOCK,
         )
@@ -181,7 +197,7 @@ class DecodeAttention:
         self, row_count: int, queries: torch.Tensor, kv: torch.Tensor, out: torch.Tensor
     ) -> None:
         """The planned rows are the first `row_count` of `queries` and `out`."""
-        _attend[((row_count + self._spare) * self._kv_heads,)](
+        _attend[(self._pieces(row_count) * self._kv_heads,)](
             queries,
             kv[0],
             kv[1],
@@ -190,7 +206,10 @@ class DecodeAttention:
             *self._scratch,
             self._layout,
             self._group_block,
-            num_warps=self.WARPS,
-            num_stages=self.STAGES,
+            num_warps=self._warps,
+            num_stages=self._stages,
             **OVERLAPPED,
         )
+
+    def _pieces(self, row_count: int) -> int:
+        return row_count + self._least * min(-(-row_count // 8), 8)

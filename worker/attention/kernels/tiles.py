@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ...rows import RowTables
 
-TILE = tl.constexpr(64)  # tokens of KV
+TILE = 64  # tokens of KV, unless a kernel asks for fewer
 
 
 class Layout(NamedTuple):
@@ -25,11 +25,15 @@ class Layout(NamedTuple):
     GROUP: tl.constexpr  # query heads for each KV head
     DIM: tl.constexpr
     INVARIANT: tl.constexpr
+    TILE: tl.constexpr
 
 
-def layout_of(tables: RowTables, heads: int, kv_heads: int, dim: int, invariant: bool) -> Layout:
+def layout_of(
+    tables: RowTables, heads: int, kv_heads: int, dim: int, invariant: bool, tile: int = TILE
+) -> Layout:
     scale, paging = math.log2(math.e) / math.sqrt(dim), (tables.pages.shape[1], tables.page_size)
-    return Layout(*map(tl.constexpr, (scale, *paging, kv_heads, heads // kv_heads, dim, invariant)))
+    shape = kv_heads, heads // kv_heads, dim
+    return Layout(*map(tl.constexpr, (scale, *paging, *shape, invariant, tile)))
 
 
 @triton.jit
@@ -53,8 +57,8 @@ def attend_over(state, query, keys, values, pages, start, end, ends, layout):
     Without `ends`, they are whole tiles, and all see all. The pointers are at one row and head.
     """
     peak, total, mixed = state
-    for tile in range(start, end, TILE):
-        position = tile + tl.arange(0, TILE)
+    for tile in range(start, end, layout.TILE):
+        position = tile + tl.arange(0, layout.TILE)
         inside = (position < end) | (ends is None)
         page = tl.load(pages + position // layout.PAGE, inside, other=0)
         slot = (page * layout.PAGE + position % layout.PAGE).to(tl.int64)
