@@ -101,7 +101,9 @@ class Runner:
         """Run the largest step on padding: kernels compile, and its memory stays reserved."""
         row, max_len = self.tables.padding_row, self.tables.tokens.shape[1]
         sizes = [tokens]
-        if self._invariant:  # our own matrix product has a kernel for each range of sizes
+        if (
+            self._device.type == "cuda"
+        ):  # our own matrix product has a kernel for each range of sizes
             sizes += [2**power for power in range(5, tokens.bit_length())]
         for size in [*sizes, 1]:
             chunks = [
@@ -111,6 +113,7 @@ class Runner:
             if self._invariant:
                 hidden = self.logits.new_zeros(len(self.logits), self.decoder.shape.hidden_size)
                 self.decoder.write_logits(hidden[:size], self.logits)
+        self.run(np.array([row], np.int32))
 
     def capture(self) -> None:
         """The largest first: it sizes the memory that they share."""

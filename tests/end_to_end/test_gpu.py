@@ -61,7 +61,8 @@ def test_smollm2_chats_as_it_does_in_transformers(dtype):
         answer = client.chat([{"role": "user", "content": QUESTIONS[0]}], temperature=0)
         assert "Paris" in answer.text and answer.finish_reason == "stop"
         results = client.generate(prompts, max_tokens=64, **GREEDY)
-        results += client.generate(prompts, max_tokens=64, **GREEDY)
+        # One row has kernels of its own.
+        results += [client.generate(prompt, max_tokens=64, **GREEDY) for prompt in prompts]
     assert results[-1].cached_tokens > 800
     assert_as_exact_as_transformers(folder, getattr(torch, dtype), prompts * 2, results)
 

@@ -42,7 +42,10 @@ def test_add_norm(randn, width, adds):
     assert_close(residual, exact_residual)
 
 
-@pytest.mark.parametrize(("rows", "invariant"), [(3, False), (20, False), (70, True)])
+@pytest.mark.parametrize(
+    ("rows", "invariant"),
+    [(1, False), (3, False), (20, False), (520, False), (9, True), (70, True)],
+)
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("op", ["linear", "gated_silu"])
 @pytest.mark.parametrize("depth", [320, 328])  # only a multiple of 64 is prefetched
@@ -53,6 +56,23 @@ def test_matrix_products(randn, op, rows, invariant, biased, depth):
     assert_close(
         getattr(fused, op)(x, layer, invariant), getattr(plain, op)(x.double(), exact, False)
     )
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth"),
+    [(1, 576), (1, 1024), (2, 576), pytest.param(1, 12288, marks=pytest.mark.gpu)],
+)
+@pytest.mark.parametrize(("adds", "biased"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_product_of_a_norm(randn, rows, depth, adds, biased, gated):
+    update, residual, gain = randn(rows, depth) if adds else None, randn(rows, depth), randn(depth)
+    layer = Linear(randn(2 * 41, depth) / depth**0.5 / 2, randn(2 * 41) / 2 if biased else None)
+    given = update, residual, gain, layer.weight, layer.bias
+    exact = [each if each is None else each.double() for each in given]
+    product, summed = plain.normed_linear(*exact[:3], 1e-5, Linear(*exact[3:]), False, gated)
+    ours = fused.normed_linear(update, residual, gain, 1e-5, layer, False, gated)
+    assert_close(ours[0], product)
+    assert_close(ours[1], summed)
 
 
 @pytest.mark.gpu
@@ -194,6 +214,7 @@ def test_an_upload_does_not_wait_for_the_device(size):
     [
         (9, 3, 64, 16, [1, 64, 65, 200]),
         (8, 1, 128, 5, [700, 3]),  # more pieces than are merged at once
+        (2, 1, 64, 16, [520] * 9),  # more pieces than a few rows are cut into
         pytest.param(32, 8, 128, 16, [8000, *range(1, 1000, 7)], marks=pytest.mark.gpu),
         pytest.param(28, 4, 128, 1, [5000], marks=pytest.mark.gpu),
         pytest.param(32, 1, 256, 32, [100, 3000], marks=pytest.mark.gpu),

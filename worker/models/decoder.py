@@ -60,20 +60,23 @@ class Decoder:
         rotations = self._rope.index_select(0, positions)
         update = None
         for layer, kv in zip(self.weights.layers, kv_cache, strict=True):
-            x = ops.add_norm(update, residual, layer.attention_norm, eps)
-            qkv = ops.linear(x, layer.qkv, invariant).view(len(x), -1, self.shape.head_dim)
+            qkv, residual = ops.normed_linear(
+                update, residual, layer.attention_norm, eps, layer.qkv, invariant
+            )
+            qkv = qkv.view(len(qkv), -1, self.shape.head_dim)
             queries = ops.rotate_and_store(qkv, layer.qk_norm, eps, rotations, slots, kv)
             if wanted and layer is self.weights.layers[-1]:
                 queries, residual = (
                     each.index_select(0, wanted.places) for each in (queries, residual)
                 )
                 if not len(residual):
-                    return residual
+                    return torch.empty_like(residual)
                 attend = wanted.plan(inputs[:1, wanted.places], positions[wanted.places])
             x = attend(queries, kv, qkv).flatten(1)
             update = self.ranks.sum(ops.linear(x, layer.output, invariant))
-            x = ops.add_norm(update, residual, layer.mlp_norm, eps)
-            x = ops.gated_silu(x, layer.gate_up, invariant)
+            x, residual = ops.normed_linear(
+                update, residual, layer.mlp_norm, eps, layer.gate_up, invariant, gated=True
+            )
             update = self.ranks.sum(ops.linear(x, layer.down, invariant))
         hidden: torch.Tensor = ops.add_norm(update, residual, self.weights.final_norm, eps)
         return hidden

@@ -48,6 +48,20 @@ def gated_silu(x: torch.Tensor, layer: Linear, invariant: bool) -> torch.Tensor:
     return functional.silu(gate) * up
 
 
+def normed_linear(
+    update: torch.Tensor | None,
+    residual: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    layer: Linear,
+    invariant: bool,
+    gated: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`add_norm`, then `linear` or `gated_silu`. Also returns the sum, which may have moved."""
+    x = add_norm(update, residual, weight, eps)
+    return (gated_silu if gated else linear)(x, layer, invariant), residual
+
+
 def rotate_and_store(
     qkv: torch.Tensor,  # [tokens, heads + 2 * kv_heads, head_dim]
     qk_norm: torch.Tensor | None,

@@ -1,6 +1,7 @@
 """A matrix product that sums each output in one order, however many rows there are.
 
-For a few rows and small weights it is also quicker than cuBLAS, whose launches don't overlap.
+For small weights and a batch that decodes, it is also quicker than cuBLAS, whose launches don't
+overlap.
 """
 
 from typing import NamedTuple
@@ -8,11 +9,14 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .overlap import OVERLAPPED, await_inputs, let_next_start, prefetch
+from .overlap import CAPABILITY, OVERLAPPED, await_inputs, let_next_start, prefetch
 
 _PROCESSORS = 132  # of an H100 or H200
 _FEW_ROWS, _FEW_WEIGHTS = 16, 1 << 23
+# Up to here it beats cuBLAS. The larger tiles need an H100's or H200's shared memory.
+_MOST_ROWS = 512 if CAPABILITY == (9, 0) else _FEW_ROWS
 _BAND = tl.constexpr(8)  # row tiles that go through the weights together, to share them in L2
 
 
@@ -25,7 +29,7 @@ class Tiles(NamedTuple):
 
 
 _FOR_FEW = [Tiles(16, 16, 512, 2, 3), Tiles(16, 32, 256, 4, 3), Tiles(16, 64, 256, 4, 3)]
-_INVARIANT = [  # at least 64 rows, so that every size uses the same tensor-core instruction
+_FOR_MANY = [  # at least 64 rows, so that every size uses the same tensor-core instruction
     Tiles(64, 16, 256, 4, 4),
     Tiles(64, 32, 128, 4, 5),
     Tiles(64, 64, 128, 4, 5),
@@ -41,6 +45,8 @@ def _multiply(
     weights,
     bias,
     out,
+    x_tiles,
+    weight_tiles,
     count,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -51,12 +57,18 @@ def _multiply(
     STEP: tl.constexpr,
     PREFETCH: tl.constexpr,
 ):
-    """With GATED, `weights` are WIDTH gates and then WIDTH values, and `out` their gated SiLU."""
+    """With GATED, `weights` are WIDTH gates and then WIDTH values, and `out` their gated SiLU.
+
+    The copy engine brings `x_tiles` and `weight_tiles`, if they are given. The bits are the same.
+    """
     in_band: tl.constexpr = _BAND * ((WIDTH + COLUMNS - 1) // COLUMNS)
     band, place = tl.program_id(0) // in_band, tl.program_id(0) % in_band
     height = tl.minimum(tl.cdiv(count, ROWS) - band * _BAND, _BAND)
-    rows = ((band * _BAND + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    columns = place // height * COLUMNS + tl.arange(0, COLUMNS)
+    top, left = (band * _BAND + place % height) * ROWS, place // height * COLUMNS
+    if x_tiles is not None:  # a tile that overhangs is slow to copy, so the last one overlaps
+        top = tl.minimum(top, count - ROWS)
+    rows = (top + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    columns = left + tl.arange(0, COLUMNS)
     firsts = weights + (columns % WIDTH).to(tl.int64)[:, None] * DEPTH
     if PREFETCH:  # while the kernel before still runs
         eighths = firsts + tl.arange(0, 8)[None, :] * (DEPTH // 8)
@@ -69,13 +81,19 @@ def _multiply(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     second = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, DEPTH, STEP):
-        inner = start + tl.arange(0, STEP)[None, :]
-        inside = (inner < DEPTH) | (DEPTH % STEP == 0)
-        left = tl.load(x + rows * DEPTH + inner, (rows < count) & inside, other=0.0)
-        total = tl.dot(left, tl.trans(tl.load(firsts + inner, inside, other=0.0)), total)
-        if GATED:
-            right = tl.load(firsts + WIDTH * DEPTH + inner, inside, other=0.0)
-            second = tl.dot(left, tl.trans(right), second)
+        if x_tiles is not None:
+            lines = x_tiles.load([top, start])
+            total = tl.dot(lines, weight_tiles.load([left, start]).T, total)
+            if GATED:
+                second = tl.dot(lines, weight_tiles.load([WIDTH + left, start]).T, second)
+        else:
+            inner = start + tl.arange(0, STEP)[None, :]
+            inside = (inner < DEPTH) | (DEPTH % STEP == 0)
+            lines = tl.load(x + rows * DEPTH + inner, (rows < count) & inside, other=0.0)
+            total = tl.dot(lines, tl.load(firsts + inner, inside, other=0.0).T, total)
+            if GATED:
+                values = tl.load(firsts + WIDTH * DEPTH + inner, inside, other=0.0)
+                second = tl.dot(lines, values.T, second)
     if bias is not None:
         total += tl.load(bias + columns % WIDTH).to(tl.float32)[None, :]
         if GATED:
@@ -86,12 +104,13 @@ def _multiply(
 
 
 def beats_cublas(x: torch.Tensor, weights: torch.Tensor) -> bool:
-    return len(x) <= _FEW_ROWS and weights.numel() <= _FEW_WEIGHTS
+    return len(x) <= _MOST_ROWS and weights.numel() <= _FEW_WEIGHTS
 
 
 def choose_tiles(count: int, width: int, invariant: bool) -> Tiles:
     """The smallest with which all programs run at once."""
-    options = [t for t in (_INVARIANT if invariant else _FOR_FEW) if t.rows <= 64 or count > 64]
+    options = _FOR_MANY if invariant or count > _FEW_ROWS else _FOR_FEW
+    options = [tiles for tiles in options if tiles.rows <= 64 or count > 64]
     programs = [-(-count // tiles.rows) * -(-width // tiles.columns) for tiles in options]
     fitting = (tiles for tiles, n in zip(options, programs, strict=True) if n <= _PROCESSORS)
     return next(fitting, options[-1])
@@ -112,11 +131,18 @@ def multiply(
     tiles = choose_tiles(count, len(weights), invariant)
     columns = max(tiles.columns // (1 + gated), 16)
     small = weights.numel() <= _FEW_WEIGHTS and x.shape[1] % 64 == 0
+    sources = [None, None]
+    if count >= tiles.rows and x.shape[1] % 8 == 0:  # the copy engine needs aligned rows
+        sources = [
+            TensorDescriptor.from_tensor(source, [height, tiles.depth])
+            for source, height in ((x, tiles.rows), (weights, columns))
+        ]
     _multiply[(-(-count // tiles.rows) * -(-width // columns),)](
         x,
         weights,
         bias,
         out,
+        *sources,
         count,
         out.stride(0),
         width,
@@ -125,7 +151,7 @@ def multiply(
         tiles.rows,
         columns,
         tiles.depth,
-        small and tiles.rows <= 64,
+        small and count <= _FEW_ROWS,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **OVERLAPPED,

@@ -7,6 +7,7 @@ import triton.language as tl
 from ...rows import RowTables
 from .. import ops as plain
 from ..weights import Linear
+from . import vectors
 from .matmul import beats_cublas, multiply
 from .overlap import OVERLAPPED, await_inputs, let_next_start
 
@@ -91,6 +92,8 @@ def _gated_silu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 def linear(
     x: torch.Tensor, layer: Linear, invariant: bool, out: torch.Tensor | None = None
 ) -> torch.Tensor:
+    if not invariant and vectors.suits(x):
+        return vectors.multiply(x, layer, out=out)
     if invariant or beats_cublas(x, layer.weight):
         return multiply(x, layer.weight, layer.bias, False, invariant, out)
     return plain.linear(x, layer, invariant, out)
@@ -105,6 +108,24 @@ def gated_silu(x: torch.Tensor, layer: Linear, invariant: bool) -> torch.Tensor:
     block = 1024
     _gated_silu[(tokens, -(-width // block))](gate_up, out, width, block)
     return out
+
+
+def normed_linear(
+    update: torch.Tensor | None,
+    residual: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    layer: Linear,
+    invariant: bool,
+    gated: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if invariant or not vectors.suits(residual):
+        x = add_norm(update, residual, weight, eps)
+        return (gated_silu if gated else linear)(x, layer, invariant), residual
+    # Not in place, since every program reads the whole residual.
+    summed = residual if update is None else torch.empty_like(residual)
+    norm = vectors.Norm(update, summed, weight, eps)
+    return vectors.multiply(residual, layer, gated, norm), summed
 
 
 @triton.jit

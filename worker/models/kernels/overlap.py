@@ -9,7 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)  # or later
+CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+HOPPER = CAPABILITY >= (9, 0)  # or later
 _ENABLED = tl.constexpr(HOPPER)
 OVERLAPPED = {"launch_pdl": True} if HOPPER else {}
 
