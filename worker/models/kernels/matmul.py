@@ -11,12 +11,14 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .overlap import CAPABILITY, OVERLAPPED, await_inputs, let_next_start, prefetch
+from .overlap import CAPABILITY, HOPPER, OVERLAPPED, await_inputs, let_next_start, prefetch
 
 _PROCESSORS = 132  # of an H100 or H200
 _FEW_ROWS, _FEW_WEIGHTS = 16, 1 << 23
 # Up to here it beats cuBLAS. The larger tiles need an H100's or H200's shared memory.
 _MOST_ROWS = 512 if CAPABILITY == (9, 0) else _FEW_ROWS
+# Older GPUs have none, and Triton's stand-in for it spills registers. The interpreter's is fine.
+_COPY_ENGINE = HOPPER or not torch.cuda.is_available()
 _BAND = tl.constexpr(8)  # row tiles that go through the weights together, to share them in L2
 
 
@@ -132,7 +134,7 @@ def multiply(
     columns = max(tiles.columns // (1 + gated), 16)
     small = weights.numel() <= _FEW_WEIGHTS and x.shape[1] % 64 == 0
     sources = [None, None]
-    if count >= tiles.rows and x.shape[1] % 8 == 0:  # the copy engine needs aligned rows
+    if _COPY_ENGINE and count >= tiles.rows and x.shape[1] % 8 == 0:  # it needs aligned rows
         sources = [
             TensorDescriptor.from_tensor(source, [height, tiles.depth])
             for source, height in ((x, tiles.rows), (weights, columns))
