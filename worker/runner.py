@@ -22,6 +22,8 @@ Score = Callable[[int, torch.Tensor, torch.Tensor], None]
 
 _CHUNK_LADDER = [16, 32, *range(64, 512, 64), *range(512, 2048, 128)]
 _CHUNK_LADDER += [*range(2048, 4096, 512), *range(4096, 8193, 1024)]
+# Our own matrix product has a kernel for each range of sizes. These meet them all.
+_PRODUCT_LADDER = [16, 17, 65, *range(64, 513, 64), 768, 1024, 2048, 4096]
 # What a GPU multiplies while the host launches a layer's kernels one by one: tokens times weights.
 _PRODUCTS_A_LAUNCHED_LAYER = 4 * 10**11
 
@@ -100,20 +102,18 @@ class Runner:
     def rehearse(self, tokens: int) -> None:
         """Run the largest step on padding: kernels compile, and its memory stays reserved."""
         row, max_len = self.tables.padding_row, self.tables.tokens.shape[1]
-        sizes = [tokens]
-        if (
-            self._device.type == "cuda"
-        ):  # our own matrix product has a kernel for each range of sizes
-            sizes += [2**power for power in range(5, tokens.bit_length())]
-        for size in [*sizes, 1]:
+        counts = [tokens + 1]
+        if self._invariant or not self.graphs.enabled:  # or else capturing compiles the rest
+            counts += [count for count in _PRODUCT_LADDER if count <= tokens]
+        for count in [*counts, 2, 1]:
+            size = count - 1  # beside one row that decodes
             chunks = [
                 Chunk(row, 0, min(max_len, size - at), False) for at in range(0, size, max_len)
             ]
             self.run(np.array([row], np.int32), chunks)
             if self._invariant:
                 hidden = self.logits.new_zeros(len(self.logits), self.decoder.shape.hidden_size)
-                self.decoder.write_logits(hidden[:size], self.logits)
-        self.run(np.array([row], np.int32))
+                self.decoder.write_logits(hidden[:count], self.logits)
 
     def capture(self) -> None:
         """The largest first: it sizes the memory that they share."""

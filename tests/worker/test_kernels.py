@@ -12,8 +12,10 @@ from stretto.worker.attention.kernels.decode import DecodeAttention
 from stretto.worker.attention.prefill import PrefillAttention
 from stretto.worker.models import ops as plain
 from stretto.worker.models.kernels import ops as fused
+from stretto.worker.models.kernels.matmul import choose_tiles
 from stretto.worker.models.weights import Linear
 from stretto.worker.rows import RowTables
+from stretto.worker.runner import _PRODUCT_LADDER
 from stretto.worker.transfer import Fence, to_device, upload
 
 ON_GPU = torch.cuda.is_available()
@@ -44,7 +46,7 @@ def test_add_norm(randn, width, adds):
 
 @pytest.mark.parametrize(
     ("rows", "invariant"),
-    [(1, False), (3, False), (20, False), (520, False), (9, True), (70, True)],
+    [(1, False), (3, False), (16, False), (20, False), (520, False), (9, True), (70, True)],
 )
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("op", ["linear", "gated_silu"])
@@ -86,6 +88,16 @@ def test_an_invariant_product_gives_a_row_the_same_bits_in_any_batch(randn, op, 
     )
     for count in (1, 65, 130, 300, 800, 1500):
         assert torch.equal(op(x[-count:], layer, True), whole[-count:])
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("width", [576, 896, 1024, 1536, 2048, 4096, 6144, 24576, 151936])
+def test_rehearsing_meets_every_kernel_of_a_product(width, invariant):
+    def kernel(count):
+        tiles = choose_tiles(count, width, invariant)
+        return tiles, count >= tiles.rows
+
+    assert set(map(kernel, range(2, 4097))) == set(map(kernel, [2, *_PRODUCT_LADDER]))
 
 
 def test_locate():
