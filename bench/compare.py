@@ -9,6 +9,7 @@ With several configurations of vLLM, the ratio is to the fastest.
 import argparse
 import asyncio
 import json
+import math
 import random
 import secrets
 import statistics
@@ -26,15 +27,19 @@ LIMITS = {
     "qwen3-8b": {"single": 283, "prefill": 52_000, "mixed": 13_000, "others": 37_000},
 }
 PROMPT, OUTPUT, LOAD, SECONDS, CLIENTS = 512, 256, 0.7, 8, 4  # of the latency run
+MOST_WRONG = 0.03
 
 
 async def warm_up(session, model, name, seed):
-    """Replies that ignore an option are reported. The server is timed all the same."""
+    """A few replies that ignore an option are reported. With more, there is no figure."""
     (count, make_body), rng = WORKLOADS[name], random.Random(f"{name}/{seed}")
     replies = [complete(session, model, make_body(rng), check=True) for _ in range(count)]
     outcomes = await asyncio.gather(*replies, return_exceptions=True)
     if faults := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
-        return f"{len(faults)} of {count} replies are wrong, such as {faults[0]!r}"
+        fault = f"{len(faults)} of {count} replies are wrong, such as {faults[0]!r}"
+        if len(faults) > count * MOST_WRONG:
+            raise RuntimeError(fault)
+        return fault
 
 
 async def throughput(url, name, seed, repeats):
@@ -57,10 +62,11 @@ def row(name, urls, seed, repeats, limit):
             rates.append(asyncio.run(throughput(url, name, seed, repeats)))
         except (RuntimeError, LookupError, ValueError, TimeoutError, aiohttp.ClientError) as error:
             print(f"{name:9} {url} FAILED: {error!r}")
-            return
+            rates.append(math.nan)
     ours, *theirs = rates
+    best = max((rate for rate in theirs if not math.isnan(rate)), default=math.nan)
     figures = " ".join(f"{rate:9,.0f}" for rate in theirs)
-    print(f"{name:9} {ours:9,.0f} {ours / max(theirs):6.2f} {ours / limit:13.0%} {figures}")
+    print(f"{name:9} {ours:9,.0f} {ours / best:6.2f} {ours / limit:13.0%} {figures}")
 
 
 def poisson(url, seed, rate):
