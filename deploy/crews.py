@@ -22,6 +22,11 @@ class Child:
     process: Process
     peer: Peer | None = None  # set once it has said hello
 
+    @property
+    def age(self) -> float:
+        started_at = self.process.started_at
+        return 0 if started_at is None else time.monotonic() - started_at
+
 
 class Crew:
     """A replica's scheduler and workers, or any one other process."""
@@ -33,6 +38,7 @@ class Crew:
         self.deaths = 0
         self._start = start
         self._up_since: float | None = None
+        self._start_seconds = 0.0  # that its last successful start took
 
     @property
     def peers(self) -> list[Peer]:
@@ -48,7 +54,14 @@ class Crew:
         for child in self.children:
             if child.assignment.id == peer.id:
                 child.peer = peer
-                self._up_since = time.monotonic() if self.peers else None
+                if self.peers:
+                    self._up_since, self._start_seconds = time.monotonic(), child.age
+
+    def straggler(self, timeout: float) -> Child | None:
+        """One whose restart takes too long. Each try gets longer: a new node may just be slow."""
+        limit = self._start_seconds + timeout * 2 ** max(self.deaths - 1, 0)
+        # A scheduler comes first, and may be waiting for a worker.
+        return next((c for c in reversed(self.children) if not c.peer and c.age > limit), None)
 
     def stop(self, grace: float = 0) -> None:
         for child in self.children:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -21,6 +22,7 @@ _SECRETS = (API_KEY_VARIABLE, "RAY_AUTH_TOKEN")  # a front gets its key on stand
 
 class Process(Protocol):
     exit_fd: int  # turns readable when the process is gone, or could not be started
+    started_at: float | None  # None while it waits for a place to run
 
     def stop(self, grace: float = 0) -> str:
         """Kill it unless it exits within `grace`, and say how it ended. May be called again."""
@@ -71,6 +73,7 @@ class LocalProcess:
             env=_environment(assignment),
             process_group=0,  # Ctrl-C is for the supervisor, which stops us in order
         )
+        self.started_at: float | None = time.monotonic()
         os.close(held)
         assert self._popen.stdin
         with contextlib.suppress(BrokenPipeError):  # killed already: `exit_fd` will tell

@@ -133,6 +133,7 @@ class RayReplica:
     def __init__(self, members: list[Assignment], place: Place) -> None:
         self._members = members
         self._fate = "was stopped"
+        self.started_at: float | None = None
         self._stopped = threading.Event()
         self.exit_fd, self._held = os.pipe()
         self.thread = threading.Thread(target=self._live, args=[place], daemon=True)
@@ -150,6 +151,7 @@ class RayReplica:
     def _live(self, place: Place) -> None:
         try:
             if group := place(self._stopped):
+                self.started_at = time.monotonic()
                 try:
                     self._run(group)
                 finally:

@@ -159,6 +159,9 @@ class Supervisor:
             for crew, child in self._children():
                 if child.assignment.id in hanging:
                     self._lose(crew, child, "does not answer")
+            for crew in self._crews:
+                if late := crew.straggler(self._settings.restart_timeout):
+                    self._lose(crew, late, f"is not ready after {late.age:.0f} s")
             self._weights.tend(self._directory)
             self._introduce()
         if self._drain_until is None:

@@ -118,6 +118,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             le=1e6,
         ),
     ] = 15.0
+    restart_timeout: Annotated[
+        float,
+        flag(
+            "Seconds, beyond what its last start took, for a restarted process to get ready.",
+            gt=0,
+            le=1e6,
+        ),
+    ] = 600.0
     shutdown_timeout: Annotated[
         float, flag("Seconds that SIGTERM leaves open requests to finish.", ge=0, le=1e6)
     ] = 30.0

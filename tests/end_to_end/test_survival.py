@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import time
@@ -152,15 +153,36 @@ class TestWithoutGrammars:
         assert server.restarts() == restarts + 1 + 4
 
 
+def workers_of(server):
+    """Those that are still starting too."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        children = psutil.Process(server.popen.pid).children()
+        return [child for child in children if child.cmdline()[-1:] == ["worker"]]
+    return []
+
+
+def test_a_restart_that_hangs_is_tried_again(tiny_model):
+    with serving(tiny_model, *PLAIN, "--restart-timeout=5", stderr=subprocess.PIPE) as server:
+        calm, (first,) = server.stream(**LONG), workers_of(server)
+
+        def freeze_the_replacement():
+            first.kill()
+            wait_until(lambda: set(workers_of(server)) - {first})
+            workers_of(server)[0].suspend()
+
+        assert_same_reply(server.stream(freeze_the_replacement, **LONG), calm)
+        server.popen.terminate()
+        assert re.search(r"worker.* is not ready after \d+ s", server.popen.stderr.read())
+
+
 def test_a_replica_that_keeps_dying_ends_the_server(tiny_model):
     with serving(tiny_model, *PLAIN, "--log-level=error", stderr=subprocess.PIPE) as server:
-        supervisor, everyone = psutil.Process(server.popen.pid), server.processes()
+        everyone = server.processes()
 
         def kill_workers():
             with contextlib.suppress(psutil.NoSuchProcess):
-                for child in supervisor.children():
-                    if child.cmdline()[-1:] == ["worker"]:
-                        child.kill()
+                for worker in workers_of(server):
+                    worker.kill()
             return server.popen.poll() is not None
 
         with send_only(server.url, COMPLETIONS, **ENDLESS) as waiting:
