@@ -32,7 +32,8 @@ def _try(engines: Engines, order: TryGrammar | TryValidation, me: str) -> Tried:
             validate(order.constraint, order.text)
             return Tried(me)
         recipe, grammar = engines.choose(order.constraint)
-        return Tried(me, None, recipe, [engines.accepts(grammar, text) for text in order.samples])
+        accepted = [engines.accepts(grammar, text) for text in order.samples]
+        return Tried(me, None, recipe, accepted, grammar.size)
     except RequestError as error:
         return Tried(me, error.failure)
     except Exception as error:

@@ -59,6 +59,10 @@ class Matcher(abc.ABC):
 
 
 class Grammar(Protocol):
+    @property
+    def size(self) -> int:
+        """Roughly how many bytes it keeps."""
+
     def matcher(self) -> Matcher: ...
 
 

@@ -24,6 +24,7 @@ LIMITS = LLParserLimits(
 MAX_LEXERS = 8
 MATCHERS_A_LEXER = 2
 TOKENS_A_MASK = 256
+_BYTES_A_CHARACTER = 32  # of source: measured on large grammars, since llguidance gives no size
 
 
 class _Tokens(SimpleNamespace):
@@ -57,8 +58,11 @@ class LlguidanceGrammar:
     and a lexer that has hit a limit is replaced.
     """
 
-    def __init__(self, compile_: Callable[[], LLMatcher], vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, compile_: Callable[[], LLMatcher], vocabulary: Vocabulary, size: int
+    ) -> None:
         self.compile = compile_
+        self.size = size
         self.vocabulary = vocabulary
         self._starts = collections.deque([compile_()])
         self._matchers = weakref.WeakSet[LlguidanceMatcher]()
@@ -179,7 +183,8 @@ class Llguidance:
         self._tokenizer = _tokenizer_of(vocabulary.tokens, vocabulary.eos_ids)
 
     def compile(self, recipe: Recipe) -> LlguidanceGrammar:
-        return LlguidanceGrammar(functools.partial(self._start, recipe.source), self._vocabulary)
+        start = functools.partial(self._start, recipe.source)
+        return LlguidanceGrammar(start, self._vocabulary, _BYTES_A_CHARACTER * len(recipe.source))
 
     def _start(self, source: str) -> LLMatcher:
         start = LLMatcher(self._tokenizer, source, log_level=0, limits=LIMITS)

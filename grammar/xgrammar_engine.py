@@ -90,6 +90,10 @@ class XGrammarGrammar:
         self._compiled = compiled
         self._vocabulary = vocabulary
 
+    @property
+    def size(self) -> int:
+        return int(self._compiled.memory_size_bytes())
+
     def matcher(self) -> XGrammarMatcher:
         native = _bindings().GrammarMatcher(self._compiled, None, False, -1, None)
         return XGrammarMatcher(native, self._vocabulary)

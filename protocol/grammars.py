@@ -59,6 +59,7 @@ class Tried(Message, frozen=True):
     failure: Failure | None = None
     recipe: Recipe | None = None
     accepted: list[bool] = []
+    size: int = 0  # roughly how many bytes the compiled grammar keeps
 
 
 class ReplaceCompiler(Message, frozen=True):

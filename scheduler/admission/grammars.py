@@ -19,6 +19,7 @@ from .compilers import CompilerPool, Mishap, Task
 from .refusals import Refusals
 
 UNUSED_CAPACITY = 512  # compiled grammars that are kept though no sequence needs them
+UNUSED_BYTES = 2 << 30  # of them all, on each rank
 
 
 @dataclass(eq=False)
@@ -27,6 +28,7 @@ class Grammar:
     key: bytes
     kind: str
     engine: str = "none"
+    size: int = 0
     ready: bool = False
     compile_started: float = 0.0
     compile_seconds: float = 0.0
@@ -71,6 +73,7 @@ class GrammarCache:
         self._by_key: dict[bytes, Grammar] = {}
         self._undecided: dict[int, Grammar] = {}  # compiling on the ranks, by id
         self._unused: OrderedDict[Grammar, None] = OrderedDict()
+        self._unused_bytes = 0
         self._refusals = Refusals(self._timeout, settings.grammar_compile_max_retries)
 
     def claim(self, constraint: Constraint, claim: Claim) -> None:
@@ -85,7 +88,7 @@ class GrammarCache:
             self._compilers.submit(Task(TryGrammar(constraint), finish))
         claim.grammar = grammar
         grammar.claims[claim] = None
-        self._unused.pop(grammar, None)
+        self._unshelve(grammar)
         if grammar.ready:
             self._meter.add("grammar_cache_hits_total")
             claim.settle(grammar)
@@ -118,7 +121,7 @@ class GrammarCache:
         if outcome == "timeout":
             self._time_out(grammar)
         elif isinstance(outcome, Tried) and outcome.recipe:
-            grammar.engine = outcome.recipe.engine
+            grammar.engine, grammar.size = outcome.recipe.engine, outcome.size
             grammar.compile_started = task.deadline - self._timeout
             self._undecided[grammar.id] = grammar
             self._propose(Compile(grammar.id, outcome.recipe), task.deadline)
@@ -137,9 +140,9 @@ class GrammarCache:
             "grammar_compile_seconds", grammar.compile_seconds, grammar.engine, grammar.kind
         )
         self._refusals.forget(grammar.key)
+        self._shelve_if_unused(grammar)
         for claim in list(grammar.claims):
             claim.settle(grammar)
-        self._shelve_if_unused(grammar)
 
     def _time_out(self, grammar: Grammar) -> None:
         self._fail(grammar, "timeout", self._refusals.add_timeout(grammar.key, self._clock()))
@@ -154,10 +157,17 @@ class GrammarCache:
     def _shelve_if_unused(self, grammar: Grammar) -> None:
         if grammar.ready and not grammar.claims:
             self._unused[grammar] = None
+            self._unused_bytes += grammar.size
             self._trim(UNUSED_CAPACITY)
 
+    def _unshelve(self, grammar: Grammar) -> None:
+        if grammar in self._unused:
+            del self._unused[grammar]
+            self._unused_bytes -= grammar.size
+
     def _trim(self, capacity: int) -> None:
-        while len(self._unused) > capacity:
-            grammar, _ = self._unused.popitem(last=False)
+        while len(self._unused) > capacity or self._unused_bytes > UNUSED_BYTES:
+            grammar = next(iter(self._unused))
+            self._unshelve(grammar)
             del self._by_key[grammar.key]
             self._evict(grammar.id)

@@ -200,3 +200,9 @@ def test_lark(auto):
 def test_refusals_name_the_cause(auto, kind, body, message):
     with pytest.raises(RequestError, match=re.escape(message)):
         auto.grammar(kind, body)
+
+
+def test_the_size_of_a_grammar_follows_its_content(each):
+    words = [f"{number**7:x}" for number in range(1000, 1500)]
+    few, many = (each.grammar("choice", words[:count]).size for count in (5, 500))
+    assert many > 10 * few and many > sum(map(len, words))

@@ -44,8 +44,8 @@ class Rig:
         self.compiler += "'"
         self.pool.meet([self.compiler])
 
-    def compile(self, verdict=Status.READY):
-        self.pool.receive(Tried(self.compiler, recipe=Recipe("llguidance", "")))
+    def compile(self, verdict=Status.READY, size=0):
+        self.pool.receive(Tried(self.compiler, recipe=Recipe("llguidance", ""), size=size))
         self.cache.decide(Verdicts({self.proposed[-1][0].grammar_id: verdict}))
 
 
@@ -123,3 +123,26 @@ def test_the_caches_are_bounded_and_spare_what_is_in_use(rig, monkeypatch):
         rig.ask(regex)
         rig.pool.receive(Tried(rig.compiler, Failure(400, regex)))
     assert [rig.ask(regex)[1] for regex in "(["] == [[], [Failure(400, "[")]]
+
+
+def test_large_grammars_are_evicted_by_their_bytes(rig):
+    third = grammars.UNUSED_BYTES // 3
+    held, _ = rig.ask("held")
+    rig.compile(size=third)
+    for regex in "abc":
+        claim, _ = rig.ask(regex)
+        rig.compile(size=third)
+        rig.cache.release(claim)
+    for _ in range(5):  # a grammar that comes and goes counts once
+        rig.cache.release(rig.ask("a")[0])
+    assert not rig.evicted
+    rig.cache.release(held)
+    assert rig.evicted == [2]
+
+
+def test_a_grammar_released_as_it_is_admitted_counts_once(rig):
+    """That is how /grammar/compile claims it."""
+    claim = Claim(lambda _: rig.cache.release(claim))
+    rig.cache.claim(Constraint("regex", "a"), claim)
+    rig.compile(size=grammars.UNUSED_BYTES)
+    assert not rig.evicted
