@@ -10,8 +10,10 @@ from .job import Job
 # Time is counted in steps without drafts. Drafting earns what it saves, pays what it wastes, and
 # stops when it has nothing left.
 _ALLOWANCE = 0.01  # earned by every step, so that drafting is tried again
-_MOST_CREDIT = 10.0
+_FIRST_CREDIT = 10.0
+_MOST_CREDIT = 32.0  # enough for the free text between two runs of drafts
 _CREDIT_TO_RESUME = 1.0
+_CHEAPEST_STEP = 1.1  # anything quicker means that the plain steps were disturbed
 _DEAREST_STEP = 6.0  # anything slower was disturbed
 _PLAIN_STEPS = 3  # without drafts, to time a batch size
 _PLAIN_EVERY = 256  # steps with drafts
@@ -24,7 +26,7 @@ class _Account:
     plain_seconds: float = 0.0
     plain_steps_due: int = _PLAIN_STEPS
     drafting_steps: int = 0
-    credit: float = _MOST_CREDIT
+    credit: float = _FIRST_CREDIT
     broke: bool = False
 
 
@@ -71,8 +73,8 @@ class Governor:
             if np.count_nonzero(drafted) and not self._only_grammar:  # forced text is no guess
                 lengths = self._lengths[rows] + np.where(counts > drafted, 2, -1) * (drafted > 0)
                 self._lengths[rows] = np.minimum(np.maximum(lengths, 1), self._most)
-            cost = min(seconds / (account.plain_seconds or seconds), _DEAREST_STEP)
-            gain += int(counts.sum()) / len(counts) - cost
+            cost = seconds / (account.plain_seconds or seconds)
+            gain += int(counts.sum()) / len(counts) - min(max(cost, _CHEAPEST_STEP), _DEAREST_STEP)
             account.drafting_steps += 1
             if account.drafting_steps % _PLAIN_EVERY == 0:
                 account.plain_steps_due = _PLAIN_STEPS

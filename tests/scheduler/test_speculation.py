@@ -45,6 +45,29 @@ def test_drafts_that_fail_cost_little_and_are_tried_again(cost):
     assert speed(governor, runs, accepted=5, cost=cost) > 0.9 * 6 / cost
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_plain_steps_that_were_slow_do_not_excuse_drafts_that_fail(seed):
+    (governor, runs), rng = governor_of(1), np.random.default_rng(seed)
+    machine, tried = rng.choice([1, 2], 2000, p=[0.7, 0.3]).repeat(4), 0
+    for seconds in machine:
+        limits = governor.limits(runs)
+        drafted = None if limits is None else 0 * limits[runs]
+        tried += limits is not None
+        governor.learn(
+            np.array([0]), np.array([1]), drafted, seconds * (1 if limits is None else 1.2)
+        )
+    assert 0 < tried < 0.1 * len(machine)
+
+
+def test_what_drafts_have_saved_carries_them_through_a_long_string():
+    governor, runs = governor_of(1)
+    speed(governor, runs, accepted=5, cost=2, steps=20)
+    speed(governor, runs, accepted=0, cost=2, steps=25)
+    assert governor.limits(runs) is not None
+    speed(governor, runs, accepted=0, cost=2, steps=25)
+    assert governor.limits(runs) is None
+
+
 def test_a_dry_spell_or_one_slow_step_does_not_stop_drafts_that_pay():
     governor, runs = governor_of(1)
     speed(governor, runs, accepted=3, cost=1.2, steps=20)
