@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import tokenizers
 
 from ..protocol.errors import StartError
 from ..protocol.model import ModelInfo, Shape
 from ..protocol.settings import Settings
+from ..protocol.token_ids import TokenIds
 
 ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 DESCRIPTIONS, WEIGHTS = ["*.json", "*.jinja"], ["model*.safetensors"]  # a hub model's files
@@ -29,7 +29,7 @@ _DEFAULTS = {
 
 
 def read_checkpoint(settings: Settings) -> ModelInfo:
-    """Everything is checked before the weights of a hub model are downloaded."""
+    """A hub model's descriptions are checked before its weights are downloaded."""
     if Path(settings.model).expanduser().is_dir():
         if settings.revision:
             raise StartError(f"--revision needs a hub id, but {settings.model} is a folder")
@@ -187,17 +187,12 @@ def _as_ids(config: dict[str, Any]) -> list[int]:
 
 def _read_vocabulary(folder: Path, settings: Settings) -> tuple[int | None, list[int]]:
     """The tokenizer's size and its EOS id, as far as they are known."""
-    path = folder / "tokenizer.json"
-    if settings.skip_tokenizer_init and not path.exists():
+    if settings.skip_tokenizer_init and not (folder / "tokenizer.json").exists():
         return None, []
-    try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # tokenizers raises plain Exceptions
-        message = f"can't read {path} ({error}); --skip-tokenizer-init serves token ids without it"
-        raise StartError(message) from None
+    ids = TokenIds(folder).by_piece
     eos = _read_json(folder / "tokenizer_config.json", required=False).get("eos_token")
-    eos_id = eos and tokenizer.token_to_id(eos["content"] if isinstance(eos, dict) else eos)
-    return max(tokenizer.get_vocab().values()) + 1, [eos_id] if isinstance(eos_id, int) else []
+    eos_id = eos and ids.get(eos["content"] if isinstance(eos, dict) else eos)
+    return max(ids.values(), default=-1) + 1, [eos_id] if isinstance(eos_id, int) else []
 
 
 def _generation_defaults(generation: dict[str, Any]) -> dict[str, float]:

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-import tokenizers
 from msgspec.structs import replace
 
 from ..protocol.errors import StartError
 from ..protocol.model import ModelInfo
 from ..protocol.settings import Settings
+from ..protocol.token_ids import TokenIds
 from .checkpoint import read_checkpoint
 from .flags import settings_from
 
@@ -95,5 +95,5 @@ def _read_draft(settings: Settings, model: ModelInfo) -> ModelInfo | None:
 
 
 def _vocabulary(model: ModelInfo) -> dict[str, int] | None:
-    path = Path(model.folder, "tokenizer.json")
-    return tokenizers.Tokenizer.from_file(str(path)).get_vocab() if path.exists() else None
+    present = Path(model.folder, "tokenizer.json").exists()
+    return TokenIds(model.folder).by_piece if present else None

@@ -2,30 +2,26 @@
 
 import functools
 import re
-from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from ..protocol.model import ModelInfo
 from ..protocol.token_bytes import TokenBytes
+from ..protocol.token_ids import TokenIds
 
 
 class Vocabulary:
     def __init__(self, model: ModelInfo) -> None:
-        tokenizer = msgspec.json.decode((Path(model.folder) / "tokenizer.json").read_bytes())
-        pieces = tokenizer["model"]["vocab"]
-        if isinstance(pieces, list):  # Unigram: [piece, score]
-            pieces = {piece: index for index, (piece, _) in enumerate(pieces)}
-        reader = TokenBytes(tokenizer.get("decoder"))
-        texts = {token_id: reader.of_piece(piece) for piece, token_id in pieces.items()}
+        ids = TokenIds(model.folder)
+        reader = TokenBytes(ids.decoder)
+        texts = {token_id: reader.of_piece(piece) for piece, token_id in ids.by_piece.items()}
         self.eos_ids = list(model.eos_ids)
         self.markers: dict[str, int] = {}  # the special tokens that a tag may name
-        for added in tokenizer.get("added_tokens") or ():
-            texts[added["id"]] = b"" if added["special"] else reader.of_added(added["content"])
-            nameable = added["id"] not in self.eos_ids and added["id"] < model.vocab_size
-            if added["special"] and nameable:
-                self.markers[added["content"]] = added["id"]
+        for added in ids.added:
+            token_id = ids.by_piece[added.content]
+            texts[token_id] = b"" if added.special else reader.of_added(added.content)
+            if added.special and token_id not in self.eos_ids and token_id < model.vocab_size:
+                self.markers[added.content] = token_id
         texts.update(dict.fromkeys(self.eos_ids, b""))
         # Empty for special tokens and for embedding padding: they never match text.
         self.tokens = [texts.get(token_id, b"") for token_id in range(model.vocab_size)]

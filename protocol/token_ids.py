@@ -1,0 +1,42 @@
+"""The id of every token, from tokenizer.json, in a fraction of the time that a tokenizer takes."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from .errors import StartError
+
+
+class AddedToken(msgspec.Struct):
+    content: str
+    special: bool
+
+
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]  # Unigram lists pieces with their scores
+
+
+class _File(msgspec.Struct):
+    model: _Model
+    added_tokens: list[AddedToken] = []
+    decoder: dict[str, Any] | None = None
+
+
+class TokenIds:
+    def __init__(self, folder: str | Path) -> None:
+        path = Path(folder, "tokenizer.json")
+        try:
+            file = msgspec.json.decode(path.read_bytes(), type=_File)
+        except (OSError, ValueError) as error:
+            hint = "--skip-tokenizer-init serves token ids without it"
+            raise StartError(f"can't read {path} ({error}); {hint}") from None
+        vocab, size = file.model.vocab, len(file.model.vocab)
+        if isinstance(vocab, list):
+            vocab = {piece: index for index, (piece, _) in enumerate(vocab)}
+        self.decoder = file.decoder
+        self.added = [token for token in file.added_tokens if token.content]
+        self.by_piece = vocab
+        # Like `tokenizers`, which numbers them in order, whatever ids the file gives them.
+        new = dict.fromkeys(token.content for token in self.added if token.content not in vocab)
+        vocab.update(zip(new, range(size, size + len(new)), strict=True))
