@@ -26,10 +26,13 @@ class Graphs:
     def padded(self, rows: int) -> int:
         return self.sizes[bisect.bisect_left(self.sizes, rows)] if self.enabled else rows
 
-    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+    def capture(
+        self, work: Callable[[], Result], rehearsal: Callable[[], object] | None = None
+    ) -> Callable[[], Result]:
         """Return a callable that repeats `work`'s kernels on the same addresses.
 
         `work` is really run once first, so that kernels compile: point it at the padding row.
+        A `rehearsal` that meets the same kernels sooner is run in its place.
         All graphs share their scratch memory, so a tensor that `work` allocates and returns
         is valid only until the next replay of a graph captured before this one.
         """
@@ -39,7 +42,7 @@ class Graphs:
         self._stream.wait_stream(torch.cuda.current_stream())
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator every time.
         with torch.cuda.stream(self._stream):
-            work()
+            (rehearsal or work)()
             parts = self._parts = []
             self._begin()
             try:

@@ -11,7 +11,7 @@ from ..protocol.model import ModelInfo, Shape
 from ..protocol.settings import Settings
 from ..protocol.steps import Chunk
 from .attention.cpu import CpuAttention
-from .graphs import Graphs
+from .graphs import Graphs, Result
 from .models.decoder import Decoder, Wanted
 from .ranks import Ranks
 from .rows import RowTables
@@ -118,11 +118,18 @@ class Runner:
     def capture(self) -> None:
         """The largest first: it sizes the memory that they share."""
         if self.graphs.enabled:
-            capture = self.graphs.capture
             for size in reversed(self._chunk_sizes):
-                self._chunk_graphs[size] = capture(functools.partial(self._forward_staged, size))
+                self._chunk_graphs[size] = self._capture(self._forward_staged, size)
             for size in reversed(self.graphs.sizes):
-                self._decode_graphs[size] = capture(functools.partial(self._decode, size))
+                self._decode_graphs[size] = self._capture(self._decode, size)
+
+    def _capture(
+        self, forward: Callable[[int, list[torch.Tensor]], Result], size: int
+    ) -> Callable[[], Result]:
+        """Two layers do as a rehearsal: all but the first have the same kernels."""
+        return self.graphs.capture(
+            lambda: forward(size, self._kv_cache), lambda: forward(size, self._kv_cache[:2])
+        )
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
         sources, targets = to_device(np.array(copies, np.int64).T, self._device)
@@ -182,14 +189,14 @@ class Runner:
         plan = functools.partial(self._attention.plan, chunks=chunks)
         return self.decoder.forward(inputs, self._kv_cache, plan, wanted)
 
-    def _decode(self, size: int) -> None:
+    def _decode(self, size: int, kv_cache: list[torch.Tensor]) -> None:
         inputs = self._decode_inputs[:, :size]
-        hidden = self.decoder.forward(inputs, self._kv_cache, self._attention.plan)
+        hidden = self.decoder.forward(inputs, kv_cache, self._attention.plan)
         self.decoder.write_logits(hidden, self.logits)
 
-    def _forward_staged(self, size: int) -> torch.Tensor:
+    def _forward_staged(self, size: int, kv_cache: list[torch.Tensor]) -> torch.Tensor:
         inputs = self._chunk_inputs[size][:, :size]
-        return self.decoder.forward(inputs, self._kv_cache, self._attention.plan_staged)
+        return self.decoder.forward(inputs, kv_cache, self._attention.plan_staged)
 
     def _blank_inputs(self, count: int) -> np.ndarray:
         """Padding, a little longer than asked so that each line starts at an aligned address."""

@@ -52,14 +52,17 @@ class Decoder:
         plan: PlanAttention,
         wanted: Wanted | None = None,
     ) -> torch.Tensor:
-        """Cache the KV of each token of `inputs` (see `locate`), and return its hidden state."""
+        """Cache the KV of each token of `inputs` (see `locate`), and return its hidden state.
+
+        Only the layers that `kv_cache` covers are run.
+        """
         ops, eps, invariant = self._ops, self.shape.norm_eps, self._invariant
         token_ids, positions, slots = ops.locate(self._tables, inputs)
         attend = plan(inputs, positions)
         residual = self._embed(token_ids)
         rotations = self._rope.index_select(0, positions)
         update = None
-        for layer, kv in zip(self.weights.layers, kv_cache, strict=True):
+        for layer, kv in zip(self.weights.layers, kv_cache, strict=False):
             qkv, residual = ops.normed_linear(
                 update, residual, layer.attention_norm, eps, layer.qkv, invariant
             )
