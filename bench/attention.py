@@ -8,7 +8,7 @@ import sys
 import torch
 import triton
 
-from stretto.worker.attention.kernels.decode import DecodeAttention
+from stretto.worker.kernels.decode import DecodeAttention
 from stretto.worker.rows import RowTables
 
 KV_HEADS, HEAD_DIM, PAGE, LAYERS = 8, 128, 16, 8

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from step_profile import queue_up, start_worker
 
 from stretto.protocol.metrics import Meter
-from stretto.scheduler.batcher import Batcher
+from stretto.scheduler.scheduler import Scheduler
 
 STEPS = 96
 CASES = [  # rows, context, waiting
@@ -26,7 +26,7 @@ CASES = [  # rows, context, waiting
 ]
 
 
-def microseconds(batcher, worker, reports, rows):
+def microseconds(scheduler, worker, reports, rows):
     """The scheduler's and the worker's mean, over steps in which all rows decode.
 
     Not the median: a step in which some row takes a new page costs more.
@@ -35,19 +35,19 @@ def microseconds(batcher, worker, reports, rows):
     while len(times) < STEPS:
         started = time.perf_counter()
         while reports:
-            batcher.commit(reports.popleft(), 0)
-            batcher.outbox.take()
-        step = batcher.plan(0)
-        scheduler = time.perf_counter() - started
+            scheduler.update(reports.popleft(), 0)
+            scheduler.outbox.take()
+        step = scheduler.schedule(0)
+        scheduling = time.perf_counter() - started
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         started = time.perf_counter()
         worker.step(step)
         if len(step.decode_rows) == rows:
-            times.append((scheduler, time.perf_counter() - started))
-    for job in list(batcher.seating.jobs.values()):
-        batcher.end(job, "abort")
-    worker.step(batcher.seating.make_step(step.decode_rows[:0], [], None))
+            times.append((scheduling, time.perf_counter() - started))
+    for request in list(scheduler.table.requests.values()):
+        scheduler.end(request, "abort")
+    worker.step(scheduler.table.make_step(step.decode_rows[:0], [], None))
     reports.clear()
     return [statistics.mean(column) * 1e6 for column in zip(*times, strict=True)]
 
@@ -60,10 +60,12 @@ def main():
     )
     print(" rows  context  waiting  scheduler µs  worker µs")
     for rows, context, waiting in CASES:
-        batcher = Batcher(replace(settings, max_num_seqs=rows), model, Meter(0), lambda *_: None)
+        scheduler = Scheduler(
+            replace(settings, max_num_seqs=rows), model, Meter(0), lambda *_: None
+        )
         for i in range(rows + waiting):  # lengths differ, so that pages fill in different steps
-            queue_up(batcher, 1, context + random.randrange(settings.block_size), STEPS + 32, i)
-        scheduler_time, worker_time = microseconds(batcher, worker, reports, rows)
+            queue_up(scheduler, 1, context + random.randrange(settings.block_size), STEPS + 32, i)
+        scheduler_time, worker_time = microseconds(scheduler, worker, reports, rows)
         print(f"{rows:5} {context:8} {waiting:8} {scheduler_time:13.0f} {worker_time:10.0f}")
 
 

@@ -16,25 +16,25 @@ import numpy as np
 
 from stretto.protocol.metrics import Meter
 from stretto.protocol.options import Sampling
-from stretto.protocol.sequences import Drawn, Sequence
+from stretto.protocol.sequences import SamplerOutput, Sequence
 from stretto.protocol.settings import Settings
 from stretto.protocol.steps import StepReport
-from stretto.scheduler.batcher import Batcher
-from stretto.scheduler.job import Job
+from stretto.scheduler.request import Request
+from stretto.scheduler.scheduler import Scheduler
 
 WARM_STEPS = 3  # a request's first steps also count its prompt, its wait and its first token
 
 
 def scheduler_calls(settings, sequences):
     meter = Mock(Meter)
-    batcher = Batcher(settings, Mock(vocab_size=100, eos_ids=(0,)), meter, Mock())
+    scheduler = Scheduler(settings, Mock(vocab_size=100, eos_ids=(0,)), meter, Mock())
     for number, sequence in enumerate(sequences):
-        batcher.waiting.push(Job(sequence, number))
+        scheduler.waiting.push(Request(sequence, number))
     for number in range(WARM_STEPS):
         meter.reset_mock()
-        ones = np.ones(len(batcher.plan(number / 400).sampled_rows()), np.int32)
-        batcher.commit(StepReport(ones, Drawn(ones)), (number + 1) / 400)
-        batcher.outbox.take()
+        ones = np.ones(len(scheduler.schedule(number / 400).sampled_rows()), np.int32)
+        scheduler.update(StepReport(ones, SamplerOutput(ones)), (number + 1) / 400)
+        scheduler.outbox.take()
     assert len(ones) == len(sequences)
     for name in ("step_seconds", "mask_seconds"):  # the loop around the batcher adds these
         meter.observe(name, 0.002)

@@ -20,8 +20,8 @@ import torch
 from stretto.protocol.model import ModelInfo
 from stretto.protocol.options import LogprobOptions, Sampling
 from stretto.protocol.settings import Settings
-from stretto.protocol.steps import Seat
-from stretto.worker.graphs import Graphs
+from stretto.protocol.steps import NewRequest
+from stretto.worker.cuda_graphs import CudaGraphs
 from stretto.worker.rows import RowTables
 from stretto.worker.sampling import Needs
 from stretto.worker.sampling.masks import Masks
@@ -52,7 +52,7 @@ class Bench:
             stored_dtype="bfloat16",
             context=1024,
             vocab_size=VOCAB,
-            token_count=VOCAB,
+            tokenizer_vocab_size=VOCAB,
             eos_ids=(0,),
             generation_defaults={},
         )
@@ -60,7 +60,7 @@ class Bench:
         self.logits = baseline.make_logits(ROWS)
         settings = Settings(sampling_backend=backend, max_num_seqs=ROWS)
         self.sampler = Sampler(
-            settings, model, self.tables, Graphs(ROWS, graphs), self.logits, reports=True
+            settings, model, self.tables, CudaGraphs(ROWS, graphs), self.logits, reports=True
         )
         self.bits = torch.randint(-(2**31), 2**31 - 1, (ROWS, VOCAB // 32)).int().pin_memory()
 
@@ -68,8 +68,8 @@ class Bench:
         """Seat the rows, and draw once so that the device has their inputs."""
         needs, options = CASES[case]
         rng = np.random.default_rng(0)
-        seats = [
-            Seat(
+        new_requests = [
+            NewRequest(
                 row=row,
                 sequence_id=row,
                 token_ids=rng.integers(VOCAB, size=VOCAB // 500, dtype=np.int32),
@@ -79,12 +79,12 @@ class Bench:
             )
             for row in range(batch)
         ]
-        self.tables.seat(seats)
-        self.sampler.seat(seats)
+        self.tables.add(new_requests)
+        self.sampler.add(new_requests)
         self.logits.copy_(baseline.make_logits(ROWS))
         rows = np.arange(batch, dtype=np.int32)
         masks = Masks(self.bits, rows, np.zeros(batch, bool)) if needs & Needs.GRAMMAR else None
-        assert self.sampler.draw(rows, masks).settle().counts.all()
+        assert self.sampler.draw(rows, masks).collect().counts.all()
         return rows, masks
 
     def device_micros(self, batch: int, case: str) -> float:
@@ -92,7 +92,7 @@ class Bench:
         return baseline.graph_micros(partial(self.sampler.compute, batch, CASES[case][0]))
 
     def host_micros(self, batch: int, case: str) -> float:
-        """`draw` and `settle`, less the wait between them."""
+        """`draw` and `collect`, less the wait between them."""
         rows, masks = self.prepare(batch, case)
         times = []
         for _ in range(101):
@@ -101,7 +101,7 @@ class Bench:
             launched = time.perf_counter()
             torch.cuda.synchronize()
             ready = time.perf_counter()
-            draw.settle()
+            draw.collect()
             times.append(launched - start + time.perf_counter() - ready)
         return 1e6 * statistics.median(times)
 

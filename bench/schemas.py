@@ -36,12 +36,14 @@ def judge(case, engines, walker, walks, report):
     """The case's outcomes, each with the text or the message that shows it."""
     start = time.perf_counter()
     try:
-        recipe, grammar = engines.choose(Constraint("json_schema", json.dumps(case["schema"])))
+        grammar_source, grammar = engines.choose(
+            Constraint("json_schema", json.dumps(case["schema"]))
+        )
     except RequestError as error:
         keyword = re.search(r"'([$\w]+)' at #", str(error))
         cause = keyword[1] if keyword else re.sub(r" \(?at #.*", "", str(error))[:60]
         return {"refused": str(error), f"refused: {cause}": ""}
-    report[f"compile ms, {recipe.engine}"].append(1e3 * (time.perf_counter() - start))
+    report[f"compile ms, {grammar_source.engine}"].append(1e3 * (time.perf_counter() - start))
     found = {}
     for kind, fault in (("valid", "valid rejected"), ("invalid", "invalid accepted")):
         for text in (text for instance in case[kind] for text in spellings(instance)):
@@ -50,7 +52,9 @@ def judge(case, engines, walker, walks, report):
     found = found or {"passing": ""}
     for seed in range(walks):
         walk = walker.walk(grammar, seed)
-        report[f"mask µs, {recipe.engine}"] += [1e6 * seconds for seconds in walk.mask_seconds]
+        report[f"mask µs, {grammar_source.engine}"] += [
+            1e6 * seconds for seconds in walk.mask_seconds
+        ]
         if walk.error:
             found["walk stuck"] = f"{walk.error} after {walk.text[-200:]}"
         elif walk.finished:

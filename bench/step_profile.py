@@ -10,48 +10,48 @@ from collections import deque
 import numpy as np
 import torch
 
-from stretto.deploy.checkpoint import read_checkpoint
-from stretto.protocol.control import Assignment
+from stretto.deploy.config.checkpoint import read_checkpoint
+from stretto.protocol.control import ProcessConfig
 from stretto.protocol.metrics import Meter
 from stretto.protocol.options import Sampling
 from stretto.protocol.sequences import Sequence
 from stretto.protocol.settings import Settings
-from stretto.scheduler.batcher import Batcher
-from stretto.scheduler.job import Job
+from stretto.scheduler.request import Request
+from stretto.scheduler.scheduler import Scheduler
+from stretto.worker.host_tokens import HostTokenTable
 from stretto.worker.startup import build
-from stretto.worker.stepper import Stepper
-from stretto.worker.transcripts import Transcripts
+from stretto.worker.step import StepExecutor
 
 
 def start_worker(folder, report, **asked):
     settings = Settings(model=folder, max_model_len=8192, **asked)
     model = read_checkpoint(settings)
-    assignment = Assignment(
+    process_config = ProcessConfig(
         role="worker", replica=0, rank=0, settings=settings, model=model, supervisor="", folder=""
     )
-    settings, (runner,), sampler = build(assignment, print)
-    transcripts = Transcripts(settings.table_rows, settings.max_model_len)
-    return settings, model, Stepper(runner, sampler, transcripts, None, None, report)
+    settings, (runner,), sampler = build(process_config, print)
+    host_tokens = HostTokenTable(settings.table_rows, settings.max_model_len)
+    return settings, model, StepExecutor(runner, sampler, host_tokens, None, None, report)
 
 
-def queue_up(batcher, count, prompt_len, output_len, first_id=0):
+def queue_up(scheduler, count, prompt_len, output_len, first_id=0):
     sampling = Sampling(max_tokens=output_len, ignore_eos=True, temperature=0.8 * (count > 1))
     for i in range(first_id, first_id + count):
         prompt = np.random.randint(1000, 40_000, prompt_len, np.int32)
         sequence = Sequence(id=i, request_id="", front=0, prompt_ids=prompt, sampling=sampling)
-        batcher.waiting.push(Job(sequence, i))
+        scheduler.waiting.push(Request(sequence, i))
 
 
-def generate(batcher, worker, reports, *sizes):
+def generate(scheduler, worker, reports, *sizes):
     """Run the requests to their end, and return the number of steps."""
-    queue_up(batcher, *sizes)
+    queue_up(scheduler, *sizes)
     steps = 0
-    while len(batcher.waiting) or batcher.seating.jobs or batcher.flights:
-        worker.step(step := batcher.plan(0))
+    while len(scheduler.waiting) or scheduler.table.requests or scheduler.in_flight:
+        worker.step(step := scheduler.schedule(0))
         steps += step.runs
         while reports:
-            batcher.commit(reports.popleft(), 0)
-            batcher.outbox.take()
+            scheduler.update(reports.popleft(), 0)
+            scheduler.outbox.take()
     return steps
 
 
@@ -59,7 +59,7 @@ def generate(batcher, worker, reports, *sizes):
 def main():
     reports = deque()
     settings, model, worker = start_worker(sys.argv[1], reports.append, kv_cache_tokens=200_000)
-    engine = Batcher(settings, model, Meter(0), lambda *_: None), worker
+    engine = Scheduler(settings, model, Meter(0), lambda *_: None), worker
     for case in sys.argv[2:]:
         sizes = [int(size) for size in case.split(",")]
         generate(*engine, reports, *sizes)

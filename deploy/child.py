@@ -10,7 +10,7 @@ import threading
 
 import msgspec
 
-from ..protocol.control import Assignment, CannotStart
+from ..protocol.control import CannotStart, ProcessConfig
 from ..protocol.errors import Fault, StartError
 from ..protocol.logs import configure, log
 from ..protocol.mailbox import Mailbox, use_keys
@@ -46,17 +46,17 @@ def _die_with_thread(failure: threading.ExceptHookArgs) -> None:
 
 def main() -> None:
     threading.excepthook = _die_with_thread
-    assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
+    process_config = msgspec.json.decode(sys.stdin.buffer.readline(), type=ProcessConfig)
     _die_with_parent()
-    configure(assignment.settings, assignment.name)
-    use_keys(assignment.network)
+    configure(process_config.settings, process_config.name)
+    use_keys(process_config.network)
     # Full collections of a heap with torch in it stall a step for tens of milliseconds.
     gc.set_threshold(50_000, 20, 100)
     try:
-        importlib.import_module(f"stretto.{_MODULES[assignment.role]}").run(assignment)
+        importlib.import_module(f"stretto.{_MODULES[process_config.role]}").run(process_config)
     except StartError as error:
         mailbox = Mailbox[None](f"inproc://{os.getpid()}", None)
-        mailbox.send(assignment.supervisor, CannotStart(assignment.id, str(error)))
+        mailbox.send(process_config.supervisor, CannotStart(process_config.id, str(error)))
         signal.pause()  # so that the reason, and not our death, is what the supervisor reports
     except Exception as error:
         log.error("Stopping: %s", error, exc_info=not isinstance(error, Fault))

@@ -16,9 +16,9 @@ from ..protocol.errors import StartError
 from ..protocol.sdk import API_KEY_VARIABLE
 from .commands import CommandError
 from .commands.inputs import printable
-from .crews import ProcessDied
-from .flags import add_flags, advice, settings_from_flags
+from .config.flags import add_flags, advice, settings_from_flags
 from .serving import serve
+from .supervision.restart_groups import ProcessDied
 
 COMMANDS = {
     "serve": "Serve a model.",

@@ -9,8 +9,8 @@ import msgspec
 
 from ..protocol.errors import StartError
 from ..protocol.settings import Settings
-from .crews import ProcessDied
 from .serving import serve
+from .supervision.restart_groups import ProcessDied
 
 
 def _stop_with_parent() -> None:

@@ -13,8 +13,8 @@ import msgspec
 from ..client import Client
 from ..protocol.credentials import api_key, curve_public
 from ..protocol.errors import StartError
-from .flags import settings_from
-from .processes import private_folder
+from .config.flags import settings_from
+from .launchers.local import private_folder
 
 
 @contextlib.contextmanager

@@ -14,11 +14,11 @@ from ..protocol.errors import StartError
 from ..protocol.logs import configure, log
 from ..protocol.model import ModelInfo
 from ..protocol.settings import Settings
-from .checkpoint import read_checkpoint
-from .listeners import bind_http
-from .processes import Launcher, LocalLauncher, private_folder
-from .speculation import resolve_speculation
-from .supervisor import Supervisor
+from .config.checkpoint import read_checkpoint
+from .config.speculation import resolve_speculation
+from .launchers.local import Launcher, LocalLauncher, private_folder
+from .supervision.listeners import bind_http
+from .supervision.supervisor import Supervisor
 
 
 def serve(settings: Settings, on_ready: Callable[[Directory], None]) -> None:
@@ -44,7 +44,7 @@ def _launcher(settings: Settings, folder: str) -> Launcher:
         return LocalLauncher(settings, folder)
     if not importlib.util.find_spec("ray"):
         raise StartError("--ray-address needs Ray: pip install 'stretto[ray]'")
-    from .ray_launcher import RayLauncher
+    from .launchers.ray_launcher import RayLauncher
 
     return RayLauncher(settings)
 

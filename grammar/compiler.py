@@ -5,11 +5,11 @@ import resource
 import sys
 from pathlib import Path
 
-from ..protocol.control import Assignment, Directory
+from ..protocol.control import Directory, ProcessConfig
 from ..protocol.errors import Failure, RequestError
-from ..protocol.grammars import Tried, TryGrammar, TryValidation
+from ..protocol.grammars import CompilerResult, TryGrammar, TryValidation
 from ..protocol.logs import log
-from ..protocol.mailbox import Member
+from ..protocol.mailbox import ProcessMailbox
 from .engines import Engines
 from .validation import validate
 
@@ -26,27 +26,27 @@ def _cap_memory() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
-def _try(engines: Engines, order: TryGrammar | TryValidation, me: str) -> Tried:
+def _try(engines: Engines, order: TryGrammar | TryValidation, me: str) -> CompilerResult:
     try:
         if isinstance(order, TryValidation):
             validate(order.constraint, order.text)
-            return Tried(me)
-        recipe, grammar = engines.choose(order.constraint)
+            return CompilerResult(me)
+        grammar_source, grammar = engines.choose(order.constraint)
         accepted = [engines.accepts(grammar, text) for text in order.samples]
-        return Tried(me, None, recipe, accepted, grammar.size)
+        return CompilerResult(me, None, grammar_source, accepted, grammar.size)
     except RequestError as error:
-        return Tried(me, error.failure)
+        return CompilerResult(me, error.failure)
     except Exception as error:
         log.warning("A grammar raised %s", type(error).__name__)
         cause = f"{type(error).__name__}: {str(error)[:300]}"
-        return Tried(me, Failure(400, f"the grammar can't be processed ({cause})"))
+        return CompilerResult(me, Failure(400, f"the grammar can't be processed ({cause})"))
 
 
-def run(assignment: Assignment) -> None:
-    mailbox = Member[Incoming](assignment, Incoming)
-    backend = assignment.settings.grammar_backend
+def run(process_config: ProcessConfig) -> None:
+    mailbox = ProcessMailbox[Incoming](process_config, Incoming)
+    backend = process_config.settings.grammar_backend
     assert backend != "none"
-    engines = Engines(assignment.model, backend)
+    engines = Engines(process_config.model, backend)
     _cap_memory()
     os.nice(5)  # a runaway compile must not take a core from a step
     engines.warm_up()

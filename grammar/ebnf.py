@@ -68,7 +68,7 @@ UTMOST = Budget(positions=100_000, wide_positions=400, string_length=256)
 
 
 def write_ebnf(rules: dict[int, Expr], places: list[str], budget: Budget) -> str:
-    printer, lines = _Printer(budget), []
+    printer, lines = _EbnfPrinter(budget), []
     for rule, body in rules.items():
         try:
             lines.append(f"r{rule} ::= {printer.write(body)}")
@@ -78,7 +78,7 @@ def write_ebnf(rules: dict[int, Expr], places: list[str], budget: Budget) -> str
     return "\n".join([f"root ::= r{next(iter(rules))}", *lines, *shared])
 
 
-class _Printer:
+class _EbnfPrinter:
     def __init__(self, budget: Budget) -> None:
         self.shared = dict(FOLLOWERS)
         self._names: dict[Expr, str] = {}

@@ -11,11 +11,11 @@ import numpy as np
 
 from ..protocol.cores import usable_cores
 from ..protocol.errors import RequestError
-from ..protocol.grammars import Recipe
+from ..protocol.grammars import GrammarSource
 from ..protocol.model import ModelInfo
 from ..protocol.options import Constraint
 from .ebnf import PREFERRED
-from .interface import Batch, Grammar, Masks, Matcher
+from .interface import Grammar, Masks, Matcher, MatcherBatch
 from .llguidance_engine import Llguidance
 from .syntax import EngineRefusal, Unenforceable
 from .translation import Translation
@@ -31,7 +31,7 @@ _CORES_TO_SPARE = 8
 class Filler:
     """Masks and advances many matchers at once, without the GIL. Threads may share one."""
 
-    def __init__(self, batches: dict[str, Batch], vocabulary: Vocabulary) -> None:
+    def __init__(self, batches: dict[str, MatcherBatch], vocabulary: Vocabulary) -> None:
         self._batches = batches
         self._vocabulary = vocabulary
 
@@ -66,7 +66,7 @@ class Filler:
 
     def _by_engine(
         self, matchers: Sequence[Matcher], less: set[int]
-    ) -> list[tuple[Batch, list[int]]]:
+    ) -> list[tuple[MatcherBatch, list[int]]]:
         return [
             (batch, rows)
             for engine, batch in self._batches.items()
@@ -91,10 +91,10 @@ class Engines:
             schema = {"items": {"type": "string", "maxLength": PREFERRED.string_length}}
             constraint = Constraint("json_schema", json.dumps(schema | {"type": "array"}))
             source = Translation(constraint, self.vocabulary, False, False).ebnf(last_resort=False)
-            recipe = Recipe("xgrammar", source)
-            threading.Thread(target=self.compile, args=[recipe], daemon=True).start()
+            grammar_source = GrammarSource("xgrammar", source)
+            threading.Thread(target=self.compile, args=[grammar_source], daemon=True).start()
 
-    def choose(self, constraint: Constraint) -> tuple[Recipe, Grammar]:
+    def choose(self, constraint: Constraint) -> tuple[GrammarSource, Grammar]:
         """Compile for the engine that suits best. It may stall or crash: use a helper process."""
         try:
             return self._first_exact(constraint, relaxed=False)
@@ -106,7 +106,7 @@ class Engines:
         except Unenforceable:
             return self._first_exact(msgspec.structs.replace(constraint, text="{}"), relaxed=True)
 
-    def _first_exact(self, constraint: Constraint, relaxed: bool) -> tuple[Recipe, Grammar]:
+    def _first_exact(self, constraint: Constraint, relaxed: bool) -> tuple[GrammarSource, Grammar]:
         """XGrammar where it compiles quickly, then llguidance, then XGrammar at any fair cost."""
         translation = Translation(
             constraint, self.vocabulary, relaxed, self._must_think(constraint)
@@ -120,8 +120,8 @@ class Engines:
         for engine, write, large in attempts:
             if engine in self._engines:
                 try:
-                    recipe = Recipe(engine, write(), exact=not relaxed, large=large)
-                    return recipe, self._tried(self.compile(recipe))
+                    grammar_source = GrammarSource(engine, write(), exact=not relaxed, large=large)
+                    return grammar_source, self._tried(self.compile(grammar_source))
                 except EngineRefusal as refusal:
                     refusals[engine] = str(refusal)
                 except RecursionError:
@@ -154,8 +154,8 @@ class Engines:
     def _filler(self) -> Filler:
         return self.filler(1)
 
-    def compile(self, recipe: Recipe) -> Grammar:
-        return self._engines[recipe.engine].compile(recipe)
+    def compile(self, grammar_source: GrammarSource) -> Grammar:
+        return self._engines[grammar_source.engine].compile(grammar_source)
 
     def accepts(self, grammar: Grammar, text: str) -> bool:
         """Special tokens that `text` names are spelled out, as every grammar also allows."""
@@ -165,5 +165,7 @@ class Engines:
         return whole and grammar.matcher().advance([*token_ids, self.vocabulary.eos_ids[0]])
 
     def filler(self, threads: int) -> Filler:
-        batches: dict[str, Batch] = {name: e.batch(threads) for name, e in self._engines.items()}
+        batches: dict[str, MatcherBatch] = {
+            name: e.batch(threads) for name, e in self._engines.items()
+        }
         return Filler(batches, self.vocabulary)

@@ -39,7 +39,7 @@ def parse_grammar(source: str, rules: Rules, greedy_lexer: bool) -> Expr:
         if found := LARK_REFUSED.search(LARK_TEXT.sub('""', source)):
             raise RequestError(f"a Lark grammar may not use {found[0][:40]!r}")
         return UserLark(source)
-    root, inliner = _Reader(source, rules, greedy_lexer).grammar(), _Inliner(rules)
+    root, inliner = _GbnfParser(source, rules, greedy_lexer).grammar(), _Inliner(rules)
     if (whole := inliner.regular(root)) is not None:
         return lexeme(whole)
     if not greedy_lexer:
@@ -76,7 +76,7 @@ def _rebuilt(expr: Expr, parts: list[Expr]) -> Expr:
     return seq(*parts) if isinstance(expr, Seq) else alt(*parts) if isinstance(expr, Alt) else expr
 
 
-class _Reader:
+class _GbnfParser:
     def __init__(self, source: str, rules: Rules, by_char: bool) -> None:
         self._by_char = by_char  # a greedy lexer is exact only with lexemes of one character
         self._source = source

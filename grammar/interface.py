@@ -66,7 +66,7 @@ class Grammar(Protocol):
     def matcher(self) -> Matcher: ...
 
 
-class Batch(Protocol):
+class MatcherBatch(Protocol):
     """An engine's native calls for many of its own matchers. All give the rows that failed."""
 
     def fill(self, matchers: Sequence[Any], rows: list[int], out: Masks) -> list[int]: ...

@@ -41,13 +41,13 @@ KEY = r'/"(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(?:0[0-7bef]|1[0-9a-f]))*"/'
 
 def write_lark(rules: dict[int, Expr]) -> str:
     """llguidance's list of grammars, as JSON. The first rule is the start."""
-    printer = _Printer()
+    printer = _LarkPrinter()
     lines = [f"r{rule}: {printer.rule(body)}" for rule, body in rules.items()]
     source = "\n".join([HEADER, f"start: r{next(iter(rules))}", *lines, *printer.lines])
     return json.dumps({"grammars": [{"lark_grammar": source}, *printer.grammars]})
 
 
-class _Printer:
+class _LarkPrinter:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.grammars: list[dict[str, str]] = []

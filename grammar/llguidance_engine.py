@@ -12,7 +12,7 @@ from typing import Any
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
-from ..protocol.grammars import Recipe
+from ..protocol.grammars import GrammarSource
 from .interface import Masks, Matcher
 from .syntax import EngineRefusal
 from .vocabulary import Vocabulary
@@ -182,9 +182,11 @@ class Llguidance:
         self._vocabulary = vocabulary
         self._tokenizer = _tokenizer_of(vocabulary.tokens, vocabulary.eos_ids)
 
-    def compile(self, recipe: Recipe) -> LlguidanceGrammar:
-        start = functools.partial(self._start, recipe.source)
-        return LlguidanceGrammar(start, self._vocabulary, _BYTES_A_CHARACTER * len(recipe.source))
+    def compile(self, grammar_source: GrammarSource) -> LlguidanceGrammar:
+        start = functools.partial(self._start, grammar_source.text)
+        return LlguidanceGrammar(
+            start, self._vocabulary, _BYTES_A_CHARACTER * len(grammar_source.text)
+        )
 
     def _start(self, source: str) -> LLMatcher:
         start = LLMatcher(self._tokenizer, source, log_level=0, limits=LIMITS)

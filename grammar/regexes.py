@@ -48,7 +48,7 @@ class _Anchor(Expr, frozen=True):
 @functools.lru_cache(maxsize=1024)
 def parse_regex(pattern: str, search: bool = False) -> Expr:
     """The texts that `pattern` matches whole or, with `search`, anywhere."""
-    reader = _Reader(pattern)
+    reader = _RegexParser(pattern)
     expr = reader.whole(ANY_TEXT if search else EMPTY)
     counts = [part.high or part.low for part in descendants(expr) if isinstance(part, Repeat)]
     if max(counts, default=0) > MAX_COUNT or MAX_COUNT < shortest(expr) < float("inf"):
@@ -56,7 +56,7 @@ def parse_regex(pattern: str, search: bool = False) -> Expr:
     return expr
 
 
-class _Reader:
+class _RegexParser:
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
         self._at = 0

@@ -32,54 +32,54 @@ Ends = tuple[str, ...] | None
 THE_END: Ends = ("",)
 
 
-class _Format(msgspec.Struct, tag_field="type", forbid_unknown_fields=True):
+class _TagFormat(msgspec.Struct, tag_field="type", forbid_unknown_fields=True):
     pass
 
 
-class _Const(_Format, tag="const_string"):
+class _Const(_TagFormat, tag="const_string"):
     value: str
 
 
-class _Schema(_Format, tag="json_schema"):
+class _Schema(_TagFormat, tag="json_schema"):
     json_schema: Raw | bool
     style: Annotated[str, msgspec.Meta(pattern="^json$")] = "json"
     # Errors point here rather than into the tag, which the front may have made from tools.
     x_origin: Annotated[str, msgspec.Meta(max_length=256)] = ""
 
 
-class _Regex(_Format, tag="regex"):
+class _Regex(_TagFormat, tag="regex"):
     pattern: str
 
 
-class _Grammar(_Format, tag="grammar"):
+class _GrammarFormat(_TagFormat, tag="grammar"):
     grammar: str
 
 
-class _AnyText(_Format, tag="any_text"):
+class _AnyText(_TagFormat, tag="any_text"):
     excludes: list[Marker] = []
 
 
-class _Sequence(_Format, tag="sequence"):
+class _SequenceFormat(_TagFormat, tag="sequence"):
     elements: list[Raw]
 
 
-class _Or(_Format, tag="or"):
+class _Or(_TagFormat, tag="or"):
     elements: list[Raw]
 
 
-class _Repeat(_Format, tag="repeat"):
+class _RepeatFormat(_TagFormat, tag="repeat"):
     content: Raw
     min: Count
     max: Annotated[int, msgspec.Meta(ge=-1, le=100_000)]  # -1 for no limit
 
 
-class _Tag(_Format, tag="tag"):
+class _Tag(_TagFormat, tag="tag"):
     begin: str
     content: Raw
     end: str | Annotated[list[str], msgspec.Meta(min_length=1)]
 
 
-class _Tags(_Format, kw_only=True):
+class _Tags(_TagFormat, kw_only=True):
     tags: Annotated[list[_Tag], msgspec.Meta(min_length=1)]
     at_least_one: bool = False
     stop_after_first: bool = False
@@ -108,7 +108,16 @@ class _Root(msgspec.Struct, tag_field="type", tag="structural_tag", forbid_unkno
 
 
 Format = (
-    _Const | _Schema | _Regex | _Grammar | _AnyText | _Sequence | _Or | _Repeat | _Tag | _Triggered
+    _Const
+    | _Schema
+    | _Regex
+    | _GrammarFormat
+    | _AnyText
+    | _SequenceFormat
+    | _Or
+    | _RepeatFormat
+    | _Tag
+    | _Triggered
 ) | _Separated
 COUNTS = {"optional": (0, 1), "star": (0, -1), "plus": (1, -1)}
 
@@ -192,7 +201,7 @@ class TagReader:
                 old = at.replace("/tags/", "/structures/").removesuffix("content") + "schema"
                 pointer = old if self._old_form else f"{at}/json_schema"
                 body = self._schema(schema, part.x_origin or pointer)
-            case _Grammar(source):
+            case _GrammarFormat(source):
                 body = self._grammar(source)
             case _Regex(pattern):
                 # As one lexeme with its end, which a greedy lexer would otherwise swallow.
@@ -201,13 +210,13 @@ class TagReader:
                 return alt(*joined, seq(lexeme(body), self._ends(ends)))
             case _AnyText(excludes):
                 return self._free_text((*excludes, *filter(None, ends or ())), ends)
-            case _Sequence(elements):
+            case _SequenceFormat(elements):
                 return self._sequence(elements, at, ends)
             case _Or(elements):
                 return alt(
                     *(self._part(e, f"{at}/elements/{i}", ends) for i, e in enumerate(elements))
                 )
-            case _Repeat(content, low, high):
+            case _RepeatFormat(content, low, high):
                 inner = self._rules.add(self._part(content, f"{at}/content", None))
                 body = repeat(inner, low, None if high < 0 else high)
             case _Tag():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol.cores import usable_cores
-from ..protocol.grammars import Recipe
+from ..protocol.grammars import GrammarSource
 from .interface import Masks, Matcher
 from .syntax import EngineRefusal
 from .vocabulary import Vocabulary
@@ -152,10 +152,10 @@ class XGrammar:
             for threads in (1, min(8, usable_cores()))
         )
 
-    def compile(self, recipe: Recipe) -> XGrammarGrammar:
-        compiler = self._threaded if recipe.large else self._plain
+    def compile(self, grammar_source: GrammarSource) -> XGrammarGrammar:
+        compiler = self._threaded if grammar_source.large else self._plain
         try:
-            compiled = compiler.compile_grammar_from_strings(recipe.source, "root")
+            compiled = compiler.compile_grammar_from_strings(grammar_source.text, "root")
         except RuntimeError as error:
             raise EngineRefusal(f"XGrammar can't compile the grammar: {str(error)[:300]}") from None
         return XGrammarGrammar(compiled, self._vocabulary)

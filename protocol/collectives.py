@@ -7,7 +7,7 @@ import os
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
-from .control import Assignment
+from .control import ProcessConfig
 
 # A timeout breaks a group for good, so it is long: dead peers are the supervisor's to notice.
 _TIMEOUT = datetime.timedelta(hours=1)
@@ -23,32 +23,36 @@ def _tcp_store(rendezvous: str, listener: int | None) -> Store:
     )
 
 
-def _spans_hosts(assignment: Assignment) -> bool:
-    return assignment.rendezvous.startswith("tcp://")
+def _spans_hosts(process_config: ProcessConfig) -> bool:
+    return process_config.rendezvous.startswith("tcp://")
 
 
-def _store(assignment: Assignment, name: str) -> Store:
-    if _spans_hosts(assignment):
-        return PrefixStore(name, _tcp_store(assignment.rendezvous, assignment.rendezvous_fd))
-    store = FileStore(f"{assignment.rendezvous}-{name}", -1)
+def _store(process_config: ProcessConfig, name: str) -> Store:
+    if _spans_hosts(process_config):
+        return PrefixStore(
+            name, _tcp_store(process_config.rendezvous, process_config.rendezvous_fd)
+        )
+    store = FileStore(f"{process_config.rendezvous}-{name}", -1)
     store.set_timeout(_TIMEOUT)
     return store
 
 
-def join_gloo(assignment: Assignment, name: str, member: int, size: int) -> dist.ProcessGroupGloo:
+def join_gloo(
+    process_config: ProcessConfig, name: str, member: int, size: int
+) -> dist.ProcessGroupGloo:
     """Blocks until all `size` members of this replica's group `name` have joined."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    network = assignment.network if _spans_hosts(assignment) else None
+    network = process_config.network if _spans_hosts(process_config) else None
     host = network.host if network else "127.0.0.1"
     options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
     options._timeout = _TIMEOUT
     options._threads = 1
-    return dist.ProcessGroupGloo(_store(assignment, name), member, size, options)
+    return dist.ProcessGroupGloo(_store(process_config, name), member, size, options)
 
 
-def join_nccl(assignment: Assignment, member: int, size: int) -> "dist.ProcessGroupNCCL":
+def join_nccl(process_config: ProcessConfig, member: int, size: int) -> "dist.ProcessGroupNCCL":
     # Its bootstrap would listen on any interface. The Ray launcher names its node's own.
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = _TIMEOUT
-    return dist.ProcessGroupNCCL(_store(assignment, "nccl"), member, size, options)
+    return dist.ProcessGroupNCCL(_store(process_config, "nccl"), member, size, options)

@@ -1,6 +1,6 @@
 """Messages between the supervisor and its processes.
 
-A process reads its `Assignment` from standard input, binds its inbox, gets ready and says
+A process reads its `ProcessConfig` from standard input, binds its inbox, gets ready and says
 `Hello`. Once all have, each gets the `Directory`, and a new one whenever a process changes.
 """
 
@@ -31,7 +31,7 @@ class Network(msgspec.Struct, frozen=True):
     secret_key: str  # for CURVE: made at launch, and shared by all of the server's processes
 
 
-class Assignment(Message, frozen=True, kw_only=True):
+class ProcessConfig(Message, frozen=True, kw_only=True):
     id: int = 0  # of this process; never reused
     role: Role
     replica: int | None  # None for fronts and detokenizers, which replicas share
@@ -64,7 +64,7 @@ class Peer(msgspec.Struct, frozen=True):
     admission: str = ""  # workers only: the inbox of their admission thread
 
 
-class Engine(msgspec.Struct, frozen=True):
+class EngineInfo(msgspec.Struct, frozen=True):
     """What is known only once a worker has loaded the model."""
 
     settings: Settings  # with every default resolved
@@ -74,7 +74,7 @@ class Engine(msgspec.Struct, frozen=True):
 
 class Hello(Message, frozen=True):
     peer: Peer
-    engine: Engine | None = None  # from workers
+    engine: EngineInfo | None = None  # from workers
     zmq_endpoint: str | None = None  # from front 0: the SDK's door as bound
 
 
@@ -93,7 +93,7 @@ class Directory(Message, frozen=True):
     """Lists a replica's scheduler and workers only while all of them are up."""
 
     peers: tuple[Peer, ...]
-    engine: Engine
+    engine: EngineInfo
     url: str
     weights: Weights = Weights("")  # those that every replica is to have
 
@@ -112,7 +112,7 @@ class Shutdown(Message, frozen=True):
     drain: bool = False  # let the open ones finish instead
 
 
-class Proven(Message, frozen=True):
+class ReplicaHealthy(Message, frozen=True):
     """The replica has served a request, or a request has taken the blame for its deaths."""
 
     replica: int

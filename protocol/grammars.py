@@ -10,11 +10,11 @@ from .options import Constraint
 from .sequences import Answer, Call
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class GrammarSource(msgspec.Struct, frozen=True):
     """A constraint translated for one engine, so that every rank compiles the same thing."""
 
     engine: Literal["xgrammar", "llguidance"]
-    source: str  # in whatever form that engine's adapter takes
+    text: str  # in whatever form that engine's adapter takes
     exact: bool = True  # False only for a lenient constraint
     large: bool = False  # it may take seconds to compile
 
@@ -41,7 +41,7 @@ class ValidateText(Call, frozen=True):
 
 
 class TryGrammar(Message, frozen=True):
-    """For a compiler, which answers this and `TryValidation` with one `Tried`."""
+    """For a compiler, which answers this and `TryValidation` with one `CompilerResult`."""
 
     constraint: Constraint
     samples: tuple[str, ...] = ()
@@ -54,10 +54,10 @@ class TryValidation(Message, frozen=True):
     reply_to: str = ""
 
 
-class Tried(Message, frozen=True):
+class CompilerResult(Message, frozen=True):
     compiler: str  # its inbox
     failure: Failure | None = None
-    recipe: Recipe | None = None
+    grammar_source: GrammarSource | None = None
     accepted: list[bool] = []
     size: int = 0  # roughly how many bytes the compiled grammar keeps
 
@@ -72,7 +72,7 @@ class Compile(Message, frozen=True):
     """For a rank's admission thread, as is `Round`."""
 
     grammar_id: int
-    recipe: Recipe
+    grammar_source: GrammarSource
 
 
 class Round(Message, frozen=True):

@@ -11,7 +11,7 @@ import numpy as np
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from .control import Assignment, Directory, Engine, Hello, Message, Network, Peer
+from .control import Directory, EngineInfo, Hello, Message, Network, Peer, ProcessConfig
 from .cores import usable_cores
 from .settings import Settings
 
@@ -21,7 +21,7 @@ _BRIEF_SECONDS = 0.0015
 _CORES_A_WORKER = 4  # that a host needs before any of its processes may spin
 
 
-class _Keys:
+class _CurveKeys:
     """One CURVE pair serves both ends of every TCP link, and no other is let in."""
 
     def __init__(self, secret: str) -> None:
@@ -32,13 +32,13 @@ class _Keys:
         return key == self.public
 
 
-_keys: _Keys | None = None
+_keys: _CurveKeys | None = None
 
 
 def use_keys(network: Network | None) -> None:
     """For all the mailboxes that this process makes from now on."""
     global _keys
-    _keys = _Keys(network.secret_key) if network else None
+    _keys = _CurveKeys(network.secret_key) if network else None
 
 
 def inbox_address(network: Network | None, folder: str, name: object) -> str:
@@ -71,7 +71,7 @@ class Mailbox(Generic[Received]):
         self._context.setsockopt(zmq.SNDHWM, 0)
         self._context.setsockopt(zmq.RCVHWM, 0)
         self.inbox = self._context.socket(zmq.PULL)
-        self._doorman = self._guard_inbox() if address.startswith("tcp:") else None
+        self._authenticator = self._guard_inbox() if address.startswith("tcp:") else None
         self.inbox.bind(address)
         self.address: str = self.inbox.getsockopt_string(zmq.LAST_ENDPOINT)
         self.gone: set[str] = set()  # the addresses of dead processes
@@ -84,11 +84,11 @@ class Mailbox(Generic[Received]):
 
     def _guard_inbox(self) -> ThreadAuthenticator:
         assert _keys
-        doorman = ThreadAuthenticator(self._context)
-        doorman.configure_curve_callback("*", _keys)
-        doorman.start()
+        authenticator = ThreadAuthenticator(self._context)
+        authenticator.configure_curve_callback("*", _keys)
+        authenticator.start()
         self.inbox.curve_secretkey, self.inbox.curve_server = _keys.secret, True
-        return doorman
+        return authenticator
 
     def _connect(self, address: str) -> zmq.Socket[bytes]:
         outbox = self._context.socket(zmq.PUSH)
@@ -142,26 +142,26 @@ class Mailbox(Generic[Received]):
             yield self.receive()
 
     def close(self) -> None:
-        if self._doorman:
-            self._doorman.stop()
+        if self._authenticator:
+            self._authenticator.stop()
         self._context.destroy(linger=500)
 
 
-class Member(Mailbox[Received]):
+class ProcessMailbox(Mailbox[Received]):
     """The mailbox of a supervised process."""
 
-    def __init__(self, assignment: Assignment, accepts: Any) -> None:
-        address = inbox_address(assignment.network, assignment.folder, assignment.id)
+    def __init__(self, process_config: ProcessConfig, accepts: Any) -> None:
+        address = inbox_address(process_config.network, process_config.folder, process_config.id)
         super().__init__(address, accepts)
-        self.assignment = assignment
+        self.process_config = process_config
 
     def tell_supervisor(self, message: Message) -> None:
-        self.send(self.assignment.supervisor, message)
+        self.send(self.process_config.supervisor, message)
 
     def say_hello(
-        self, engine: Engine | None = None, zmq_endpoint: str | None = None, admission: str = ""
+        self, engine: EngineInfo | None = None, zmq_endpoint: str | None = None, admission: str = ""
     ) -> None:
-        me = self.assignment
+        me = self.process_config
         host = me.network.host if me.network else socket.gethostname()
         peer = Peer(me.role, me.replica, me.rank, host, os.getpid(), self.address, me.id, admission)
         self.tell_supervisor(Hello(peer, engine, zmq_endpoint))

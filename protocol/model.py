@@ -10,7 +10,7 @@ class Llama3Rope(msgspec.Struct, frozen=True):
     original_max_position_embeddings: int
 
 
-class Shape(msgspec.Struct, frozen=True, kw_only=True):
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     """All that tells the supported architectures apart."""
 
     num_layers: int
@@ -39,11 +39,11 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     folder: str  # local, with the weights and the tokenizer's files
     architecture: str  # such as "LlamaForCausalLM"
     model_type: str  # such as "llama"
-    shape: Shape
+    shape: ModelConfig
     stored_dtype: str
     context: int  # the model's own limit; `max_model_len` is the one in force
     vocab_size: int  # width of the logits
-    token_count: int  # ids from here up are embedding padding, and never sampled
+    tokenizer_vocab_size: int  # ids from here up are embedding padding, and never sampled
     eos_ids: tuple[int, ...]  # the main one first
     # From generation_config.json, under the request options' names (max_tokens, top_p, ...).
     generation_defaults: dict[str, float]

@@ -33,10 +33,10 @@ class Sequence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0  # lowest first
     cache_salt: str = ""
     resumed: Resumed | None = None  # set only if a delta was delivered, so the prompt's parts were
-    alone: bool = False  # it is suspected of crashing the replica, so nothing runs beside it
+    quarantined: bool = False  # it is suspected of crashing the replica, so nothing runs beside it
 
 
-class Route(msgspec.Struct, frozen=True):
+class ReplyAddresses(msgspec.Struct, frozen=True):
     """The inboxes that answers go to. The scheduler's own directory may not have them yet."""
 
     front: str
@@ -45,11 +45,11 @@ class Route(msgspec.Struct, frozen=True):
 
 class Submit(Message, frozen=True):
     sequences: list[Sequence]
-    route: Route
+    route: ReplyAddresses
     replayed: bool = False  # accepted before a crash, so a full queue doesn't refuse them
 
 
-class Seated(Message, frozen=True):
+class Scheduled(Message, frozen=True):
     """Scheduler to front: these are about to run."""
 
     sequence_ids: list[int]
@@ -123,7 +123,7 @@ class Logprobs(msgspec.Struct, frozen=True):
         )
 
 
-class Drawn(msgspec.Struct, frozen=True):
+class SamplerOutput(msgspec.Struct, frozen=True):
     """The tokens of one step, and what goes with each. A sequence's tokens are adjacent."""
 
     token_ids: np.ndarray  # int32 [tokens]
@@ -134,8 +134,8 @@ class Drawn(msgspec.Struct, frozen=True):
     # None when no token is constrained.
     satisfied: np.ndarray | None = None
 
-    def take(self, index: np.ndarray) -> "Drawn":
-        return Drawn(
+    def take(self, index: np.ndarray) -> "SamplerOutput":
+        return SamplerOutput(
             self.token_ids[index],
             None if self.logprobs is None else self.logprobs.take(index),
             {name: [values[i] for i in index] for name, values in self.observations.items()},
@@ -171,7 +171,7 @@ class Committed(Message, frozen=True):
     openings: list[Opening]
     prompt_scores: list[PromptScores]
     sequence_ids: np.ndarray  # int64 [tokens]
-    drawn: Drawn
+    drawn: SamplerOutput
     endings: list[Ending]
     scheduler: int = 0  # its `Peer.id`
 

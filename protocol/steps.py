@@ -11,10 +11,10 @@ import numpy as np
 from .control import Message
 from .errors import Failure
 from .options import LogprobOptions, Sampling
-from .sequences import Drawn, Logprobs
+from .sequences import Logprobs, SamplerOutput
 
 
-class Seat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class NewRequest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A sequence takes a row, for the first time or again after preemption."""
 
     row: int
@@ -42,10 +42,10 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True):
 class Step(Message, frozen=True):
     """Only what changed. Its fields apply in this order."""
 
-    vacated_rows: list[int]
+    removed_rows: list[int]
     ended_ids: list[int]  # sequences that have had a seat and will never have another
     evicted_grammars: list[int]
-    seats: list[Seat]
+    new_requests: list[NewRequest]
     new_pages: np.ndarray  # int32 [3, pages]: row, index in that row's page table, page
     copied_pages: list[tuple[int, int]]  # from, to; all are read before any is written
     decode_rows: np.ndarray  # int32: rows that run from their last token, wherever that is
@@ -59,13 +59,15 @@ class Step(Message, frozen=True):
         return bool(len(self.decode_rows) or self.chunks)
 
     @property
-    def token_count(self) -> int:
+    def num_scheduled_tokens(self) -> int:
         drafts = 0 if self.draft_limits is None else int(self.draft_limits.sum())
         return len(self.decode_rows) + drafts + sum(chunk.count for chunk in self.chunks)
 
     @property
     def changes_rows(self) -> bool:
-        return bool(self.seats or self.vacated_rows or self.ended_ids or self.evicted_grammars)
+        return bool(
+            self.new_requests or self.removed_rows or self.ended_ids or self.evicted_grammars
+        )
 
     def sampled_rows(self) -> np.ndarray:
         if not self.chunks:
@@ -76,7 +78,7 @@ class Step(Message, frozen=True):
 
 class StepReport(Message, frozen=True):
     counts: np.ndarray  # int32: tokens that each of `Step.sampled_rows()` commits, from 0
-    drawn: Drawn  # `counts.sum()` tokens
+    drawn: SamplerOutput  # `counts.sum()` tokens
     scores: list[Logprobs] = []  # one for each chunk that scores
     failures: dict[int, Failure] = {}  # by row; such a row commits nothing
     checksum: int = 0

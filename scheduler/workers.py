@@ -6,7 +6,7 @@ from typing import Any
 
 from ..protocol.control import Directory, Message, Weights
 from ..protocol.errors import Fault
-from ..protocol.mailbox import Member
+from ..protocol.mailbox import ProcessMailbox
 from ..protocol.metrics import Poll
 from ..protocol.model import ModelInfo
 from ..protocol.steps import Step
@@ -28,15 +28,15 @@ def _operations(model: ModelInfo) -> tuple[int, int]:
 class Workers:
     """Raises `Fault`, which ends the replica, if they hang or disagree."""
 
-    def __init__(self, mailbox: Member[Any], directory: Directory) -> None:
-        assignment, settings = mailbox.assignment, directory.engine.settings
-        assert assignment.weights
-        self.peers = directory.find("worker", assignment.replica)
-        self.weights = assignment.weights  # those that they hold
+    def __init__(self, mailbox: ProcessMailbox[Any], directory: Directory) -> None:
+        process_config, settings = mailbox.process_config, directory.engine.settings
+        assert process_config.weights
+        self.peers = directory.find("worker", process_config.replica)
+        self.weights = process_config.weights  # those that they hold
         self._mailbox = mailbox
         self._timeout = settings.watchdog_timeout
         self._token_seconds, self._pair_seconds = (
-            count / _SLOWEST[settings.device] for count in _operations(assignment.model)
+            count / _SLOWEST[settings.device] for count in _operations(process_config.model)
         )
         self._allowances: deque[float] = deque()  # seconds for each job that is unanswered
         self._busy_since = 0.0
@@ -50,7 +50,7 @@ class Workers:
         self._tell(step)
         if step.runs:
             pairs = decode_context + sum(c.count * (c.start + c.count) for c in step.chunks)
-            tokens = max(step.token_count, _LEAST_TOKENS)
+            tokens = max(step.num_scheduled_tokens, _LEAST_TOKENS)
             self._expect(tokens * self._token_seconds + pairs * self._pair_seconds)
 
     def note_report(self, now: float) -> float:
@@ -80,7 +80,7 @@ class Workers:
 
     def tell_supervisor_of_weights(self) -> None:
         self._mailbox.tell_supervisor(
-            WeightsLoaded(self._mailbox.assignment.id, self.weights.serial)
+            WeightsLoaded(self._mailbox.process_config.id, self.weights.serial)
         )
 
     def probe(self) -> None:

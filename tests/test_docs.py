@@ -15,7 +15,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from stretto.deploy.cli import parse
-from stretto.deploy.flags import ALWAYS_ON, FLAGS, NOT_TAKEN, settings_from, settings_from_flags
+from stretto.deploy.config.flags import (
+    ALWAYS_ON,
+    FLAGS,
+    NOT_TAKEN,
+    settings_from,
+    settings_from_flags,
+)
 from stretto.protocol.errors import StartError
 from stretto.protocol.settings import Settings
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ..protocol.steps import Seat
+from ..protocol.steps import NewRequest
 from .transfer import to_device
 
 
@@ -24,14 +24,14 @@ class RowTables:
         self.lengths = torch.ones(max_rows + 1, dtype=torch.int32, device=device)
         self.host_pages = np.zeros((max_rows + 1, max_pages), np.int32)  # to plan prefills
 
-    def seat(self, seats: list[Seat]) -> None:
-        rows = np.array([seat.row for seat in seats], np.int64)
-        lengths = np.array([len(seat.token_ids) for seat in seats], np.int32)
+    def add(self, new_requests: list[NewRequest]) -> None:
+        rows = np.array([request.row for request in new_requests], np.int64)
+        lengths = np.array([len(request.token_ids) for request in new_requests], np.int32)
         width = self.tokens.shape[1]
         cells = np.concatenate(
             [r * width + np.arange(n) for r, n in zip(rows, lengths, strict=True)]
         )
-        token_ids = np.concatenate([seat.token_ids for seat in seats])
+        token_ids = np.concatenate([request.token_ids for request in new_requests])
         self.tokens.put_(to_device(cells, self.device), to_device(token_ids, self.device))
         self.lengths.put_(to_device(rows, self.device), to_device(lengths, self.device))
 

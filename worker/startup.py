@@ -7,18 +7,18 @@ from typing import Any, Literal
 import torch
 from msgspec.structs import replace
 
-from ..protocol.control import Assignment
+from ..protocol.control import ProcessConfig
 from ..protocol.errors import StartError
 from ..protocol.model import ModelInfo
 from ..protocol.settings import Settings
 from .grammar.constraints import Constraints
-from .ranks import Ranks
-from .runner import Runner
+from .host_tokens import HostTokenTable
+from .model_runner import ModelRunner
+from .parallel import Parallel
 from .sampling.sampler import Sampler
 from .speculative.draft_model import ModelProposer
 from .speculative.drafter import Drafter
 from .speculative.proposers import GrammarProposer, NgramProposer, Proposer
-from .transcripts import Transcripts
 
 _GIB = 1 << 30
 _CPU_KV_BYTES = 2 * _GIB
@@ -27,38 +27,40 @@ _GPU_RESERVE_BYTES = 2 * _GIB
 
 
 def build(
-    assignment: Assignment, say: Callable[[str], None]
-) -> tuple[Settings, list[Runner], Sampler]:
+    process_config: ProcessConfig, say: Callable[[str], None]
+) -> tuple[Settings, list[ModelRunner], Sampler]:
     """The model's runner, and then the draft model's if there is one."""
-    asked, model = assignment.settings, assignment.model
+    asked, model = process_config.settings, process_config.model
     settings = _with_device_defaults(asked, model)
     assert settings.max_num_batched_tokens
-    device = _claim_device(settings, assignment.gpu)
+    device = _claim_device(settings, process_config.gpu)
     on_gpu = device.type == "cuda"
-    ranks = Ranks(assignment, settings.tensor_parallel_backend)
+    parallel = Parallel(process_config, settings.tensor_parallel_backend)
     free_at_start = torch.cuda.mem_get_info()[0] if on_gpu else 0
     try:
         name = torch.cuda.get_device_name() if on_gpu else "the CPU"
         say(f"Loading {model.architecture} as {settings.dtype} on {name}")
-        runner = Runner(settings, model, ranks, device)
+        runner = ModelRunner(settings, model, parallel, device)
         runner.decoder.weights.load(
-            assignment.weights.folder if assignment.weights else model.folder
+            process_config.weights.folder if process_config.weights else model.folder
         )
         runners = [runner]
         if model.draft:  # every rank has all of it
-            runners.append(Runner(settings, model.draft, Ranks(assignment, "auto"), device, runner))
+            runners.append(
+                ModelRunner(settings, model.draft, Parallel(process_config, "auto"), device, runner)
+            )
             runners[1].decoder.weights.load(model.draft.folder)
         sampler = Sampler(
-            settings, model, runner.tables, runner.graphs, runner.logits, ranks.rank == 0
+            settings, model, runner.tables, runner.graphs, runner.logits, parallel.rank == 0
         )
         if on_gpu:
             say("Warming up (the first start compiles kernels, which takes minutes)")
             for each in runners:
-                each.rehearse(settings.max_num_batched_tokens)
+                each.warm_up(settings.max_num_batched_tokens)
         sampler.warm_up()
         room = _gpu_room(settings, free_at_start) if on_gpu else _CPU_KV_BYTES
         token_bytes = sum(each.kv_bytes_per_token for each in runners)
-        tokens_that_fit = ranks.least(room // token_bytes)
+        tokens_that_fit = parallel.all_reduce_min(room // token_bytes)
         settings = _with_kv_size(settings, asked, tokens_that_fit, say)
         assert settings.kv_cache_tokens
         size = settings.kv_cache_tokens * token_bytes / _GIB
@@ -74,9 +76,9 @@ def build(
 def build_drafter(
     settings: Settings,
     model: ModelInfo,
-    runners: list[Runner],
+    runners: list[ModelRunner],
     sampler: Sampler,
-    transcripts: Transcripts,
+    host_tokens: HostTokenTable,
     constraints: Constraints | None,
 ) -> Drafter | None:
     def proposer(name: str) -> Proposer:
@@ -89,8 +91,8 @@ def build_drafter(
         return ModelProposer(runners[1], sampler, settings.max_num_batched_tokens)
 
     proposers = [proposer(name) for name in settings.proposers]
-    ranks = runners[0].decoder.ranks
-    return Drafter(proposers, transcripts, model.eos_ids, ranks) if proposers else None
+    parallel = runners[0].decoder.parallel
+    return Drafter(proposers, host_tokens, model.eos_ids, parallel) if proposers else None
 
 
 def _with_device_defaults(settings: Settings, model: ModelInfo) -> Settings:

@@ -29,12 +29,12 @@ def upload(target: torch.Tensor, array: np.ndarray) -> None:
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A private copy, valid once a `Fence` made after this call has been passed."""
+    """A private copy, valid once a `Event` made after this call has been passed."""
     host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     return host.copy_(tensor, non_blocking=True)
 
 
-class Fence:
+class Event:
     """Marks the work queued on the device so far."""
 
     def __init__(self, device: torch.device) -> None:
@@ -42,7 +42,7 @@ class Fence:
         if self._event is not None:
             self._event.record()
 
-    def passed(self) -> bool:
+    def query(self) -> bool:
         return self._event is None or bool(self._event.query())
 
     def wait(self) -> None:

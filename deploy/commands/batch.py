@@ -14,10 +14,10 @@ from rich import progress
 from rich.console import Console
 
 from ...protocol.settings import Settings
-from ..flags import FLAGS, add_flags, settings_from_flags
+from ..config.flags import FLAGS, add_flags, settings_from_flags
 from ..launching import launch
 from . import CommandError
-from .batch_files import Error, Job, Output, Record, Response, read_input
+from .batch_files import Error, Output, PendingLine, Record, RecordResponse, read_input
 from .inputs import positive, printable
 from .remote import Refused, Remote, Unreachable, add_server
 
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
             remote = Remote(url, (settings or arguments).api_key, arguments.timeout)
             items = (item for item in read_input(arguments.input) if item.id in output.pending)
             asyncio.run(
-                Batch(remote, output, arguments.retry_for).run(items, arguments.concurrency)
+                BatchRun(remote, output, arguments.retry_for).run(items, arguments.concurrency)
             )
     if output.pending:
         raise CommandError(f"{arguments.input} changed while it was read")
@@ -108,7 +108,7 @@ def _print_summary(output: Output, earlier: int) -> None:
     print(text + (". Run the same command to resume." if output.pending else "."), file=sys.stderr)
 
 
-class Batch:
+class BatchRun:
     def __init__(self, remote: Remote, output: Output, patience: float) -> None:
         self._remote, self._output, self._patience = remote, output, patience
         self._last_answer = time.monotonic()
@@ -125,7 +125,7 @@ class Batch:
         done = output.total - len(output.pending)
         self._task = self._bar.add_task("", total=output.total, completed=done)
 
-    async def run(self, items: Iterator[Job | Record], concurrency: int) -> None:
+    async def run(self, items: Iterator[PendingLine | Record], concurrency: int) -> None:
         async with self._remote:
             await self._remote.model()  # a wrong URL or key fails now, and not after a wait
             count = min(concurrency, len(self._output.pending))
@@ -138,12 +138,12 @@ class Batch:
                     worker.cancel()
                 await asyncio.gather(*workers, return_exceptions=True)
 
-    async def _work(self, items: Iterator[Job | Record]) -> None:
+    async def _work(self, items: Iterator[PendingLine | Record]) -> None:
         for item in items:
-            self._output.write(await self._answer(item) if isinstance(item, Job) else item)
+            self._output.write(await self._answer(item) if isinstance(item, PendingLine) else item)
             self._bar.update(self._task, advance=1, description=f"{self._output.failed:,} failed")
 
-    async def _answer(self, job: Job) -> Record:
+    async def _answer(self, job: PendingLine) -> Record:
         """The server's trouble is never recorded as the line's: it passes, or the run stops."""
         pause, failing_since = 0.1, None
         while True:
@@ -163,7 +163,7 @@ class Batch:
                 self._last_answer = time.monotonic()
                 return record
 
-    async def _send(self, job: Job) -> Record:
+    async def _send(self, job: PendingLine) -> Record:
         try:
             async with self._remote.request(job.request.url, job.request.body) as reply:
                 status, headers, body = 200, reply.headers, _one_line(await reply.read())
@@ -177,7 +177,7 @@ class Batch:
                 body = _one_line(refusal.body)
             except ValueError:
                 body = msgspec.Raw(b"null")  # such as a proxy's page
-        response = Response(status, headers.get("X-Request-Id", ""), body)
+        response = RecordResponse(status, headers.get("X-Request-Id", ""), body)
         return Record(job.id, job.request.custom_id, response, error)
 
 

@@ -26,14 +26,14 @@ _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _RECORD_START = b'{"id":"batch_req_'
 
 
-class Request(msgspec.Struct, forbid_unknown_fields=True):
+class InputLine(msgspec.Struct, forbid_unknown_fields=True):
     custom_id: CustomId
     url: str
     body: msgspec.Raw  # sent as it was written
     method: Literal["POST"] = "POST"
 
 
-class Response(msgspec.Struct):
+class RecordResponse(msgspec.Struct):
     status_code: int
     request_id: str
     body: msgspec.Raw
@@ -48,14 +48,14 @@ class Error(msgspec.Struct):
 class Record(msgspec.Struct):
     id: Annotated[str, msgspec.Meta(pattern="^batch_req_")]
     custom_id: CustomId | None
-    response: Response | None
+    response: RecordResponse | None
     error: Error | None
 
 
-class Job(NamedTuple):
+class PendingLine(NamedTuple):
     id: str
     line: int
-    request: Request
+    request: InputLine
 
 
 class _Named(msgspec.Struct):
@@ -66,7 +66,7 @@ class _Body(msgspec.Struct):
     stream: Any = None
 
 
-def read_input(path: Path) -> Iterator[Job | Record]:
+def read_input(path: Path) -> Iterator[PendingLine | Record]:
     """For each line that isn't blank, its job, or the record of why it is bad."""
     first_lines: dict[CustomId, int] = {}
     for number, line in _numbered_lines(path):
@@ -83,7 +83,7 @@ def read_input(path: Path) -> Iterator[Job | Record]:
             yield Record(_id(problem.message, ascii(line)), custom_id, None, problem)
         else:
             body = msgspec.json.format(request.body, indent=-1).decode()
-            yield Job(_id(request.custom_id, request.url, body), number, request)
+            yield PendingLine(_id(request.custom_id, request.url, body), number, request)
 
 
 def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -101,8 +101,8 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
             raise CommandError(f"{path} is not valid {encoding}: {error}") from None
 
 
-def _request(line: str) -> Request:
-    request = msgspec.json.decode(line, type=Request)
+def _request(line: str) -> InputLine:
+    request = msgspec.json.decode(line, type=InputLine)
     if request.url not in _ROUTES:
         raise ValueError(f"`url` must be one of {', '.join(_ROUTES)}")
     if len(request.body) > MAX_BODY_BYTES:

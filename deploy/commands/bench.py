@@ -20,7 +20,7 @@ from rich.table import Table
 
 from . import CommandError
 from .inputs import Number, positive, printable, response_format
-from .remote import Choice, Remote, Usage, add_server
+from .remote import Remote, StreamChoice, Usage, add_server
 
 Json = dict[str, Any]
 
@@ -177,7 +177,7 @@ class Bench:
         return timing
 
 
-def _has_output(choice: Choice) -> bool:
+def _has_output(choice: StreamChoice) -> bool:
     """Some servers send the role before they have a token."""
     delta = choice.delta
     return any(

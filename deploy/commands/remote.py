@@ -108,14 +108,14 @@ class Remote:
             raise CommandError(f"{self.url} lists no model")
         return models[0].id
 
-    async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator["Chunk"]:
+    async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator["StreamChunk"]:
         finished = False
         async with self.request(path, body | {"stream": True}) as response:
             async for line in response.content:
                 data = line.removeprefix(b"data:").strip()
                 if not line.startswith(b"data:") or data in (b"", b"[DONE]"):
                     continue
-                chunk = msgspec.json.decode(data, type=Chunk)
+                chunk = msgspec.json.decode(data, type=StreamChunk)
                 if chunk.error:
                     raise CommandError(f"the reply failed: {_reason(data)}")
                 finished = finished or any(choice.finish_reason for choice in chunk.choices or ())
@@ -124,24 +124,24 @@ class Remote:
             raise Unreachable(f"the stream from {self.url}{path} ended before its reply did")
 
 
-class _Model(msgspec.Struct):
+class _ListedModel(msgspec.Struct):
     id: str
 
 
 class _Models(msgspec.Struct):
-    data: list[_Model]
+    data: list[_ListedModel]
 
 
-class Delta(msgspec.Struct):
+class StreamDelta(msgspec.Struct):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: Any = None
 
 
-class Choice(msgspec.Struct):
+class StreamChoice(msgspec.Struct):
     text: str | None = None
-    delta: Delta = msgspec.field(default_factory=Delta)
+    delta: StreamDelta = msgspec.field(default_factory=StreamDelta)
     finish_reason: str | None = None
 
 
@@ -150,10 +150,10 @@ class Usage(msgspec.Struct):
     completion_tokens: int
 
 
-class Chunk(msgspec.Struct):
+class StreamChunk(msgspec.Struct):
     """What the tools read of a streamed event, from either of OpenAI's completion routes."""
 
-    choices: list[Choice] | None = None
+    choices: list[StreamChoice] | None = None
     usage: Usage | None = None
     error: Any = None
 

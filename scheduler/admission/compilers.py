@@ -8,15 +8,15 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ...protocol.control import Message
-from ...protocol.grammars import ReplaceCompiler, Tried, TryGrammar, TryValidation
+from ...protocol.grammars import CompilerResult, ReplaceCompiler, TryGrammar, TryValidation
 
-Mishap = Literal["no compiler", "timeout", "crash"]
+CompileError = Literal["no compiler", "timeout", "crash"]
 
 
 @dataclass
 class Task:
     order: TryGrammar | TryValidation
-    finish: Callable[["Task", Tried | Mishap], None]
+    finish: Callable[["Task", CompilerResult | CompileError], None]
     deadline: float = 0.0  # first for the wait, then afresh for the work
     crashed: bool = False
 
@@ -45,7 +45,7 @@ class CompilerPool:
         self._queue.append(task)
         self._assign()
 
-    def receive(self, tried: Tried) -> None:
+    def receive(self, tried: CompilerResult) -> None:
         if task := self._busy.pop(tried.compiler, None):  # otherwise it is being replaced
             self._idle.append(tried.compiler)
             self._assign()

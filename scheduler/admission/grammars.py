@@ -11,19 +11,19 @@ import msgspec
 
 from ...protocol.consensus import Status
 from ...protocol.errors import Failure
-from ...protocol.grammars import Compile, Tried, TryGrammar, Verdicts
+from ...protocol.grammars import Compile, CompilerResult, TryGrammar, Verdicts
 from ...protocol.metrics import Meter
 from ...protocol.options import Constraint
 from ...protocol.settings import Settings
-from .compilers import CompilerPool, Mishap, Task
-from .refusals import Refusals
+from .compilers import CompileError, CompilerPool, Task
+from .negative_cache import NegativeCache
 
 UNUSED_CAPACITY = 512  # compiled grammars that are kept though no sequence needs them
 UNUSED_BYTES = 2 << 30  # of them all, on each rank
 
 
 @dataclass(eq=False)
-class Grammar:
+class GrammarEntry:
     id: int  # never reused
     key: bytes
     kind: str
@@ -37,14 +37,14 @@ class Grammar:
 
 @dataclass(eq=False)
 class Claim:
-    """Keeps a grammar from eviction. `settle` is called once, unless it is released first."""
+    """Keeps a grammar from eviction. `resolve` is called once, unless it is released first."""
 
-    settle: Callable[[Grammar | Failure], None]
-    grammar: Grammar | None = None
+    resolve: Callable[[GrammarEntry | Failure], None]
+    grammar: GrammarEntry | None = None
 
 
-def failure_of(outcome: Tried | Mishap, timeout: float) -> Failure | None:
-    if isinstance(outcome, Tried):
+def failure_of(outcome: CompilerResult | CompileError, timeout: float) -> Failure | None:
+    if isinstance(outcome, CompilerResult):
         return outcome.failure
     return {
         "no compiler": Failure(503, f"no grammar compiler came free within {timeout:g} s"),
@@ -70,35 +70,35 @@ class GrammarCache:
         self._meter = meter
         self._clock = clock
         self._ids = itertools.count()
-        self._by_key: dict[bytes, Grammar] = {}
-        self._undecided: dict[int, Grammar] = {}  # compiling on the ranks, by id
-        self._unused: OrderedDict[Grammar, None] = OrderedDict()
+        self._by_key: dict[bytes, GrammarEntry] = {}
+        self._undecided: dict[int, GrammarEntry] = {}  # compiling on the ranks, by id
+        self._unused: OrderedDict[GrammarEntry, None] = OrderedDict()
         self._unused_bytes = 0
-        self._refusals = Refusals(self._timeout, settings.grammar_compile_max_retries)
+        self._negative_cache = NegativeCache(self._timeout, settings.grammar_compile_max_retries)
 
     def claim(self, constraint: Constraint, claim: Claim) -> None:
         """Settled at once if the grammar is known, for better or worse."""
         key = hashlib.sha256(msgspec.msgpack.encode(constraint)).digest()
-        if failure := self._refusals.get(key, self._clock()):
-            claim.settle(failure)
+        if failure := self._negative_cache.get(key, self._clock()):
+            claim.resolve(failure)
             return
         if (grammar := self._by_key.get(key)) is None:
-            grammar = self._by_key[key] = Grammar(next(self._ids), key, constraint.kind)
+            grammar = self._by_key[key] = GrammarEntry(next(self._ids), key, constraint.kind)
             finish = functools.partial(self._tried, grammar)
             self._compilers.submit(Task(TryGrammar(constraint), finish))
         claim.grammar = grammar
         grammar.claims[claim] = None
-        self._unshelve(grammar)
+        self._mark_in_use(grammar)
         if grammar.ready:
             self._meter.add("grammar_cache_hits_total")
-            claim.settle(grammar)
+            claim.resolve(grammar)
 
     def release(self, claim: Claim) -> None:
         """A compile goes on without its claims: whoever gave up may well ask again."""
         grammar, claim.grammar = claim.grammar, None
         if grammar is not None:
             del grammar.claims[claim]
-            self._shelve_if_unused(grammar)
+            self._mark_evictable_if_unused(grammar)
 
     def decide(self, verdicts: Verdicts) -> None:
         for seconds in verdicts.round_seconds:
@@ -114,53 +114,55 @@ class GrammarCache:
 
     def flush(self) -> None:
         """Forget all that no sequence is using."""
-        self._refusals.flush()
+        self._negative_cache.flush()
         self._trim(0)
 
-    def _tried(self, grammar: Grammar, task: Task, outcome: Tried | Mishap) -> None:
+    def _tried(
+        self, grammar: GrammarEntry, task: Task, outcome: CompilerResult | CompileError
+    ) -> None:
         if outcome == "timeout":
             self._time_out(grammar)
-        elif isinstance(outcome, Tried) and outcome.recipe:
-            grammar.engine, grammar.size = outcome.recipe.engine, outcome.size
+        elif isinstance(outcome, CompilerResult) and outcome.grammar_source:
+            grammar.engine, grammar.size = outcome.grammar_source.engine, outcome.size
             grammar.compile_started = task.deadline - self._timeout
             self._undecided[grammar.id] = grammar
-            self._propose(Compile(grammar.id, outcome.recipe), task.deadline)
+            self._propose(Compile(grammar.id, outcome.grammar_source), task.deadline)
         else:
             failure = failure_of(outcome, self._timeout)
             assert failure
             if failure.status < 500:
-                self._refusals.add_invalid(grammar.key, failure)
+                self._negative_cache.add_invalid(grammar.key, failure)
             self._fail(grammar, "invalid" if failure.status < 500 else "busy", failure)
 
-    def _admit(self, grammar: Grammar) -> None:
+    def _admit(self, grammar: GrammarEntry) -> None:
         grammar.ready = True
         grammar.compile_seconds = self._clock() - grammar.compile_started
         self._meter.add("grammar_compiles_total", 1, grammar.engine, "ready")
         self._meter.observe(
             "grammar_compile_seconds", grammar.compile_seconds, grammar.engine, grammar.kind
         )
-        self._refusals.forget(grammar.key)
-        self._shelve_if_unused(grammar)
+        self._negative_cache.forget(grammar.key)
+        self._mark_evictable_if_unused(grammar)
         for claim in list(grammar.claims):
-            claim.settle(grammar)
+            claim.resolve(grammar)
 
-    def _time_out(self, grammar: Grammar) -> None:
-        self._fail(grammar, "timeout", self._refusals.add_timeout(grammar.key, self._clock()))
+    def _time_out(self, grammar: GrammarEntry) -> None:
+        self._fail(grammar, "timeout", self._negative_cache.add_timeout(grammar.key, self._clock()))
 
-    def _fail(self, grammar: Grammar, outcome: str, failure: Failure) -> None:
+    def _fail(self, grammar: GrammarEntry, outcome: str, failure: Failure) -> None:
         self._meter.add("grammar_compiles_total", 1, grammar.engine, outcome)
         del self._by_key[grammar.key]
         for claim in list(grammar.claims):
             self.release(claim)
-            claim.settle(failure)
+            claim.resolve(failure)
 
-    def _shelve_if_unused(self, grammar: Grammar) -> None:
+    def _mark_evictable_if_unused(self, grammar: GrammarEntry) -> None:
         if grammar.ready and not grammar.claims:
             self._unused[grammar] = None
             self._unused_bytes += grammar.size
             self._trim(UNUSED_CAPACITY)
 
-    def _unshelve(self, grammar: Grammar) -> None:
+    def _mark_in_use(self, grammar: GrammarEntry) -> None:
         if grammar in self._unused:
             del self._unused[grammar]
             self._unused_bytes -= grammar.size
@@ -168,6 +170,6 @@ class GrammarCache:
     def _trim(self, capacity: int) -> None:
         while len(self._unused) > capacity or self._unused_bytes > UNUSED_BYTES:
             grammar = next(iter(self._unused))
-            self._unshelve(grammar)
+            self._mark_in_use(grammar)
             del self._by_key[grammar.key]
             self._evict(grammar.id)

@@ -5,11 +5,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from stretto.deploy.checkpoint import read_checkpoint
+from stretto.deploy.config.checkpoint import read_checkpoint
 from stretto.protocol.errors import StartError
 from stretto.protocol.settings import Settings
 from stretto.worker.models.shards import shard_of
-from stretto.worker.models.weights import Weights
+from stretto.worker.models.weights import ModelWeights
 
 MISTRAL = {"architectures": ["MistralForCausalLM"], "sliding_window": 4096}
 
@@ -66,7 +66,9 @@ def test_generation_config_gives_defaults_and_every_eos_id(edited):
 
 def test_weights_that_do_not_fit_are_refused_by_name(edited):
     def load(model):
-        Weights(model, shard_of(model, 0, 1), torch.device("cpu"), torch.float32).load(model.folder)
+        ModelWeights(model, shard_of(model, 0, 1), torch.device("cpu"), torch.float32).load(
+            model.folder
+        )
 
     with pytest.raises(StartError, match=r"gate_proj.weight has shape \[96, 64\]"):
         load(edited({"intermediate_size": 100}))

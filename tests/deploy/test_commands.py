@@ -19,7 +19,7 @@ from stretto.deploy.commands.bench import Timing, summary
 from stretto.deploy.commands.inputs import printable
 from stretto.deploy.commands.remote import Usage, server_url
 from stretto.deploy.commands.top import Reading, frame
-from stretto.deploy.exposition import Totals
+from stretto.deploy.monitoring.exposition import Totals
 from stretto.protocol.metrics import Meter
 from stretto.protocol.settings import Settings
 

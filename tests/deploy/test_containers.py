@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from stretto.deploy.cli import parse
-from stretto.deploy.flags import settings_from_flags
+from stretto.deploy.config.flags import settings_from_flags
 from stretto.tokenizer_proc.front.routes import ROUTES
 
 ROOT = Path(__file__).parents[2]

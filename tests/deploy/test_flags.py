@@ -2,7 +2,7 @@ import argparse
 
 import pytest
 
-from stretto.deploy.flags import add_flags, settings_from, settings_from_flags
+from stretto.deploy.config.flags import add_flags, settings_from, settings_from_flags
 from stretto.protocol.errors import StartError
 from stretto.protocol.settings import Settings
 

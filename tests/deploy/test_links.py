@@ -4,7 +4,7 @@ import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from stretto.deploy.ray_launcher import RayLauncher, split
+from stretto.deploy.launchers.ray_launcher import RayLauncher, split
 from stretto.protocol.control import Network, Progress
 from stretto.protocol.errors import StartError
 from stretto.protocol.mailbox import Mailbox, encode, inbox_address, use_keys

@@ -9,9 +9,8 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from stretto.deploy import exposition
-from stretto.deploy.exposition import ALIASES, Totals
-from stretto.deploy.monitoring import dashboards
+from stretto.deploy.monitoring import dashboards, exposition
+from stretto.deploy.monitoring.exposition import ALIASES, Totals
 from stretto.protocol.metrics import METRICS, PREFIX, Meter, Series
 from stretto.protocol.settings import Settings
 

@@ -65,8 +65,8 @@ def test_a_group_spans_the_nodes_and_dies_with_its_launcher(cluster, tiny_model,
         assert server.info()["settings"]["device"] == "cpu"
         everyone = server.processes()
         for process, listed in zip(everyone, server.info()["processes"], strict=True):
-            door = {"127.0.0.1"} if listed["role"] == "front" else set()
-            assert listening_hosts([process]) == {listed["host"], *door}
+            http_host = {"127.0.0.1"} if listed["role"] == "front" else set()
+            assert listening_hosts([process]) == {listed["host"], *http_host}
             assert "RAY_AUTH_TOKEN" not in process.environ()
         server.popen.kill()
         wait_until(lambda: all_gone(everyone), 60)

@@ -16,7 +16,7 @@ from servers import assert_same_reply, serving
 from tiny_models import write_tiny_model
 
 from stretto.deploy import StartError, launch
-from stretto.deploy.speculation import resolve_speculation
+from stretto.deploy.config.speculation import resolve_speculation
 from stretto.protocol.settings import Settings
 
 SCHEMA = {

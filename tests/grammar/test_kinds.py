@@ -164,8 +164,8 @@ def test_a_tag_whose_schema_xgrammar_cannot_enforce_is_served(auto):
     body = new_form(
         "triggered_tags", triggers=["<f"], tags=[tag("<f>", schema({"multipleOf": 7}), "</f>")]
     )
-    recipe, grammar = auto.choose("structural_tag", body)
-    assert recipe.engine == "llguidance"
+    grammar_source, grammar = auto.choose("structural_tag", body)
+    assert grammar_source.engine == "llguidance"
     assert auto.accepted(grammar, ["x<f>14</f>", "x<f>15</f>"]) == ["x<f>14</f>"]
 
 

@@ -65,7 +65,7 @@ def test_text_never_takes_special_tokens_or_padding(bench, kind, body, options, 
     allowed = set(bench.walker.allowed(matcher))
     added = bench.walker.tokenizer.get_added_tokens_decoder()
     assert allowed & added.keys() == {i for i, token in added.items() if not token.special}
-    assert max(allowed) < bench.model.token_count
+    assert max(allowed) < bench.model.tokenizer_vocab_size
 
 
 @pytest.mark.parametrize(
@@ -118,8 +118,8 @@ def test_a_batch_mixes_engines_and_a_failure_stays_in_its_row(auto):
     chosen = [
         auto.choose("json_schema", s) for s in ({"const": 1}, {"multipleOf": 7, "type": "integer"})
     ]
-    assert [recipe.engine for recipe, _ in chosen] == ["xgrammar", "llguidance"]
-    matchers = [auto.engines.compile(recipe).matcher() for recipe, _ in chosen * 2]
+    assert [grammar_source.engine for grammar_source, _ in chosen] == ["xgrammar", "llguidance"]
+    matchers = [auto.engines.compile(grammar_source).matcher() for grammar_source, _ in chosen * 2]
     filler, out = auto.engines.filler(2), np.zeros((5, auto.walker.mask.shape[1]), np.int32)
     assert filler.advance(matchers, auto.ids("1", "7", "x", "x")) == [2, 3]
     assert all(matcher.error() for matcher in matchers[2:])
@@ -246,7 +246,9 @@ def test_bounded_strings_are_compiled_ahead_where_cores_are_spare(
 ):
     compile_, grammars = auto.engines.compile, []
     monkeypatch.setattr("stretto.grammar.engines.usable_cores", lambda: cores)
-    monkeypatch.setattr(auto.engines, "compile", lambda recipe: grammars.append(compile_(recipe)))
+    monkeypatch.setattr(
+        auto.engines, "compile", lambda grammar_source: grammars.append(compile_(grammar_source))
+    )
     before = set(threading.enumerate())
     auto.engines.warm_up()
     for thread in set(threading.enumerate()) - before:

@@ -4,11 +4,11 @@ import pytest
 
 from stretto.protocol.consensus import Status
 from stretto.protocol.errors import Failure
-from stretto.protocol.grammars import Recipe, ReplaceCompiler, Tried, Verdicts
+from stretto.protocol.grammars import CompilerResult, GrammarSource, ReplaceCompiler, Verdicts
 from stretto.protocol.metrics import Meter
 from stretto.protocol.options import Constraint
 from stretto.protocol.settings import Settings
-from stretto.scheduler.admission import grammars, refusals
+from stretto.scheduler.admission import grammars, negative_cache
 from stretto.scheduler.admission.compilers import CompilerPool
 from stretto.scheduler.admission.grammars import Claim, GrammarCache
 
@@ -45,7 +45,9 @@ class Rig:
         self.pool.meet([self.compiler])
 
     def compile(self, verdict=Status.READY, size=0):
-        self.pool.receive(Tried(self.compiler, recipe=Recipe("llguidance", ""), size=size))
+        self.pool.receive(
+            CompilerResult(self.compiler, grammar_source=GrammarSource("llguidance", ""), size=size)
+        )
         self.cache.decide(Verdicts({self.proposed[-1][0].grammar_id: verdict}))
 
 
@@ -83,7 +85,9 @@ def test_timeouts_are_remembered_and_counted_per_compile(rig):
     rig.wait(10)
     assert [outcomes[0].status for outcomes in waiters] == [400] * 3
     assert rig.sent[-1] == ("boss", ReplaceCompiler("0"))
-    rig.pool.receive(Tried("0", recipe=Recipe("llguidance", "")))  # too late
+    rig.pool.receive(
+        CompilerResult("0", grammar_source=GrammarSource("llguidance", ""))
+    )  # too late
     rig.replace_compiler()
     rig.wait(9)
     assert rig.ask("slow")[1] == waiters[0] and not rig.proposed
@@ -110,7 +114,7 @@ def test_a_crash_is_held_against_the_grammar_only_the_second_time(rig):
 
 def test_the_caches_are_bounded_and_spare_what_is_in_use(rig, monkeypatch):
     monkeypatch.setattr(grammars, "UNUSED_CAPACITY", 2)
-    monkeypatch.setattr(refusals, "_CAPACITY", 2)
+    monkeypatch.setattr(negative_cache, "_CAPACITY", 2)
     for regex in "abcd":
         claim, _ = rig.ask(regex)
         rig.compile()
@@ -121,7 +125,7 @@ def test_the_caches_are_bounded_and_spare_what_is_in_use(rig, monkeypatch):
     assert rig.evicted == [1, 2, 3]
     for regex in "([{":
         rig.ask(regex)
-        rig.pool.receive(Tried(rig.compiler, Failure(400, regex)))
+        rig.pool.receive(CompilerResult(rig.compiler, Failure(400, regex)))
     assert [rig.ask(regex)[1] for regex in "(["] == [[], [Failure(400, "[")]]
 
 

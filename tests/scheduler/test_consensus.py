@@ -13,7 +13,7 @@ import pytest
 
 from stretto.protocol.collectives import join_gloo
 from stretto.protocol.consensus import Status
-from stretto.protocol.grammars import Compile, Recipe, Verdicts
+from stretto.protocol.grammars import Compile, GrammarSource, Verdicts
 from stretto.protocol.mailbox import Mailbox
 from stretto.scheduler.admission import rounds
 
@@ -40,7 +40,7 @@ class Replica:
         self.rounds = rounds.Rounds(group, addresses, self.mailbox.address)
 
     def propose(self, cues, seconds=100):
-        order = Compile(next(self.ids), Recipe("llguidance", json.dumps(cues)))
+        order = Compile(next(self.ids), GrammarSource("llguidance", json.dumps(cues)))
         self.rounds.propose(order, time.monotonic() + seconds)
         return order.grammar_id
 

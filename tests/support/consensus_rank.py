@@ -12,13 +12,13 @@ from stretto.worker.grammar import store
 folder, rank, ranks = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 
 
-def compile_on_cue(recipe):
-    cue = json.loads(recipe.source).get(str(rank))
+def compile_on_cue(grammar_source):
+    cue = json.loads(grammar_source.text).get(str(rank))
     if cue == "fail":
         raise ValueError(cue)
     while cue and not Path(folder, cue).exists():
         time.sleep(0.001)
-    return recipe.source
+    return grammar_source.text
 
 
 def agree_aloud(group, number, statuses, agree=store.agree):

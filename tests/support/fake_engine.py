@@ -16,7 +16,7 @@ FAKE_MODEL = ModelInfo(
     stored_dtype="float32",
     context=64,
     vocab_size=FAKE_VOCAB,
-    token_count=FAKE_VOCAB,
+    tokenizer_vocab_size=FAKE_VOCAB,
     eos_ids=(FAKE_EOS,),
     generation_defaults={},
 )

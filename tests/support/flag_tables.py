@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from stretto.deploy.flags import ALWAYS_ON, FLAGS, NOT_TAKEN
+from stretto.deploy.config.flags import ALWAYS_ON, FLAGS, NOT_TAKEN
 
 DOCS = Path(__file__).parents[2] / "docs"
 # Each heading, by the first setting under it.

@@ -30,7 +30,7 @@ def model_info(folder, padding=70):
         stored_dtype="",
         context=0,
         vocab_size=count + padding,
-        token_count=count,
+        tokenizer_vocab_size=count,
         eos_ids=tuple(i for i in map(tokenizer.token_to_id, ENDS) if i is not None),
         generation_defaults={},
     )
@@ -50,8 +50,8 @@ class Walker:
         self.filler = engines.filler(1)
         self.tokenizer = Tokenizer.from_file(str(Path(model.folder) / "tokenizer.json"))
         self.mask = np.zeros((1, -(-model.vocab_size // 32)), np.int32)
-        texts = self.tokenizer.decode_batch([[i] for i in range(model.token_count)])
-        texts += [""] * (model.vocab_size - model.token_count)
+        texts = self.tokenizer.decode_batch([[i] for i in range(model.tokenizer_vocab_size)])
+        texts += [""] * (model.vocab_size - model.tokenizer_vocab_size)
         self.closing = np.array([bool(re.fullmatch(r'["\]}]+', text)) for text in texts])
         self.closing[list(model.eos_ids)] = True
         self.single = np.array([len(text) == 1 for text in texts])

@@ -23,9 +23,9 @@ def gumbel_noise(seed, position, count):
     return -np.log(exponential(heads) / 64 + np.where(first, 0, exponential(tails)))
 
 
-def distributions(logits, seat, tokens, mask, eos_ids):
+def distributions(logits, new_request, tokens, mask, eos_ids):
     """Unnormalised log-weights under each logprobs mode. `tokens` is the sequence so far."""
-    options, output = seat.sampling, list(tokens[seat.prompt_len :])
+    options, output = new_request.sampling, list(tokens[new_request.prompt_len :])
     model = logits.astype(np.float64)
     masked = model.copy()
     if mask is not None:
@@ -43,7 +43,7 @@ def distributions(logits, seat, tokens, mask, eos_ids):
     for *start, last in options.bad_words:
         if not start or output[-len(start) :] == start:
             x[last] = -np.inf
-    early, constrained = len(output) < options.min_tokens, seat.grammar_id is not None
+    early, constrained = len(output) < options.min_tokens, new_request.grammar_id is not None
     held = x.copy()
     if early or (constrained and options.ignore_eos):
         held[list(eos_ids if constrained else eos_ids + options.stop_token_ids)] = -np.inf

@@ -6,8 +6,8 @@ import torch
 from stretto.protocol.model import ModelInfo
 from stretto.protocol.options import Sampling
 from stretto.protocol.settings import Settings
-from stretto.protocol.steps import Seat
-from stretto.worker.graphs import Graphs
+from stretto.protocol.steps import NewRequest
+from stretto.worker.cuda_graphs import CudaGraphs
 from stretto.worker.rows import RowTables
 from stretto.worker.sampling.masks import Masks
 from stretto.worker.sampling.sampler import Sampler
@@ -31,20 +31,20 @@ class Rig:
             stored_dtype="",
             context=256,
             vocab_size=vocab,
-            token_count=token_count,
+            tokenizer_vocab_size=token_count,
             eos_ids=EOS_IDS,
             generation_defaults={},
         )
         dtype = dtype or (torch.bfloat16 if ON_GPU else torch.float32)
         self.logits = torch.zeros(rows, vocab, dtype=dtype, device=self.device)
         self.tables = RowTables(rows, model.context, 16, self.device)
-        graphs = Graphs(rows, ON_GPU and not settings.enforce_eager)
+        graphs = CudaGraphs(rows, ON_GPU and not settings.enforce_eager)
         self.sampler = Sampler(settings, model, self.tables, graphs, self.logits, reports)
         self.sampler.warm_up()
 
-    def seat(self, seats):
-        self.tables.seat(seats)
-        self.sampler.seat(seats)
+    def add(self, new_requests):
+        self.tables.add(new_requests)
+        self.sampler.add(new_requests)
 
     def draw(self, rows, logits, masks=None, late=None, drafts=None):
         """`logits` is [rows, token_count]; `masks` has a bool array or None for each row."""
@@ -73,8 +73,10 @@ class Rig:
         return values.half().bfloat16().float().numpy()
 
 
-def make_seat(row, prompt=(5, 6), output=(), logprobs=None, grammar=False, observers=(), **options):
-    return Seat(
+def make_request(
+    row, prompt=(5, 6), output=(), logprobs=None, grammar=False, observers=(), **options
+):
+    return NewRequest(
         row=row,
         sequence_id=options.pop("sequence_id", 1000 + row),
         token_ids=np.array([*prompt, *output], np.int32),

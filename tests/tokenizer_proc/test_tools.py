@@ -4,7 +4,7 @@ import re
 import pytest
 from tiny_models import smollm2_folder
 
-from stretto.deploy.checkpoint import describe
+from stretto.deploy.config.checkpoint import describe
 from stretto.grammar.engines import Engines
 from stretto.protocol.errors import RequestError, StartError
 from stretto.protocol.options import Constraint, TextOptions

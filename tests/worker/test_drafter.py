@@ -5,30 +5,30 @@ from types import SimpleNamespace
 import numpy as np
 
 from stretto.protocol.options import Sampling
+from stretto.worker.host_tokens import HostTokenTable
 from stretto.worker.speculative.drafter import Drafter
 from stretto.worker.speculative.proposers import Proposal, Proposer
-from stretto.worker.transcripts import Transcripts
 
 
 class Scripted(Proposer):
     def __init__(self, drafts):
         self.drafts, self.asked = drafts, []
 
-    def propose(self, wishes):
-        self.asked += [wish.row for wish in wishes]
-        drafts = [self.drafts.get(wish.row, []) for wish in wishes]
+    def propose(self, requests):
+        self.asked += [request.row for request in requests]
+        drafts = [self.drafts.get(request.row, []) for request in requests]
         return [each if isinstance(each, Proposal) else Proposal(each) for each in drafts]
 
 
-def draft_on_a_rank(first_answers, follow_first, column="token_ids"):
+def draft_on_a_rank(first_answers, broadcast, column="token_ids"):
     """The drafts of two rows, and the rows that the second proposer was asked for."""
-    second, transcripts = Scripted({0: [7], 1: [8]}), Transcripts(2, 16)
-    ranks = SimpleNamespace(follow_first=follow_first)
-    drafter = Drafter([Scripted(first_answers), second], transcripts, (2,), ranks)
-    seat = {"token_ids": [5], "prompt_len": 1, "sampling": Sampling(max_tokens=9)}
-    seats = [SimpleNamespace(row=row, grammar_id=None, **seat) for row in range(2)]
-    transcripts.seat(seats)
-    drafter.seat(seats)
+    second, host_tokens = Scripted({0: [7], 1: [8]}), HostTokenTable(2, 16)
+    parallel = SimpleNamespace(broadcast=broadcast)
+    drafter = Drafter([Scripted(first_answers), second], host_tokens, (2,), parallel)
+    request = {"token_ids": [5], "prompt_len": 1, "sampling": Sampling(max_tokens=9)}
+    new_requests = [SimpleNamespace(row=row, grammar_id=None, **request) for row in range(2)]
+    host_tokens.add(new_requests)
+    drafter.add(new_requests)
     return getattr(drafter.draft(np.arange(2), np.array([3, 3])), column).tolist(), second.asked
 
 

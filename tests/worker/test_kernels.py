@@ -7,16 +7,16 @@ import torch
 pytest.importorskip("triton")
 
 from stretto.protocol.steps import Chunk
-from stretto.worker.attention.kernels.chunks import ChunkAttention
-from stretto.worker.attention.kernels.decode import DecodeAttention
 from stretto.worker.attention.prefill import PrefillAttention
+from stretto.worker.kernels import ops as fused
+from stretto.worker.kernels.decode import DecodeAttention
+from stretto.worker.kernels.gemm import choose_tiles
+from stretto.worker.kernels.prefill import ChunkAttention
+from stretto.worker.model_runner import _GEMM_WARM_UP_SIZES
 from stretto.worker.models import ops as plain
-from stretto.worker.models.kernels import ops as fused
-from stretto.worker.models.kernels.matmul import choose_tiles
 from stretto.worker.models.weights import Linear
 from stretto.worker.rows import RowTables
-from stretto.worker.runner import _PRODUCT_LADDER
-from stretto.worker.transfer import Fence, to_device, upload
+from stretto.worker.transfer import Event, to_device, upload
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -97,19 +97,19 @@ def test_rehearsing_meets_every_kernel_of_a_product(width, invariant):
         tiles = choose_tiles(count, width, invariant)
         return tiles, count >= tiles.rows
 
-    assert set(map(kernel, range(2, 4097))) == set(map(kernel, [2, *_PRODUCT_LADDER]))
+    assert set(map(kernel, range(2, 4097))) == set(map(kernel, [2, *_GEMM_WARM_UP_SIZES]))
 
 
-def test_locate():
+def test_prepare_inputs():
     tables = RowTables(3, 40, 8, DEVICE)
     tables.tokens.random_(1000)
     tables.pages.random_(100)
     tables.lengths[:3] = torch.tensor([5, 17, 30])
     columns = [(1, 0, 1, -1), (1, 1, 1, 77), (2, 9, 0, -1), (0, -1, 1, -1)]
     inputs = torch.tensor(columns, dtype=torch.int32, device=DEVICE).T.contiguous()
-    located = torch.stack(fused.locate(tables, inputs))
-    assert located[1].tolist() == [16, 17, 9, 3] and tables.tokens[1, 17] == 77
-    assert torch.equal(located, torch.stack(plain.locate(tables, inputs)))
+    prepared = torch.stack(fused.prepare_inputs(tables, inputs))
+    assert prepared[1].tolist() == [16, 17, 9, 3] and tables.tokens[1, 17] == 77
+    assert torch.equal(prepared, torch.stack(plain.prepare_inputs(tables, inputs)))
 
 
 def exact_attention(query, kv, slots):
@@ -143,12 +143,14 @@ def test_chunk_attention(randn, heads, kv_heads, dim, start, count, invariant):
     decode = DecodeAttention(tables, heads, kv_heads, dim, invariant)
     chunked = ChunkAttention(tables, heads, kv_heads, dim, invariant)
     out, decoded = torch.full_like(queries, torch.nan), torch.full_like(queries, torch.nan)
-    pieces = chunked.cut(2, [Chunk(1, start + 2, 3, False), Chunk(1, start + 5, count - 5, True)])
-    pieces = torch.nn.functional.pad(torch.from_numpy(pieces), (0, 0, 0, 2)).to(DEVICE)
+    query_tiles = chunked.plan_query_tiles(
+        2, [Chunk(1, start + 2, 3, False), Chunk(1, start + 5, count - 5, True)]
+    )
+    query_tiles = torch.nn.functional.pad(torch.from_numpy(query_tiles), (0, 0, 0, 2)).to(DEVICE)
     decode.plan(rows[:count], positions[start:].clone(), (positions[:count] < 2).int())
     decode.run(count, queries, kv, out)
     assert out[2:].isnan().all()
-    chunked.run(pieces, queries, kv, out)
+    chunked.run(query_tiles, queries, kv, out)
     assert_close(out, torch.stack(exact))
     if invariant and ON_GPU:  # NumPy's products depend on the row
         decode.plan(rows[:count], positions[start:].clone())
@@ -212,12 +214,12 @@ def test_an_upload_does_not_wait_for_the_device(size):
     array = np.arange(size, dtype=np.int32)
     target = to_device(array, DEVICE)
     torch.cuda._sleep(2 * 10**9)  # cycles
-    busy = Fence(DEVICE)
+    busy = Event(DEVICE)
     for _ in range(8):
         array += 1
         upload(target, array)
     array[:] = 0
-    assert not busy.passed()
+    assert not busy.query()
     assert target.tolist() == [*range(8, size + 8)]
 
 

@@ -9,10 +9,10 @@ import pytest
 from fake_engine import FAKE_EOS, FAKE_MODEL
 
 from stretto.protocol.options import Sampling
-from stretto.protocol.steps import Seat
-from stretto.worker.grammar.lanes import ROWS_A_THREAD, FastLane, Runs
+from stretto.protocol.steps import NewRequest
+from stretto.worker.grammar.fillers import ROWS_PER_THREAD, BatchedMaskFiller, Runs
 from stretto.worker.grammar.masks import MaskMaker
-from stretto.worker.transcripts import Transcripts
+from stretto.worker.host_tokens import HostTokenTable
 
 
 class Counting:
@@ -61,21 +61,21 @@ class Engines:
 
 class Rows:
     def __init__(self, *grammars, output=()):
-        self.transcripts = Transcripts(8, 40)
-        self.transcripts.tokens[:] = 0
-        self.maker = MaskMaker(Engines(), FAKE_MODEL, self.transcripts, threads=2, pinned=False)
+        self.host_tokens = HostTokenTable(8, 40)
+        self.host_tokens.tokens[:] = 0
+        self.maker = MaskMaker(Engines(), FAKE_MODEL, self.host_tokens, threads=2, pinned=False)
         self.outputs, self.failures = [list(output) for _ in grammars], {}
         for row, grammar in enumerate(grammars):
             token_ids = np.array([9, *output], np.int32)
-            seat = Seat(
+            request = NewRequest(
                 row=row,
                 sequence_id=row,
                 token_ids=token_ids,
                 prompt_len=1,
                 sampling=Sampling(max_tokens=30),
             )
-            self.transcripts.seat([seat])
-            self.maker.reseat([], [(seat, grammar)])
+            self.host_tokens.add([request])
+            self.maker.update_rows([], [(request, grammar)])
 
     def run_until(self, lengths):
         """Row 7 runs beside them, unconstrained."""
@@ -96,7 +96,7 @@ class Rows:
             if not masks.late[i]:
                 assert plan.satisfied[i] == (len(self.outputs[row]) % 2 == 0)
                 self.outputs[row].append(int(masks.bits[masks.index[i], 0]).bit_length() - 1)
-                self.transcripts.append(np.array([row]), np.array(self.outputs[row][-1:]), 0)
+                self.host_tokens.append(np.array([row]), np.array(self.outputs[row][-1:]), 0)
 
 
 def count_to(n):
@@ -130,15 +130,15 @@ def test_a_matcher_that_gives_up_fails_only_its_own_row():
 
 
 def test_threads_share_out_runs_and_their_drafts(monkeypatch):
-    monkeypatch.setattr("stretto.worker.grammar.lanes.PATIENCE", 60)
-    rng, count = random.Random(0), 3 * ROWS_A_THREAD + 5
+    monkeypatch.setattr("stretto.worker.grammar.fillers.MASK_TIMEOUT", 60)
+    rng, count = random.Random(0), 3 * ROWS_PER_THREAD + 5
     lasts = [rng.randrange(1, 20) for _ in range(count)]
     legal = [rng.randrange(4) for _ in range(count)]  # tokens of each draft, before a wrong one
     drafts = [[*range(n + 1, n + 1 + k), 29] for n, k in zip(lasts, legal, strict=True)]
     matchers = [Counting().matcher() for _ in range(count)]
     unfed, broken = [count_to(last) for last in lasts], count - 2
     unfed[broken] = [5]
-    lane = FastLane(Engines(), 3, (6 * count, 2), pinned=False)
+    lane = BatchedMaskFiller(Engines(), 3, (6 * count, 2), pinned=False)
     failed, draft_masks = lane.fill(Runs(matchers, unfed, drafts))
     lane.abandon()
 

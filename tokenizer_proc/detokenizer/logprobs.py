@@ -8,7 +8,7 @@ import msgspec
 from ...protocol.options import LogprobOptions
 from ...protocol.sequences import Sequence
 from .tokens import Score
-from .vocabulary import Utf8, Vocabulary
+from .vocabulary import DecodingVocabulary, Utf8
 
 Columns = dict[str, list[Any]]
 Scored = list[tuple[int, Score | None]]  # token ids; a prompt's first has no score
@@ -44,7 +44,7 @@ class Renderer:
     """Renders one sequence's tokens, in order."""
 
     def __init__(
-        self, sequence: Sequence, asked: LogprobOptions, vocabulary: Vocabulary | None
+        self, sequence: Sequence, asked: LogprobOptions, vocabulary: DecodingVocabulary | None
     ) -> None:
         self._asked, self._options = asked, sequence.text
         self._text: Callable[[int], str | None] = _nothing

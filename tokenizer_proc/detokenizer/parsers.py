@@ -23,7 +23,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
 
 
-class Reader:
+class TextBuffer:
     """Text that has arrived and is not yet released, and how far it has been looked at."""
 
     def __init__(self) -> None:
@@ -119,7 +119,7 @@ class Parser:
         self._tools = TOOL_FORMATS[options.tool_format] if options.tool_format else None
         self._starts_thinking = options.starts_thinking
         self._constraint = sequence.constraint
-        self._reader = Reader()
+        self._reader = TextBuffer()
         self._delta = Delta(sequence.id)
         self._calls = 0
         self._steps = self._reply()

@@ -3,24 +3,24 @@
 import gc
 from itertools import islice
 
-from ...protocol.control import Assignment, Directory
-from ...protocol.mailbox import Member
+from ...protocol.control import Directory, ProcessConfig
+from ...protocol.mailbox import ProcessMailbox
 from ...protocol.metrics import Poll, Samples
 from ...protocol.sequences import Committed, Deltas, Drop
 from ..tokenizer import load_tokenizer
 from .replies import Replies
-from .vocabulary import Vocabulary
+from .vocabulary import DecodingVocabulary
 
 Incoming = Committed | Directory | Poll
 
 MAX_BACKLOG = 16  # steps taken in before the front hears of them
 
 
-def run(assignment: Assignment) -> None:
-    mailbox: Member[Incoming] = Member(assignment, Incoming)
-    model, vocabulary = assignment.model, None
-    if not assignment.settings.skip_tokenizer_init:
-        vocabulary = Vocabulary(load_tokenizer(model.folder), model.vocab_size)
+def run(process_config: ProcessConfig) -> None:
+    mailbox: ProcessMailbox[Incoming] = ProcessMailbox(process_config, Incoming)
+    model, vocabulary = process_config.model, None
+    if not process_config.settings.skip_tokenizer_init:
+        vocabulary = DecodingVocabulary(load_tokenizer(model.folder), model.vocab_size)
     replies = Replies(vocabulary, model.eos_ids)
     gc.freeze()  # so that no collection walks the vocabulary
     gc.set_threshold(20_000)  # a step's records are many, and die without the collector
@@ -35,12 +35,12 @@ def run(assignment: Assignment) -> None:
                 case Committed() if message.scheduler not in dead:
                     replies.add(message)
                 case Poll(number):
-                    mailbox.tell_supervisor(Samples(assignment.id, number, []))
+                    mailbox.tell_supervisor(Samples(process_config.id, number, []))
                 case Directory():
                     dead |= {peer.id for peer in mailbox.follow(message)}
                     replies.abandon(dead)
                     fronts = {peer.rank: peer.address for peer in message.find("front")}
-                    front = fronts.get(assignment.rank)
+                    front = fronts.get(process_config.rank)
                     schedulers = [peer.address for peer in message.find("scheduler")]
         if front is None:
             continue

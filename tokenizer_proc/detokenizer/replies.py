@@ -4,9 +4,9 @@ import logging
 
 from ...protocol.errors import Failure
 from ...protocol.sequences import Committed, Delta, Ending, Finish
-from .reply import Reply
+from .reply import SequenceDetokenizer
 from .tokens import read_tokens
-from .vocabulary import Vocabulary
+from .vocabulary import DecodingVocabulary
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +17,9 @@ class Replies:
     What still arrives for it finds no reply, and is ignored.
     """
 
-    def __init__(self, vocabulary: Vocabulary | None, eos_ids: tuple[int, ...]) -> None:
+    def __init__(self, vocabulary: DecodingVocabulary | None, eos_ids: tuple[int, ...]) -> None:
         self._vocabulary, self._eos_ids = vocabulary, frozenset(eos_ids)
-        self._open: dict[int, Reply] = {}
+        self._open: dict[int, SequenceDetokenizer] = {}
         self._schedulers: dict[int, int] = {}  # of the open replies
         self._due: dict[int, Ending | None] = {}
         self._deltas: list[Delta] = []
@@ -29,7 +29,9 @@ class Replies:
         replies, due = self._open, self._due
         for opening in committed.openings:
             try:
-                replies[opening.sequence.id] = Reply(opening, self._vocabulary, self._eos_ids)
+                replies[opening.sequence.id] = SequenceDetokenizer(
+                    opening, self._vocabulary, self._eos_ids
+                )
                 self._schedulers[opening.sequence.id] = committed.scheduler
             except Exception as error:
                 self._deliver(_failed(opening.sequence.id, error), None)

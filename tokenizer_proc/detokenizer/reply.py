@@ -4,18 +4,18 @@ from ...protocol.sequences import Delta, Ending, Finish, Logprobs, Opening
 from .logprobs import Columns, Renderer, encode_columns
 from .parsers import Parser
 from .stops import Stops
-from .tokens import Token, read_scores
-from .vocabulary import Utf8, Vocabulary
+from .tokens import OutputToken, read_scores
+from .vocabulary import DecodingVocabulary, Utf8
 
 UNSTREAMED_PIECE = 32  # tokens; the front needs them before the end only to resume from
 
 
-class Reply:
+class SequenceDetokenizer:
     def __init__(
-        self, opening: Opening, vocabulary: Vocabulary | None, eos_ids: frozenset[int]
+        self, opening: Opening, vocabulary: DecodingVocabulary | None, eos_ids: frozenset[int]
     ) -> None:
         sequence, options = opening.sequence, opening.sequence.text
-        self.waiting: list[Token] = []  # committed, and not yet delivered
+        self.waiting: list[OutputToken] = []  # committed, and not yet delivered
         self.prompt_scores: list[Logprobs] = []
         self.piece_size = 1  # it is worth a delta once this many tokens wait
 
@@ -68,7 +68,9 @@ class Reply:
             delta.observations[name] = [token.observed.get(name) for token in tokens]
         return delta
 
-    def _hidden_ids(self, vocabulary: Vocabulary, eos_ids: frozenset[int]) -> frozenset[int]:
+    def _hidden_ids(
+        self, vocabulary: DecodingVocabulary, eos_ids: frozenset[int]
+    ) -> frozenset[int]:
         if self._sequence.constraint:
             return eos_ids  # a grammar takes any other token that it allows as text
         if not self._sequence.text.skip_special_tokens:
@@ -125,7 +127,7 @@ class Reply:
         self,
         delta: Delta,
         renderer: Renderer,
-        tokens: list[Token],
+        tokens: list[OutputToken],
         pieces: list[bytes],
         prompt_columns: Columns | None,
     ) -> None:

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ...protocol.sequences import Sequence
-from .tokens import Token
+from .tokens import OutputToken
 
 
 class Scan(NamedTuple):
@@ -28,7 +28,9 @@ class Stops:
         self._constrained = sequence.constraint is not None
         self._min_tokens = sequence.sampling.min_tokens
 
-    def scan(self, tokens: list[Token], pieces: list[bytes], delivered: int, last: bool) -> Scan:
+    def scan(
+        self, tokens: list[OutputToken], pieces: list[bytes], delivered: int, last: bool
+    ) -> Scan:
         """`delivered` tokens came before these, and none comes after them if they are `last`."""
         text = b"".join(pieces)
         if self._first_bytes.isdisjoint(text):

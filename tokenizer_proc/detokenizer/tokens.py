@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...protocol.sequences import Drawn, Logprobs
+from ...protocol.sequences import Logprobs, SamplerOutput
 
 FLOOR = -9999.0  # JSON has no infinity
 _DECADES = np.array([10.0**exponent for exponent in range(-14, 5)])
@@ -23,7 +23,7 @@ class Score(msgspec.Struct, gc=False):
     picked: list[float]
 
 
-class Token(msgspec.Struct, gc=False):
+class OutputToken(msgspec.Struct, gc=False):
     id: int
     score: Score | None = None
     satisfied: bool = True  # the output before it satisfied its constraint
@@ -42,10 +42,10 @@ def read_scores(logprobs: Logprobs) -> list[Score]:
     return list(map(Score, chosen, logprobs.ranks.tolist(), logprobs.top_ids.tolist(), top, picked))
 
 
-def read_tokens(drawn: Drawn) -> list[Token]:
+def read_tokens(drawn: SamplerOutput) -> list[OutputToken]:
     scores = repeat(None) if drawn.logprobs is None else read_scores(drawn.logprobs)
     satisfied = repeat(True) if drawn.satisfied is None else drawn.satisfied.tolist()
     names, rows = drawn.observations, zip(*drawn.observations.values(), strict=True)
     observed = [dict(zip(names, row, strict=True)) for row in rows]
     token_ids = drawn.token_ids.tolist()
-    return list(map(Token, token_ids, scores, satisfied, observed or repeat({})))
+    return list(map(OutputToken, token_ids, scores, satisfied, observed or repeat({})))

@@ -28,7 +28,7 @@ class Utf8:
         return text
 
 
-class Vocabulary:
+class DecodingVocabulary:
     """Token ids index its lists. Embedding padding has no bytes."""
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:

@@ -168,18 +168,18 @@ def _refuse_unless_harmless(name: str, field: str, kind: type[msgspec.Struct]) -
         raise RequestError(f"Unknown field `{field}`.", field)
 
 
-class _Layout(NamedTuple):
+class _StructFields(NamedTuple):
     fields: dict[str, type[msgspec.Struct] | None]  # with the struct that each holds, if any
     spellings: dict[str, str]  # from a field's letters, or those less one, to the field
 
 
 @functools.cache
-def _layout(kind: type[msgspec.Struct]) -> _Layout:
+def _layout(kind: type[msgspec.Struct]) -> _StructFields:
     info = msgspec.inspect.type_info(kind)
     assert isinstance(info, msgspec.inspect.StructType)
     fields = {info.tag_field: None} if info.tag_field else {}
     held = {field.encode_name: _structs_in(field.type) for field in info.fields}
-    return _Layout(
+    return _StructFields(
         fields | {name: kinds.pop() if len(kinds) == 1 else None for name, kinds in held.items()},
         {slip: name for name in held for slip in _slips(name)}
         | {_letters(name): name for name in held},

@@ -5,12 +5,12 @@ import itertools
 from typing import Any
 
 from ...protocol.errors import Failure, RequestError
-from ...protocol.mailbox import Member
+from ...protocol.mailbox import ProcessMailbox
 from ...protocol.sequences import Answer, Call
 
 
 class Calls:
-    def __init__(self, mailbox: Member[Any]) -> None:
+    def __init__(self, mailbox: ProcessMailbox[Any]) -> None:
         self._mailbox = mailbox
         self._ids = itertools.count()
         self._open: dict[int, tuple[str, asyncio.Future[Answer | None]]] = {}

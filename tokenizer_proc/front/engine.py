@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from ...protocol.control import Directory, Peer, Proven
+from ...protocol.control import Directory, Peer, ReplicaHealthy
 from ...protocol.errors import Failure, RequestError
 from ...protocol.grammars import ValidateText
 from ...protocol.logs import event
-from ...protocol.mailbox import Member
+from ...protocol.mailbox import ProcessMailbox
 from ...protocol.metrics import Meter, Samples
 from ...protocol.sequences import (
     AbortRequests,
@@ -24,8 +24,8 @@ from ...protocol.sequences import (
     Delta,
     Drop,
     Finish,
+    ReplyAddresses,
     Resumed,
-    Route,
     Sequence,
     Submit,
 )
@@ -33,13 +33,13 @@ from .calls import Calls
 from .generation import Choice, Generation
 from .routing import Router
 
-CRASHES_BEFORE_ISOLATION = 3
+CRASHES_BEFORE_QUARANTINE = 3
 
 
 class EngineLink:
-    def __init__(self, mailbox: Member[Any], directory: Directory) -> None:
+    def __init__(self, mailbox: ProcessMailbox[Any], directory: Directory) -> None:
         self.loop = asyncio.get_running_loop()
-        self.rank = mailbox.assignment.rank
+        self.rank = mailbox.process_config.rank
         self.calls = Calls(mailbox)
         self.refusing: Failure | None = None  # set once the server is stopping
         self._on_idle: Callable[[], object] = lambda: None
@@ -100,15 +100,15 @@ class EngineLink:
                 return answer
 
     async def ask_supervisor(self, question: type[Call], **fields: Any) -> Any:
-        return await self.calls.ask(self._mailbox.assignment.supervisor, question, fields)
+        return await self.calls.ask(self._mailbox.process_config.supervisor, question, fields)
 
-    def on_seated(self, sequence_ids: list[int]) -> None:
+    def on_scheduled(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:
             if choice := self._live.get(sequence_id):
                 # Named twice, it has run alone and done no harm; a search is named for each beam.
-                if choice.seated and choice.sequence.alone and not choice.sequence.beam:
+                if choice.scheduled and choice.sequence.quarantined and not choice.sequence.beam:
                     choice.crashes = 0
-                choice.seated = True
+                choice.scheduled = True
 
     def on_deltas(self, deltas: list[Delta]) -> None:
         live = self._live
@@ -126,7 +126,7 @@ class EngineLink:
         for generation in self._generations:
             self._count_tokens(generation)
         series = [each for meter in self.meters.values() for each in meter.take()]
-        self._mailbox.tell_supervisor(Samples(self._mailbox.assignment.id, number, series))
+        self._mailbox.tell_supervisor(Samples(self._mailbox.process_config.id, number, series))
 
     def meet(self, directory: Directory) -> None:
         """Send again what was with a process that has gone, and what had nowhere to go."""
@@ -144,7 +144,7 @@ class EngineLink:
             if choice.sequence.id not in self._live or choice.scheduler is None:
                 continue
             if choice.scheduler in gone:
-                self._orphan(choice, crashed=choice.seated)
+                self._orphan(choice, crashed=choice.scheduled)
             elif lost_detokenizer:
                 self._drop([choice])
                 self._orphan(choice, crashed=False)
@@ -169,7 +169,7 @@ class EngineLink:
         for choice in choices:
             self._withdraw(choice)
             choice.sequence = replace(
-                choice.sequence, id=next(self._ids), front=self._mailbox.assignment.id
+                choice.sequence, id=next(self._ids), front=self._mailbox.process_config.id
             )
             self._live[choice.sequence.id] = choice
             if self.schedulers and self.detokenizer:
@@ -181,7 +181,7 @@ class EngineLink:
                 self._parked[choice] = None
         for scheduler, sequences in batches.items():
             assert self.detokenizer
-            route = Route(self._mailbox.address, self.detokenizer.address)
+            route = ReplyAddresses(self._mailbox.address, self.detokenizer.address)
             self._mailbox.send(scheduler.address, Submit(sequences, route, replayed))
 
     def _withdraw(self, choice: Choice) -> None:
@@ -197,19 +197,19 @@ class EngineLink:
         if delivered > choice.tokens_at_last_crash:
             choice.crashes = 0
         choice.crashes, choice.tokens_at_last_crash = choice.crashes + crashed, delivered
-        choice.seated = False
+        choice.scheduled = False
         if choice.aborted:
             self._end_here(choice, Finish("abort"))
-        elif choice.crashes > CRASHES_BEFORE_ISOLATION:
-            self._mailbox.tell_supervisor(Proven(choice.replica or 0))
+        elif choice.crashes > CRASHES_BEFORE_QUARANTINE:
+            self._mailbox.tell_supervisor(ReplicaHealthy(choice.replica or 0))
             failure = Failure(500, "This request crashes the engine, also when it runs alone.")
             self._end_here(choice, Finish("error", failure=failure))
         else:
             self.meters[choice.replica].add("resumed_requests_total")
             resumed = Resumed(np.array(choice.token_ids, np.int32), choice.cumulative_logprob)
-            alone = choice.crashes == CRASHES_BEFORE_ISOLATION
+            quarantined = choice.crashes == CRASHES_BEFORE_QUARANTINE
             choice.sequence = replace(
-                choice.sequence, resumed=resumed if delivered else None, alone=alone
+                choice.sequence, resumed=resumed if delivered else None, quarantined=quarantined
             )
             self._withdraw(choice)
             self._live[choice.sequence.id] = choice

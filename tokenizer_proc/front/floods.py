@@ -30,10 +30,10 @@ class _Intake:
 
 
 class FloodGuard:
-    def __init__(self, door: zmq.asyncio.Socket) -> None:
-        endpoint = door.getsockopt_string(zmq.LAST_ENDPOINT)
+    def __init__(self, sdk_socket: zmq.asyncio.Socket) -> None:
+        endpoint = sdk_socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._port = endpoint.rpartition(":")[2]
-        self._events = door.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._events = sdk_socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._measurable = endpoint.startswith("tcp://") and sys.platform == "linux"
         self._intakes: dict[int, _Intake] = {}  # by file descriptor
 

@@ -35,7 +35,7 @@ class Choice:
 
         self.scheduler: Peer | None = None  # which has it now
         self.replica: int | None = None  # which had it last
-        self.seated = False  # it has run since it was last sent
+        self.scheduled = False  # it has run since it was last sent
         self.aborted = False
         self.crashes = 0  # in a row, with no token between them
         self.tokens_at_last_crash = 0

@@ -53,7 +53,7 @@ def tool_call_id(choice: Choice, call: ToolCallDelta) -> str:
     return call_id(sequence.request_id, choice.index, call.index, sequence.text.tool_format)
 
 
-class _Reply:
+class _OpenAIReply:
     """What the two routes share."""
 
     id_prefix: str
@@ -124,7 +124,7 @@ class _Reply:
             yield b"".join(events)
 
 
-class _Completion(_Reply):
+class _Completion(_OpenAIReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
@@ -143,7 +143,7 @@ class _Completion(_Reply):
         return self.entry(choice, delta, content)
 
 
-class _Chat(_Reply):
+class _Chat(_OpenAIReply):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

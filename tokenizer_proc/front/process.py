@@ -13,42 +13,42 @@ import zmq
 import zmq.asyncio
 from aiohttp import web
 
-from ...protocol.control import Assignment, Directory, Listening, Shutdown
+from ...protocol.control import Directory, Listening, ProcessConfig, Shutdown
 from ...protocol.credentials import Keys, curve_secret
 from ...protocol.errors import Failure
 from ...protocol.grammars import GrammarChecked
-from ...protocol.mailbox import Member
+from ...protocol.mailbox import ProcessMailbox
 from ...protocol.metrics import Poll, Scraped
-from ...protocol.sequences import Answer, Deltas, Load, Seated
+from ...protocol.sequences import Answer, Deltas, Load, Scheduled
 from ...protocol.weights import WeightsUpdated
-from . import sdk_door
+from . import sdk_server
 from .engine import EngineLink
 from .prompts import Prompter
 from .routes import application
 from .service import Service
 
 Answers = Answer | Load | GrammarChecked | Scraped | WeightsUpdated
-Inbound = Deltas | Seated | Answers | Directory | Poll | Shutdown
+Inbound = Deltas | Scheduled | Answers | Directory | Poll | Shutdown
 
 # A front that is behind reads on, so that more deltas share a write; but clients get their turn.
 READ_SECONDS = 0.02
 
 
-def run(assignment: Assignment) -> None:
+def run(process_config: ProcessConfig) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # one text a call: a pool would only spin
     logging.getLogger("aiohttp.server").addFilter(_without_quotes)
-    settings = assignment.settings
-    prompter, keys = Prompter(settings, assignment.model), Keys(settings)
-    door = None
-    if settings.zmq_endpoint and assignment.rank == 0:
-        door = sdk_door.bind(settings.zmq_endpoint, curve_secret(settings))
-    mailbox: Member[Inbound] = Member(assignment, Inbound)
+    settings = process_config.settings
+    prompter, keys = Prompter(settings, process_config.model), Keys(settings)
+    sdk_socket = None
+    if settings.zmq_endpoint and process_config.rank == 0:
+        sdk_socket = sdk_server.bind(settings.zmq_endpoint, curve_secret(settings))
+    mailbox: ProcessMailbox[Inbound] = ProcessMailbox(process_config, Inbound)
     try:
-        bound = None if door is None else door.getsockopt_string(zmq.LAST_ENDPOINT)
+        bound = None if sdk_socket is None else sdk_socket.getsockopt_string(zmq.LAST_ENDPOINT)
         mailbox.say_hello(zmq_endpoint=bound)
         directory, _ = mailbox.await_directory()  # what came sooner was for the front before us
         gc.freeze()  # collections then skip all that was loaded
-        uvloop.run(serve(mailbox, directory, prompter, keys, door))
+        uvloop.run(serve(mailbox, directory, prompter, keys, sdk_socket))
     finally:
         mailbox.close()
 
@@ -61,14 +61,14 @@ def _without_quotes(record: logging.LogRecord) -> bool:
 
 
 async def serve(
-    mailbox: Member[Inbound],
+    mailbox: ProcessMailbox[Inbound],
     directory: Directory,
     prompter: Prompter,
     keys: Keys,
-    door: zmq.asyncio.Socket | None,
+    sdk_socket: zmq.asyncio.Socket | None,
 ) -> None:
     link = EngineLink(mailbox, directory)
-    service = Service(link, mailbox.assignment.model, prompter, keys)
+    service = Service(link, mailbox.process_config.model, prompter, keys)
     stopping: asyncio.Future[None] = link.loop.create_future()
     inbox: Any = mailbox.inbox.get(zmq.FD)
     link.loop.add_reader(inbox, _read_inbox, mailbox, link, stopping)
@@ -82,9 +82,9 @@ async def serve(
         auto_decompress=False,  # it would inflate even a refused body, on the event loop
     )
     await runner.setup()
-    listener = socket.socket(fileno=mailbox.assignment.http_fd)
+    listener = socket.socket(fileno=mailbox.process_config.http_fd)
     await web.SockSite(runner, listener, backlog=8192).start()
-    sdk = None if door is None else sdk_door.SdkDoor(door, service)
+    sdk = None if sdk_socket is None else sdk_server.SdkServer(sdk_socket, service)
     mailbox.tell_supervisor(Listening())
 
     await stopping
@@ -92,7 +92,9 @@ async def serve(
     await asyncio.gather(runner.cleanup(), *([sdk.close()] if sdk else []))
 
 
-def _read_inbox(mailbox: Member[Inbound], link: EngineLink, stopping: asyncio.Future[None]) -> None:
+def _read_inbox(
+    mailbox: ProcessMailbox[Inbound], link: EngineLink, stopping: asyncio.Future[None]
+) -> None:
     deadline = time.monotonic() + READ_SECONDS
     try:
         for message in mailbox.drain():
@@ -101,8 +103,8 @@ def _read_inbox(mailbox: Member[Inbound], link: EngineLink, stopping: asyncio.Fu
                     link.on_deltas(message.deltas)
                 case Answer():
                     link.calls.receive(message)
-                case Seated():
-                    link.on_seated(message.sequence_ids)
+                case Scheduled():
+                    link.on_scheduled(message.sequence_ids)
                 case Poll():
                     link.on_poll(message.number)
                 case Directory():

@@ -25,7 +25,7 @@ class Prompter:
     """Holds no state that changes, so any thread may use it."""
 
     def __init__(self, settings: Settings, model: ModelInfo) -> None:
-        self.token_count = model.token_count
+        self.tokenizer_vocab_size = model.tokenizer_vocab_size
         skip = settings.skip_tokenizer_init
         self._tokenizer = None if skip else load_tokenizer(model.folder)
         self.template = ChatTemplate(model.folder, settings.chat_template)
@@ -42,9 +42,9 @@ class Prompter:
         return self._tokenizer
 
     def check_ids(self, token_ids: Collection[int], field: str) -> None:
-        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self.token_count:
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self.tokenizer_vocab_size:
             raise RequestError(
-                f"Token ids in `{field}` must be from 0 to {self.token_count - 1}.", field
+                f"Token ids in `{field}` must be from 0 to {self.tokenizer_vocab_size - 1}.", field
             )
 
     def encode(self, text: str, field: str, special: bool = False) -> list[int]:

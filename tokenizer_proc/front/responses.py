@@ -63,7 +63,7 @@ class FlatTool(Struct, kw_only=True):
     strict: bool | None = None
 
 
-class Format(Struct, kw_only=True, omit_defaults=True):
+class TextFormat(Struct, kw_only=True, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
     schema: Json | None = None
     name: str | None = None
@@ -72,7 +72,7 @@ class Format(Struct, kw_only=True, omit_defaults=True):
 
 
 class Text(Struct, kw_only=True):
-    format: Format = msgspec.field(default_factory=lambda: Format(type="text"))
+    format: TextFormat = msgspec.field(default_factory=lambda: TextFormat(type="text"))
 
 
 class Reasoning(Struct, kw_only=True):
@@ -120,7 +120,7 @@ async def responses(exchange: Exchange) -> web.StreamResponse:
     except RequestError as error:
         raise _in_our_names(error.failure) from None
     with generation:
-        response = _Response(service, request, generation)
+        response = _ResponsesReply(service, request, generation)
         if request.stream:
             return await exchange.stream(response.stream(), response.failed)
         ((_, delta),) = await generation.results()
@@ -231,7 +231,7 @@ _ITEM_TYPES = {
 }
 
 
-class _Response:
+class _ResponsesReply:
     """Builds the response object, and the events that tell of each step."""
 
     def __init__(self, service: Service, request: ResponsesRequest, generation: Generation) -> None:

@@ -117,7 +117,7 @@ async def tokenizer_info(exchange: Exchange) -> web.Response:
     service = exchange.service
     service.prompter.tokenizer("tokenizer_info")
     template = service.prompter.template
-    limits = {"model_max_length": service.context, "vocab_size": service.model.token_count}
+    limits = {"model_max_length": service.context, "vocab_size": service.model.tokenizer_vocab_size}
     return exchange.json({**template.special_tokens, **limits, "chat_template": template.source})
 
 

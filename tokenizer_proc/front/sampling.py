@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...protocol.control import Engine
+from ...protocol.control import EngineInfo
 from ...protocol.errors import RequestError
 from ...protocol.model import ModelInfo
 from ...protocol.options import FEATURES, MAX_BAD_WORD_TOKENS, Sampling
@@ -25,7 +25,7 @@ _TINY = 1e-30  # still a normal float32, and as a filter no different from anyth
 
 
 class SamplingRules:
-    def __init__(self, engine: Engine, model: ModelInfo, prompter: Prompter) -> None:
+    def __init__(self, engine: EngineInfo, model: ModelInfo, prompter: Prompter) -> None:
         self._engine = engine
         self._model = model
         self._prompter = prompter
@@ -75,7 +75,7 @@ class SamplingRules:
             return numbers | {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
         top_k = int(numbers["top_k"])
         return numbers | {
-            "top_k": top_k if 0 < top_k < self._model.token_count else 0,
+            "top_k": top_k if 0 < top_k < self._model.tokenizer_vocab_size else 0,
             "top_p": max(numbers["top_p"], _TINY),
             "min_p": numbers["min_p"] and max(numbers["min_p"], _TINY),
         }

@@ -46,7 +46,7 @@ INLINE_BYTES = 8192  # of a request; a larger one is prepared on a thread
 Value = TypeVar("Value")
 
 
-class Job(NamedTuple):
+class PreparedPrompt(NamedTuple):
     """A prompt's sequence, which is yet to be copied and seeded for each choice."""
 
     sequence: Sequence
@@ -167,35 +167,48 @@ class Service:
         return None if matched in self.model.eos_ids[:1] else matched
 
     async def _start(
-        self, request: OpenAIRequest | GenerateRequest, prepare: Callable[[], Iterable[Job]]
+        self,
+        request: OpenAIRequest | GenerateRequest,
+        prepare: Callable[[], Iterable[PreparedPrompt]],
     ) -> Generation:
         self.check_model(request.model)
         size = len(msgspec.json.encode(request))
-        jobs = await self.off_loop(size, lambda: _within_limits(prepare()))
-        return self.link.start([self._choices(job) for job in jobs])
+        prepared_prompts = await self.off_loop(size, lambda: _within_limits(prepare()))
+        return self.link.start(
+            [self._choices(prepared_prompt) for prepared_prompt in prepared_prompts]
+        )
 
-    def _choices(self, job: Job) -> list[Sequence]:
-        sequence = job.sequence
+    def _choices(self, prepared_prompt: PreparedPrompt) -> list[Sequence]:
+        sequence = prepared_prompt.sequence
         if sequence.beam:
             return [
-                replace(sequence, beam=replace(sequence.beam, rank=rank)) for rank in range(job.n)
+                replace(sequence, beam=replace(sequence.beam, rank=rank))
+                for rank in range(prepared_prompt.n)
             ]
-        seed = self._seeds.getrandbits(63) if job.seed in (None, -1) else job.seed
+        seed = (
+            self._seeds.getrandbits(63)
+            if prepared_prompt.seed in (None, -1)
+            else prepared_prompt.seed
+        )
         return [
             replace(sequence, sampling=replace(sequence.sampling, seed=_mix(seed, choice)))
-            for choice in range(job.n)
+            for choice in range(prepared_prompt.n)
         ]
 
     def _completion(
         self, request: CompletionRequest, request_id: str, native: NativeLogprobs | None
-    ) -> Iterator[Job]:
+    ) -> Iterator[PreparedPrompt]:
         options, text = self._scoring(request, native)
         scoring = Scoring(options, replace(text, continues_prompt=True, echo=request.echo))
         blank = self._blank(request, request, request_id, scoring, constraint_of(request))
         for prompt in split_prompts(request.prompt, "prompt"):
-            yield self._job(blank, request, self._prompt_ids(request, prompt, "prompt"), 16)
+            yield self._prepared_prompt(
+                blank, request, self._prompt_ids(request, prompt, "prompt"), 16
+            )
 
-    def _chat(self, request: ChatRequest, request_id: str, native: NativeLogprobs | None) -> Job:
+    def _chat(
+        self, request: ChatRequest, request_id: str, native: NativeLogprobs | None
+    ) -> PreparedPrompt:
         options, text = self._scoring(request, native)
         prompt, plan = self.prompter.render_chat(request, constraint_of(request))
         constraint, text = self.prompter.formats.with_reasoning(
@@ -204,9 +217,11 @@ class Service:
         text = replace(text, continues_prompt=request.continue_final_message)
         blank = self._blank(request, request, request_id, Scoring(options, text), constraint)
         default_max = int(self.model.generation_defaults.get("max_tokens", self.context))
-        return self._job(blank, request, self._prompt_ids(request, prompt, "messages"), default_max)
+        return self._prepared_prompt(
+            blank, request, self._prompt_ids(request, prompt, "messages"), default_max
+        )
 
-    def _native(self, request: GenerateRequest, one: NativePrompt) -> Job:
+    def _native(self, request: GenerateRequest, one: NativePrompt) -> PreparedPrompt:
         logprobs.check_counts(one.logprobs, self._max_logprobs)
         options, text = logprobs.native_scoring(one.logprobs, request.logprobs_mode)
         scoring = Scoring(options, replace(text, continues_prompt=True))
@@ -215,11 +230,11 @@ class Service:
         )
         field = "text" if isinstance(one.prompt, str) else "input_ids"
         prompt_ids = self.prompter.prompt_ids(one.prompt, field, self.context)
-        return self._job(blank, one.options, prompt_ids, 128)
+        return self._prepared_prompt(blank, one.options, prompt_ids, 128)
 
     @property
     def _max_logprobs(self) -> int:
-        return min(self.settings.max_logprobs, self.model.token_count)
+        return min(self.settings.max_logprobs, self.model.tokenizer_vocab_size)
 
     def _scoring(
         self, request: CompletionRequest | ChatRequest, native: NativeLogprobs | None
@@ -304,9 +319,9 @@ class Service:
             tokens_as_ids=text.tokens_as_ids or self.settings.skip_tokenizer_init,
         )
 
-    def _job(
+    def _prepared_prompt(
         self, blank: Sequence, options: SamplingFields, prompt_ids: np.ndarray, default_max: int
-    ) -> Job:
+    ) -> PreparedPrompt:
         field, max_tokens = _max_tokens(options)
         room = self.context - len(prompt_ids)
         if max_tokens is None:
@@ -326,7 +341,7 @@ class Service:
                 "logprob_start_len",
             )
         sampling = replace(blank.sampling, max_tokens=max_tokens)
-        return Job(
+        return PreparedPrompt(
             replace(blank, prompt_ids=prompt_ids, sampling=sampling), options.n, options.seed
         )
 
@@ -348,13 +363,13 @@ def _check_text_can_satisfy(constraint: Constraint, text: TextOptions, stops_at_
         raise RequestError('`echo` does not go with "unenforceable": "validate".', "echo")
 
 
-def _within_limits(prepared: Iterable[Job]) -> list[Job]:
+def _within_limits(prepared: Iterable[PreparedPrompt]) -> list[PreparedPrompt]:
     """Stop preparing as soon as the request is too large."""
-    jobs, choices, size = [], 0, 0
-    for job in prepared:
-        jobs.append(job)
-        choices += job.n
-        size += job.n * len(encode(job.sequence)) if choices > 1 else 0
+    prepared_prompts, choices, size = [], 0, 0
+    for prepared_prompt in prepared:
+        prepared_prompts.append(prepared_prompt)
+        choices += prepared_prompt.n
+        size += prepared_prompt.n * len(encode(prepared_prompt.sequence)) if choices > 1 else 0
         if choices > MAX_CHOICES:
             raise RequestError(f"Prompts times `n` must be at most {MAX_CHOICES}.", "n")
         if size > MAX_SUBMIT_BYTES:
@@ -363,7 +378,7 @@ def _within_limits(prepared: Iterable[Job]) -> list[Job]:
                 f"{MAX_SUBMIT_BYTES} bytes. Send fewer prompts at once, or lower `n`.",
                 "n",
             )
-    return jobs
+    return prepared_prompts
 
 
 def _mix(seed: int | None, choice: int) -> int:

@@ -22,7 +22,9 @@ class CpuAttention:
         runs = self._decode_runs(inputs[0, :first], positions[:first])
         for chunk in chunks:
             tokens = torch.arange(first, first + chunk.count)
-            runs.append(_Run(self._tables, tokens, inputs[0, tokens[:1]], positions[None, tokens]))
+            runs.append(
+                _RowGroup(self._tables, tokens, inputs[0, tokens[:1]], positions[None, tokens])
+            )
             first += chunk.count
 
         def attend(queries: torch.Tensor, kv: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
@@ -33,17 +35,18 @@ class CpuAttention:
 
         return attend
 
-    def _decode_runs(self, rows: torch.Tensor, positions: torch.Tensor) -> list["_Run"]:
+    def _decode_runs(self, rows: torch.Tensor, positions: torch.Tensor) -> list["_RowGroup"]:
         """Rows of about the same length are batched, so that padding at most doubles the work."""
         lengths = positions + 1
         classes = lengths.clamp(min=128).log2().ceil()
         groups = [(classes == size).nonzero()[:, 0] for size in set(classes.tolist())]
         return [
-            _Run(self._tables, group, rows[group], lengths[group, None] - 1) for group in groups
+            _RowGroup(self._tables, group, rows[group], lengths[group, None] - 1)
+            for group in groups
         ]
 
 
-class _Run:
+class _RowGroup:
     """Some rows, each with the same number of query tokens."""
 
     def __init__(

@@ -4,24 +4,28 @@ import torch
 
 from ...grammar.engines import Engines
 from ...protocol.collectives import join_gloo
-from ...protocol.control import Assignment
+from ...protocol.control import ProcessConfig
 from ...protocol.settings import Settings
 from ...protocol.steps import Step
-from ..transcripts import Transcripts
+from ..host_tokens import HostTokenTable
 from .masks import MaskMaker
 from .store import GrammarStore
 
 
 class Constraints:
     def __init__(
-        self, assignment: Assignment, settings: Settings, transcripts: Transcripts, address: str
+        self,
+        process_config: ProcessConfig,
+        settings: Settings,
+        host_tokens: HostTokenTable,
+        address: str,
     ) -> None:
         assert settings.grammar_backend != "none"
-        engines = Engines(assignment.model, settings.grammar_backend)
+        engines = Engines(process_config.model, settings.grammar_backend)
         engines.warm_up()
         self.vocabulary = engines.vocabulary
         group = join_gloo(
-            assignment, "admission", assignment.rank, settings.tensor_parallel_size + 1
+            process_config, "admission", process_config.rank, settings.tensor_parallel_size + 1
         )
         on_gpu = settings.device == "cuda"
         cores = torch.get_num_threads()  # on a CPU, already this worker's share
@@ -29,10 +33,12 @@ class Constraints:
             cores //= settings.tensor_parallel_size * settings.data_parallel_size
         threads = min(max(cores * 3 // 4, 1), 32)
         self.store = GrammarStore(engines.compile, group, address, max(cores // 2, 4))
-        self.masks = MaskMaker(engines, assignment.model, transcripts, threads, on_gpu)
+        self.masks = MaskMaker(engines, process_config.model, host_tokens, threads, on_gpu)
 
-    def reseat(self, step: Step) -> None:
+    def update_rows(self, step: Step) -> None:
         for grammar_id in step.evicted_grammars:
             self.store.evict(grammar_id)
-        seats = [(s, self.store[s.grammar_id]) for s in step.seats if s.grammar_id is not None]
-        self.masks.reseat(step.vacated_rows, seats)
+        new_requests = [
+            (s, self.store[s.grammar_id]) for s in step.new_requests if s.grammar_id is not None
+        ]
+        self.masks.update_rows(step.removed_rows, new_requests)

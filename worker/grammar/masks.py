@@ -11,21 +11,21 @@ import numpy as np
 from ...grammar.engines import Engines, Grammar
 from ...protocol.errors import Failure
 from ...protocol.model import ModelInfo
-from ...protocol.steps import Seat
+from ...protocol.steps import NewRequest
+from ..host_tokens import HostTokenTable
 from ..sampling.drafts import Drafts
 from ..sampling.masks import Masks
-from ..transcripts import Transcripts
-from .lanes import PATIENCE, FastLane, Runs, SlowLane, SoloMask
+from .fillers import MASK_TIMEOUT, BatchedMaskFiller, PerRowMaskFiller, RowMask, Runs
 
 Result = TypeVar("Result")
 
 _MOST_UNFED = 64  # more than any draft
-_PROBATION_TOKENS = 64  # after a slow mask, its row stays in the slow lane for so many
+_PER_ROW_TOKENS = 64  # after a slow mask, its row stays in the slow lane for so many
 _NEVER = np.iinfo(np.int32).max
 
 
 @dataclass
-class Plan:
+class StepMasks:
     """The masks of one draw."""
 
     masks: Masks
@@ -40,53 +40,61 @@ class MaskMaker:
         self,
         engines: Engines,
         model: ModelInfo,
-        transcripts: Transcripts,
+        host_tokens: HostTokenTable,
         threads: int,
         pinned: bool,
     ) -> None:
-        rows, words = len(transcripts.lengths), -(-model.vocab_size // 32)
-        self._transcripts = transcripts
+        rows, words = len(host_tokens.lengths), -(-model.vocab_size // 32)
+        self._host_tokens = host_tokens
         self._eos_word, self._eos_bit = divmod(model.eos_ids[0], 32)
         self._is_eos = np.isin(np.arange(model.vocab_size), model.eos_ids)
-        self._new_fast_lane = functools.partial(FastLane, engines, threads, (rows, words), pinned)
-        self._fast = self._new_fast_lane()
-        self._slow = SlowLane(engines, words)
+        self._new_batched_filler = functools.partial(
+            BatchedMaskFiller, engines, threads, (rows, words), pinned
+        )
+        self._batched = self._new_batched_filler()
+        self._per_row = PerRowMaskFiller(engines, words)
         self._grammars: dict[int, Grammar] = {}
         # A row's next mask from the slow lane, and the length that it is for.
-        self._solos: dict[int, tuple[futures.Future[SoloMask], int]] = {}
+        self._row_masks: dict[int, tuple[futures.Future[RowMask], int]] = {}
 
         self._constrained = np.zeros(rows, bool)
         self._matchers = np.full(rows, None)  # None when it has to be rebuilt from the output
         self._fed = np.zeros(rows, np.int32)  # the length up to which its matcher has the tokens
-        self._fast_from = np.full(rows, _NEVER)  # the length from which it takes the fast lane
+        self._batched_from = np.full(rows, _NEVER)  # the length from which it takes the fast lane
 
-    def reseat(self, vacated_rows: list[int], seats: list[tuple[Seat, Grammar]]) -> None:
+    def update_rows(
+        self, removed_rows: list[int], new_requests: list[tuple[NewRequest, Grammar]]
+    ) -> None:
         parents = {
-            row: (self._matchers[row], self._fed[row], self._fast_from[row])
-            for row in vacated_rows
+            row: (self._matchers[row], self._fed[row], self._batched_from[row])
+            for row in removed_rows
             if self._grammars.pop(row, None)
         }
         for row in parents:
-            self._constrained[row], self._matchers[row], self._fast_from[row] = False, None, _NEVER
-            if solo := self._solos.pop(row, None):
-                solo[0].cancel()
-        for seat, grammar in seats:
-            row = seat.row
+            self._constrained[row], self._matchers[row], self._batched_from[row] = (
+                False,
+                None,
+                _NEVER,
+            )
+            if row_mask := self._row_masks.pop(row, None):
+                row_mask[0].cancel()
+        for request, grammar in new_requests:
+            row = request.row
             self._grammars[row], self._constrained[row] = grammar, True
-            self._fed[row] = seat.prompt_len
-            if seat.parent_row is not None and (parent := parents[seat.parent_row])[0]:
-                matcher, self._fed[row], self._fast_from[row] = parent
+            self._fed[row] = request.prompt_len
+            if request.parent_row is not None and (parent := parents[request.parent_row])[0]:
+                matcher, self._fed[row], self._batched_from[row] = parent
                 self._matchers[row] = matcher.fork()
-            elif len(seat.token_ids) == seat.prompt_len:
-                self._matchers[row], self._fast_from[row] = grammar.matcher(), 0
+            elif len(request.token_ids) == request.prompt_len:
+                self._matchers[row], self._batched_from[row] = grammar.matcher(), 0
 
     def forced_text(self, rows: np.ndarray) -> dict[int, bytes]:
         """By row, for those whose matchers are at hand. None of the rows may have drawn EOS."""
         rows = rows[self._may_share(rows)]
-        forced = self._in_fast_lane(self._fast.forced_text, rows, [])
+        forced = self._in_batched_filler(self._batched.forced_text, rows, [])
         return dict(zip(rows.tolist(), forced or (), strict=False))
 
-    def make(self, rows: np.ndarray, drafts: Drafts | None = None) -> Plan | None:
+    def make(self, rows: np.ndarray, drafts: Drafts | None = None) -> StepMasks | None:
         """None if no logit row is constrained. The masks are valid until the next call."""
         if not self._grammars or not np.count_nonzero(constrained := self._constrained[rows]):
             return None
@@ -101,45 +109,47 @@ class MaskMaker:
         )
         if len(others := (leads & (index < 0)).nonzero()[0]):
             nothing_else_runs = np.isin(rows, rows[others]).all()
-            self._fill_singly(rows, others, index, failures, PATIENCE if nothing_else_runs else 0)
+            self._fill_singly(
+                rows, others, index, failures, MASK_TIMEOUT if nothing_else_runs else 0
+            )
         if failures:
             index[np.isin(rows, list(failures))] = -1
 
         unmasked = index < 0
-        ends = self._fast.lines[index, self._eos_word] >> self._eos_bit & 1
-        masks = Masks(self._fast.bits, index, late=constrained & unmasked)
-        return Plan(masks, unmasked | (ends != 0), failures)
+        ends = self._batched.lines[index, self._eos_word] >> self._eos_bit & 1
+        masks = Masks(self._batched.bits, index, late=constrained & unmasked)
+        return StepMasks(masks, unmasked | (ends != 0), failures)
 
     def _finished(self, rows: np.ndarray) -> np.ndarray:
-        transcripts, lengths = self._transcripts, self._transcripts.lengths[rows]
-        finished: np.ndarray = self._is_eos[transcripts.tokens[rows, lengths - 1]]
-        finished &= lengths > transcripts.prompt_lens[rows]
+        host_tokens, lengths = self._host_tokens, self._host_tokens.lengths[rows]
+        finished: np.ndarray = self._is_eos[host_tokens.tokens[rows, lengths - 1]]
+        finished &= lengths > host_tokens.prompt_lens[rows]
         return finished
 
     def _may_share(self, rows: np.ndarray) -> np.ndarray:
-        lengths = self._transcripts.lengths[rows]
-        shares: np.ndarray = lengths >= self._fast_from[rows]
+        lengths = self._host_tokens.lengths[rows]
+        shares: np.ndarray = lengths >= self._batched_from[rows]
         shares &= lengths - self._fed[rows] <= _MOST_UNFED
         return shares
 
-    def _in_fast_lane(
+    def _in_batched_filler(
         self, work: Callable[[Runs], Result], rows: np.ndarray, drafts: list[list[int]]
     ) -> Result | None:
         """None if it is late, or if one matcher breaks the call for all. They are then rebuilt."""
         if not len(rows):
             return None
-        fed, lengths = self._fed[rows], self._transcripts.lengths[rows]
-        unfed = self._transcripts.tokens[rows, fed, None].tolist()
+        fed, lengths = self._fed[rows], self._host_tokens.lengths[rows]
+        unfed = self._host_tokens.tokens[rows, fed, None].tolist()
         for i in (lengths - fed != 1).nonzero()[0].tolist():
-            unfed[i] = self._transcripts.since(rows[i], fed[i])
+            unfed[i] = self._host_tokens.since(rows[i], fed[i])
         self._fed[rows] = lengths
         try:
             return work(Runs(self._matchers[rows].tolist(), unfed, drafts))
         except BaseException:  # a Rust panic is no Exception
-            self._fast.abandon()
-            self._fast = self._new_fast_lane()
-            self._matchers[rows], self._fast_from[rows] = None, _NEVER
-            self._fed[rows] = self._transcripts.prompt_lens[rows]
+            self._batched.abandon()
+            self._batched = self._new_batched_filler()
+            self._matchers[rows], self._batched_from[rows] = None, _NEVER
+            self._fed[rows] = self._host_tokens.prompt_lens[rows]
             return None
 
     def _fill_together(
@@ -152,7 +162,7 @@ class MaskMaker:
     ) -> None:
         """For the runs that start at these `places` among the logit rows."""
         drafted = drafts.of_runs(places) if drafts else []
-        if (filled := self._in_fast_lane(self._fast.fill, rows[places], drafted)) is None:
+        if (filled := self._in_batched_filler(self._batched.fill, rows[places], drafted)) is None:
             return
         index[places] = np.arange(len(places))
         failed, draft_masks = filled
@@ -170,34 +180,34 @@ class MaskMaker:
         wait: float,
     ) -> None:
         """Add the masks that are ready to the buffer and to `index`. Drafts get none."""
-        jobs, used = [self._solo(row) for row in rows[places].tolist()], index.max() + 1
-        self._slow.keep_moving()
+        jobs, used = [self._row_mask(row) for row in rows[places].tolist()], index.max() + 1
+        self._per_row.keep_moving()
         futures.wait(jobs, wait, futures.FIRST_COMPLETED)
         for place, row, job in zip(places, rows[places].tolist(), jobs, strict=True):
             if not job.done():
                 continue
             if error := job.exception():
                 failures[row] = _gave_up(type(error).__name__)
-            elif (solo := job.result()).bits is None:
-                failures[row] = _gave_up(solo.matcher.error())
+            elif (row_mask := job.result()).bits is None:
+                failures[row] = _gave_up(row_mask.matcher.error())
             else:
-                self._matchers[row] = solo.matcher
-                if solo.seconds > PATIENCE / 2:
-                    self._fast_from[row] = self._fed[row] + _PROBATION_TOKENS
-                elif self._fast_from[row] == _NEVER:
-                    self._fast_from[row] = self._fed[row] + 1
-                self._fast.lines[used], index[place] = solo.bits, used
+                self._matchers[row] = row_mask.matcher
+                if row_mask.seconds > MASK_TIMEOUT / 2:
+                    self._batched_from[row] = self._fed[row] + _PER_ROW_TOKENS
+                elif self._batched_from[row] == _NEVER:
+                    self._batched_from[row] = self._fed[row] + 1
+                self._batched.lines[used], index[place] = row_mask.bits, used
                 used += 1
 
-    def _solo(self, row: int) -> futures.Future[SoloMask]:
+    def _row_mask(self, row: int) -> futures.Future[RowMask]:
         """Its matcher belongs to the slow lane until the row has drawn with this mask."""
-        length = int(self._transcripts.lengths[row])
-        if row not in self._solos or self._solos[row][1] != length:
-            unfed = self._transcripts.since(row, self._fed[row])
-            job = self._slow.submit(self._grammars[row], self._matchers[row], unfed)
-            self._solos[row], self._fed[row] = (job, length), length
-            self._fast_from[row] = max(self._fast_from[row], length + 1)
-        return self._solos[row][0]
+        length = int(self._host_tokens.lengths[row])
+        if row not in self._row_masks or self._row_masks[row][1] != length:
+            unfed = self._host_tokens.since(row, self._fed[row])
+            job = self._per_row.submit(self._grammars[row], self._matchers[row], unfed)
+            self._row_masks[row], self._fed[row] = (job, length), length
+            self._batched_from[row] = max(self._batched_from[row], length + 1)
+        return self._row_masks[row][0]
 
 
 def _gave_up(cause: str) -> Failure:

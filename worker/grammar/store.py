@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroupGloo
 
 from ...grammar.engines import Grammar
 from ...protocol.consensus import Status, agree
-from ...protocol.grammars import Compile, Recipe, Round
+from ...protocol.grammars import Compile, GrammarSource, Round
 from ...protocol.mailbox import Mailbox
 
 
@@ -25,12 +25,12 @@ class GrammarStore:
 
     def __init__(
         self,
-        compile_recipe: Callable[[Recipe], Grammar],
+        compile_grammar: Callable[[GrammarSource], Grammar],
         group: ProcessGroupGloo,
         address: str,
         threads: int = 4,
     ) -> None:
-        self._compile = compile_recipe
+        self._compile = compile_grammar
         self._group = group
         self._mailbox = Mailbox[Compile | Round](address, Compile | Round)
         self._threads = ThreadPoolExecutor(threads, "compile", _give_way)
@@ -48,8 +48,8 @@ class GrammarStore:
     def _run(self) -> None:
         while True:
             match self._mailbox.receive():
-                case Compile(grammar_id, recipe):
-                    self._compiles[grammar_id] = self._threads.submit(self._compile, recipe)
+                case Compile(grammar_id, grammar_source):
+                    self._compiles[grammar_id] = self._threads.submit(self._compile, grammar_source)
                 case Round(number, grammar_ids):
                     self._take_part(number, grammar_ids)
 

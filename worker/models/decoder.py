@@ -1,4 +1,4 @@
-"""The decoder. Llama, Mistral, Qwen2 and Qwen3 differ only in their `Shape`."""
+"""The decoder. Llama, Mistral, Qwen2 and Qwen3 differ only in their `ModelConfig`."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -8,12 +8,12 @@ import torch
 
 from ...protocol.model import ModelInfo
 from ...protocol.settings import Settings
-from ..ranks import Ranks
+from ..parallel import Parallel
 from ..rows import RowTables
 from . import ops as torch_ops
 from .rope import rope_table
 from .shards import shard_of
-from .weights import Linear, Weights
+from .weights import Linear, ModelWeights
 
 # Takes queries [tokens, heads, head_dim], one layer's KV, and the `qkv` that the queries came from.
 # Returns values of the queries' shape.
@@ -21,7 +21,7 @@ Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 PlanAttention = Callable[[torch.Tensor, torch.Tensor], Attend]  # from inputs and their positions
 
 
-class Wanted(NamedTuple):
+class OutputIndices(NamedTuple):
     """The only tokens whose hidden state is needed. Of the rest, the last layer needs just KV."""
 
     places: torch.Tensor
@@ -30,18 +30,20 @@ class Wanted(NamedTuple):
 
 class Decoder:
     def __init__(
-        self, model: ModelInfo, settings: Settings, ranks: Ranks, tables: RowTables
+        self, model: ModelInfo, settings: Settings, parallel: Parallel, tables: RowTables
     ) -> None:
         self.shape = model.shape
-        self.ranks = ranks
-        self.shard = shard_of(model, ranks.rank, ranks.size)
-        self.weights = Weights(model, self.shard, tables.device, getattr(torch, settings.dtype))
+        self.parallel = parallel
+        self.shard = shard_of(model, parallel.rank, parallel.size)
+        self.weights = ModelWeights(
+            model, self.shard, tables.device, getattr(torch, settings.dtype)
+        )
         self._tables = tables
         self._invariant = settings.deterministic
         self._rope = rope_table(model.shape, tables.tokens.shape[1]).to(tables.device)
         self._ops: ModuleType = torch_ops
         if tables.device.type == "cuda":
-            from .kernels import ops as fused_ops
+            from ..kernels import ops as fused_ops
 
             self._ops = fused_ops
 
@@ -50,14 +52,14 @@ class Decoder:
         inputs: torch.Tensor,
         kv_cache: list[torch.Tensor],
         plan: PlanAttention,
-        wanted: Wanted | None = None,
+        wanted: OutputIndices | None = None,
     ) -> torch.Tensor:
-        """Cache the KV of each token of `inputs` (see `locate`), and return its hidden state.
+        """Cache the KV of each token of `inputs`, and return its hidden state.
 
         Only the layers that `kv_cache` covers are run.
         """
         ops, eps, invariant = self._ops, self.shape.norm_eps, self._invariant
-        token_ids, positions, slots = ops.locate(self._tables, inputs)
+        token_ids, positions, slots = ops.prepare_inputs(self._tables, inputs)
         attend = plan(inputs, positions)
         residual = self._embed(token_ids)
         rotations = self._rope.index_select(0, positions)
@@ -76,27 +78,27 @@ class Decoder:
                     return torch.empty_like(residual)
                 attend = wanted.plan(inputs[:1, wanted.places], positions[wanted.places])
             x = attend(queries, kv, qkv).flatten(1)
-            update = self.ranks.sum(ops.linear(x, layer.output, invariant))
+            update = self.parallel.all_reduce(ops.linear(x, layer.output, invariant))
             x, residual = ops.normed_linear(
                 update, residual, layer.mlp_norm, eps, layer.gate_up, invariant, gated=True
             )
-            update = self.ranks.sum(ops.linear(x, layer.down, invariant))
+            update = self.parallel.all_reduce(ops.linear(x, layer.down, invariant))
         hidden: torch.Tensor = ops.add_norm(update, residual, self.weights.final_norm, eps)
         return hidden
 
     def write_logits(self, hidden: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
         """Every rank gets all the logits, since every rank samples."""
         logits, head = buffer[: len(hidden)], Linear(self.weights.head[: buffer.shape[1]], None)
-        if self.ranks.connected:
-            whole = self.ranks.concatenate(self._ops.linear(hidden, head, self._invariant))
+        if self.parallel.connected:
+            whole = self.parallel.all_gather(self._ops.linear(hidden, head, self._invariant))
             return logits.copy_(whole[:, : logits.shape[1]])
         self._ops.linear(hidden, head, self._invariant, logits)
         return logits
 
     def _embed(self, token_ids: torch.Tensor) -> torch.Tensor:
-        if not self.ranks.connected:
+        if not self.parallel.connected:
             return self.weights.embedding.index_select(0, token_ids)
         own_ids = token_ids - self.shard.vocab.start
         inside = own_ids.clamp(0, len(self.shard.vocab) - 1)
         found = self.weights.embedding.index_select(0, inside)
-        return self.ranks.sum(found.masked_fill_((inside != own_ids)[:, None], 0))
+        return self.parallel.all_reduce(found.masked_fill_((inside != own_ids)[:, None], 0))

@@ -7,7 +7,7 @@ from ..rows import RowTables
 from .weights import Linear
 
 
-def locate(tables: RowTables, inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def prepare_inputs(tables: RowTables, inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Each token's id, position and KV slot.
 
     `inputs` has four lines: its row; its position; whether that counts from the row's last token;

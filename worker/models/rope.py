@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from ...protocol.model import Shape
+from ...protocol.model import ModelConfig
 
 
-def rope_table(shape: Shape, length: int) -> torch.Tensor:
+def rope_table(shape: ModelConfig, length: int) -> torch.Tensor:
     """float32 [length, head_dim]: each position's cosines, then its sines."""
     exponents = torch.arange(0, shape.head_dim, 2, dtype=torch.float32) / shape.head_dim
     frequencies = 1.0 / shape.rope_theta**exponents

@@ -44,7 +44,7 @@ def _axis(units: int, part: range | None = None, unit: int = 1) -> _Axis:
     return _Axis(units * unit, range(part.start * unit, part.stop * unit))
 
 
-class Weights:
+class ModelWeights:
     """Allocated once and filled by `load`, so that graphs stay valid when the weights change."""
 
     def __init__(

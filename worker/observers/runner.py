@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from ...protocol.errors import Failure, StartError
-from ...protocol.steps import Seat
-from ..graphs import Graphs
+from ...protocol.steps import NewRequest
+from ..cuda_graphs import CudaGraphs
 from ..sampling import Batch
 from ..transfer import to_host
 from .built_in import Entropy, MaskedMass
@@ -47,7 +47,7 @@ def load(paths: tuple[str, ...]) -> dict[str, Observer]:
 
 
 @dataclass
-class Run:
+class ObserverRun:
     """One observer's part in one step."""
 
     observer: Observer
@@ -96,12 +96,12 @@ class Run:
 
 
 @dataclass
-class Watch:
+class StepObservers:
     """The observers of one step."""
 
     rows: np.ndarray
     sequence_ids: list[int]
-    runs: list[Run]
+    runs: list[ObserverRun]
 
     def before(self, logits: torch.Tensor, batch: Batch) -> None:
         for run in self.runs:
@@ -143,7 +143,9 @@ class Watch:
 class ObserverRunner:
     """Every TP rank loads the observers and knows their names; only one that `runs` calls them."""
 
-    def __init__(self, paths: tuple[str, ...], graphs: Graphs, max_rows: int, runs: bool) -> None:
+    def __init__(
+        self, paths: tuple[str, ...], graphs: CudaGraphs, max_rows: int, runs: bool
+    ) -> None:
         observers = load(paths)
         self.names = tuple(observers)
         self._observers = list(observers.values()) if runs else []
@@ -174,14 +176,14 @@ class ObserverRunner:
                     after()
                 replays[len(logits)] = before, after
 
-    def seat(self, seats: list[Seat]) -> None:
-        self._asked[:, [seat.row for seat in seats]] = False
-        for seat in seats:
-            self._sequence_ids[seat.row] = seat.sequence_id
-            if seat.observers:
-                asked = [observer.name in seat.observers for observer in self._observers]
-                self._asked[:, seat.row] = asked
-                self._watched[seat.sequence_id] = [
+    def add(self, new_requests: list[NewRequest]) -> None:
+        self._asked[:, [request.row for request in new_requests]] = False
+        for request in new_requests:
+            self._sequence_ids[request.row] = request.sequence_id
+            if request.observers:
+                asked = [observer.name in request.observers for observer in self._observers]
+                self._asked[:, request.row] = asked
+                self._watched[request.sequence_id] = [
                     self._observers[i] for i in np.flatnonzero(asked)
                 ]
 
@@ -193,15 +195,17 @@ class ObserverRunner:
                 except Exception:  # there is no request left to fail
                     logger.exception("The observer %r failed in on_end", observer.name)
 
-    def watch(self, rows: np.ndarray) -> Watch | None:
+    def watch(self, rows: np.ndarray) -> StepObservers | None:
         """None if none of these table rows is observed."""
         if not self._watched or not (asked := self._asked[:, rows]).any():
             return None
         runs = [
-            Run(self._observers[i], asked[i], self._replays[i] if self._graphs.enabled else None)
+            ObserverRun(
+                self._observers[i], asked[i], self._replays[i] if self._graphs.enabled else None
+            )
             for i in np.flatnonzero(asked.any(1))
         ]
-        return Watch(rows, self._sequence_ids[rows].tolist(), runs)
+        return StepObservers(rows, self._sequence_ids[rows].tolist(), runs)
 
 
 def _after(observer: Observer, state: Any, token_ids: torch.Tensor) -> DeviceOutput:

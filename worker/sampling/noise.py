@@ -11,7 +11,7 @@ import torch
 
 GROUP = 64
 # The purposes of a position's streams. Times take two: the groups', and then the tokens'.
-GROUP_TIMES, TOKEN_TIMES, RESIDUAL_TIMES, ACCEPTANCE, PURPOSES = 0, 1, 2, 4, 16
+GROUP_NOISE, TOKEN_NOISE, RESIDUAL_NOISE, ACCEPTANCE, PURPOSES = 0, 1, 2, 4, 16
 # SplitMix64's constants, as signed numbers.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
@@ -19,16 +19,16 @@ MIX_2 = 0x94D049BB133111EB - 2**64
 UNIFORM_BITS = 23  # with the half that is added, as many as float32 holds exactly
 
 
-def times(
-    seeds: torch.Tensor, positions: torch.Tensor, token_count: int, purpose: int = GROUP_TIMES
+def exponential_noise(
+    seeds: torch.Tensor, positions: torch.Tensor, token_count: int, purpose: int = GROUP_NOISE
 ) -> torch.Tensor:
     """float32 [rows, token_count], all positive and finite."""
     groups = -(-token_count // GROUP)
     ids = torch.arange(groups * GROUP, device=seeds.device)
     streams = positions.long() * PURPOSES + purpose
     keys = random_words(seeds, 0)
-    heads = random_words(random_words(keys, streams + GROUP_TIMES)[:, None], ids[:groups])
-    tails = random_words(random_words(keys, streams + TOKEN_TIMES)[:, None], ids)
+    heads = random_words(random_words(keys, streams + GROUP_NOISE)[:, None], ids[:groups])
+    tails = random_words(random_words(keys, streams + TOKEN_NOISE)[:, None], ids)
     extra = exponential(tails).view(-1, groups, GROUP)
     extra.scatter_(2, heads[:, :, None] & (GROUP - 1), 0.0)
     return extra.add_(exponential(heads)[:, :, None] / GROUP).flatten(1)[:, :token_count]

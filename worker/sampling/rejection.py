@@ -32,8 +32,10 @@ class Rejection:
         drafts = tables.tokens[batch.rows, positions.clamp(max=tables.tokens.shape[1] - 1)]
         at, seeds = drafts.clamp(max=batch.token_count - 1).long()[:, None], tables.seed[batch.rows]
         kept = noise.acceptance(seeds, positions) * q.gather(1, at)[:, 0] < p.gather(1, at)[:, 0]
-        times = noise.times(seeds, positions, batch.token_count, noise.RESIDUAL_TIMES)
-        best, others = p.sub_(q).clamp_(min=0).div_(times).max(1)
+        exp_noise = noise.exponential_noise(
+            seeds, positions, batch.token_count, noise.RESIDUAL_NOISE
+        )
+        best, others = p.sub_(q).clamp_(min=0).div_(exp_noise).max(1)
         # Where rounding leaves p nothing over q, the provider's own draw stands.
         corrected = torch.where(kept, drafts, torch.where(best > 0, others.int(), token_ids))
         token_ids.copy_(torch.where((sources >= 0) & (token_ids >= 0), corrected, token_ids))

@@ -10,13 +10,13 @@ import torch
 from ...protocol.errors import Failure, StartError
 from ...protocol.model import ModelInfo
 from ...protocol.options import LogprobOptions
-from ...protocol.sequences import Drawn, Logprobs
+from ...protocol.sequences import Logprobs, SamplerOutput
 from ...protocol.settings import Settings
-from ...protocol.steps import Seat
-from ..graphs import Graphs
-from ..observers.runner import ObserverRunner, Watch
+from ...protocol.steps import NewRequest
+from ..cuda_graphs import CudaGraphs
+from ..observers.runner import ObserverRunner, StepObservers
 from ..rows import RowTables
-from ..transfer import Fence, to_host, upload
+from ..transfer import Event, to_host, upload
 from . import registry
 from .drafts import Drafts
 from .masks import DeviceMasks, Masks
@@ -38,29 +38,29 @@ FAILURES = {
 
 
 @dataclass(frozen=True)
-class Settled:
+class CollectedSample:
     counts: np.ndarray  # int32, one for each sequence: 0 if it was late, failed or was vacated
-    drawn: Drawn
+    drawn: SamplerOutput
     failures: dict[int, Failure]  # by table row
     kept: np.ndarray  # bool: the logit rows whose tokens are in `drawn`
 
 
 @dataclass
-class Draw:
+class PendingSample:
     """A step's tokens, on their way from the device."""
 
     rows: np.ndarray
     wanted: np.ndarray  # bool: neither late nor vacated since
     token_ids: np.ndarray  # like `logprobs`, a view of the buffer that the device is filling
     logprobs: Logprobs | None
-    watch: Watch | None
-    fence: Fence
+    watch: StepObservers | None
+    event: Event
     drafts: Drafts | None
     committed: np.ndarray  # the sampler's count of each table row's output tokens
 
-    def settle(self) -> Settled:
+    def collect(self) -> CollectedSample:
         """Wait for the tokens. Call it once, before the next draw."""
-        self.fence.wait()
+        self.event.wait()
         token_ids = self.token_ids
         drafts, wanted, indices = self.drafts, self.wanted, self.committed[self.rows]
         if drafts is not None:
@@ -74,9 +74,9 @@ class Draw:
             observations = self.watch.consume(token_ids, indices, kept, failures)
         np.add.at(self.committed, self.rows[kept], 1)
         logprobs = None if self.logprobs is None else self.logprobs.take(kept.nonzero()[0])
-        drawn = Drawn(token_ids[kept], logprobs, observations)
+        drawn = SamplerOutput(token_ids[kept], logprobs, observations)
         counts = kept.astype(np.int32) if drafts is None else drafts.per_run(kept)
-        return Settled(counts, drawn, failures, kept)
+        return CollectedSample(counts, drawn, failures, kept)
 
 
 class Sampler:
@@ -87,7 +87,7 @@ class Sampler:
         settings: Settings,
         model: ModelInfo,
         tables: RowTables,
-        graphs: Graphs,
+        graphs: CudaGraphs,
         logits: torch.Tensor,
         reports: bool,
     ) -> None:
@@ -129,7 +129,7 @@ class Sampler:
         self._host_results = cache(partial(Results.carve, host, max_top=self._max_top))
         self._committed = np.zeros(rows, np.int64)
         self._replays: dict[int, list[tuple[int, Callable[[], None]]]] = {}  # by size, variant
-        self._last: Draw | None = None
+        self._last: PendingSample | None = None
 
     def warm_up(self) -> None:
         """Compile and capture all that a step can need."""
@@ -154,16 +154,16 @@ class Sampler:
             replay()  # without graphs, the first run
         if "logprobs" in self.features:
             self.score(self._logits[:1], self._flat.new_zeros(1), LogprobOptions())
-        Fence(self._device).wait()
+        Event(self._device).wait()
 
-    def seat(self, seats: list[Seat]) -> None:
-        if seats:
-            self._writer.write(seats)
-            self._observers.seat(seats)
-        for seat in seats:
-            self._committed[seat.row] = len(seat.token_ids) - seat.prompt_len
+    def add(self, new_requests: list[NewRequest]) -> None:
+        if new_requests:
+            self._writer.write(new_requests)
+            self._observers.add(new_requests)
+        for request in new_requests:
+            self._committed[request.row] = len(request.token_ids) - request.prompt_len
 
-    def vacate(self, rows: list[int]) -> None:
+    def remove(self, rows: list[int]) -> None:
         """Drop these rows' tokens from the draw that is not yet settled."""
         if rows and self._last is not None:
             gone = np.zeros(len(self._committed), bool)
@@ -173,7 +173,9 @@ class Sampler:
     def end(self, sequence_ids: list[int]) -> None:
         self._observers.end(sequence_ids)
 
-    def draw(self, rows: np.ndarray, masks: Masks | None, drafts: Drafts | None = None) -> Draw:
+    def draw(
+        self, rows: np.ndarray, masks: Masks | None, drafts: Drafts | None = None
+    ) -> PendingSample:
         """Start drawing a token for each of `rows`, from the logits at the same index."""
         count, size = len(rows), self._graphs.padded(len(rows))
         if masks is None:
@@ -213,8 +215,10 @@ class Sampler:
             prefix = 2 if picks else 1
         host.prefixes[prefix].copy_(results.prefixes[prefix], non_blocking=True)
         token_ids = host.token_ids.numpy()[:count]
-        fence = Fence(self._device)
-        self._last = Draw(rows, wanted, token_ids, logprobs, watch, fence, drafts, self._committed)
+        event = Event(self._device)
+        self._last = PendingSample(
+            rows, wanted, token_ids, logprobs, watch, event, drafts, self._committed
+        )
         return self._last
 
     def propose(self, rows: np.ndarray, offset: int, first_source: int) -> torch.Tensor:
@@ -234,7 +238,7 @@ class Sampler:
     def score(
         self, logits: torch.Tensor, targets: torch.Tensor, options: LogprobOptions
     ) -> Callable[[], Logprobs]:
-        """Start scoring prompt positions. Call the result once a later `Fence` is passed."""
+        """Start scoring prompt positions. Call the result once a later `Event` is passed."""
         count = len(logits)
         self._writer.write_prompt_row(options)
         batch = self._batch(count, Needs.LOGPROBS, self._prompt_inputs)

@@ -15,7 +15,7 @@ from ...protocol.options import (
     LogprobsMode,
     Sampling,
 )
-from ...protocol.steps import Seat
+from ...protocol.steps import NewRequest
 from ..rows import RowTables
 from ..transfer import to_device
 from .noise import GROUP
@@ -86,7 +86,7 @@ class TableWriter:
     def __init__(self, model: ModelInfo, rows: RowTables) -> None:
         self._device = rows.device
         self._eos_ids = model.eos_ids
-        self.token_count = min(model.token_count, model.vocab_size)
+        self.token_count = min(model.tokenizer_vocab_size, model.vocab_size)
         self.prompt_row = rows.padding_row + 1  # holds the options while a prompt is scored
         # Rounded up, so that every column starts at an aligned address.
         count = -(-(self.prompt_row + 1) // 4) * 4
@@ -111,9 +111,9 @@ class TableWriter:
         )
         self.needs, self.top, self.picks = np.zeros((3, count), np.int64)
 
-    def write(self, seats: list[Seat]) -> None:
-        rows = np.array([seat.row for seat in seats], np.int64)
-        options = [self._options(seat) for seat in seats]
+    def write(self, new_requests: list[NewRequest]) -> None:
+        rows = np.array([request.row for request in new_requests], np.int64)
+        options = [self._options(request) for request in new_requests]
         integers = np.array([[row[name] for row in options] for name in INTEGERS], np.int64)
         floats = np.array([[row[name] for row in options] for name in FLOATS], np.float64)
         index = to_device(rows, self._device)
@@ -121,10 +121,12 @@ class TableWriter:
         self._floats[:, index] = to_device(_to_float32(floats), self._device)
         self.needs[rows] = integers[INTEGERS.index("needs")]
         self.top[rows] = integers[INTEGERS.index("top")]
-        self.picks[rows] = [len(seat.logprobs.token_ids) if seat.logprobs else 0 for seat in seats]
+        self.picks[rows] = [
+            len(request.logprobs.token_ids) if request.logprobs else 0 for request in new_requests
+        ]
 
-        def asking(need: Needs) -> list[Seat]:
-            return [seats[i] for i in np.flatnonzero(self.needs[rows] & need.value)]
+        def asking(need: Needs) -> list[NewRequest]:
+            return [new_requests[i] for i in np.flatnonzero(self.needs[rows] & need.value)]
 
         tables = self.tables
         self._fill(tables.held_ids, {s.row: self._held(s)[0] for s in asking(Needs.HOLD)})
@@ -139,7 +141,7 @@ class TableWriter:
 
     def write_prompt_row(self, options: LogprobOptions) -> None:
         scored = LogprobOptions(mode="model", top=options.prompt_top, token_ids=options.token_ids)
-        seat = Seat(
+        request = NewRequest(
             row=self.prompt_row,
             sequence_id=-1,
             token_ids=np.zeros(0, np.int32),
@@ -147,10 +149,10 @@ class TableWriter:
             sampling=Sampling(max_tokens=0),
             logprobs=scored,
         )
-        self.write([seat])
+        self.write([request])
 
-    def _options(self, seat: Seat) -> dict[str, float]:
-        sampling, logprobs = seat.sampling, seat.logprobs or LogprobOptions()
+    def _options(self, request: NewRequest) -> dict[str, float]:
+        sampling, logprobs = request.sampling, request.logprobs or LogprobOptions()
         noisy = sampling.temperature > 0
         temperature = min(max(sampling.temperature, 1e-30), 1e30) if noisy else 1.0
         top_k = sampling.top_k if noisy and 0 < sampling.top_k < self.token_count else 0
@@ -160,12 +162,12 @@ class TableWriter:
             sampling.frequency_penalty,
             sampling.presence_penalty,
         )
-        held_until, mode = self._held(seat)[1], MODES.index(logprobs.mode)
+        held_until, mode = self._held(request)[1], MODES.index(logprobs.mode)
         asked = {
-            Needs.GRAMMAR: seat.grammar_id is not None,
+            Needs.GRAMMAR: request.grammar_id is not None,
             Needs.ALLOWED: sampling.allowed_token_ids,
             Needs.BIAS: sampling.logit_bias,
-            Needs.HOLD: held_until > len(seat.token_ids),
+            Needs.HOLD: held_until > len(request.token_ids),
             Needs.PENALTIES: penalties != (1, 0, 0),
             Needs.BAD_WORDS: sampling.bad_words,
             Needs.NOISE: noisy,
@@ -177,7 +179,7 @@ class TableWriter:
             "needs": sum(need for need, wanted in asked.items() if wanted),
             "seed": sampling.seed,
             "top_k": top_k,
-            "prompt_len": seat.prompt_len,
+            "prompt_len": request.prompt_len,
             "held_until": held_until,
             "mode": mode,
             "top": logprobs.top or 0,
@@ -189,11 +191,11 @@ class TableWriter:
             "presence": sampling.presence_penalty,
         }
 
-    def _held(self, seat: Seat) -> tuple[list[int], int]:
+    def _held(self, request: NewRequest) -> tuple[list[int], int]:
         """The ids that would end the sequence too early, and the position up to which they do."""
-        sampling, constrained = seat.sampling, seat.grammar_id is not None
+        sampling, constrained = request.sampling, request.grammar_id is not None
         ids = self._eos_ids if constrained else self._eos_ids + sampling.stop_token_ids
-        until = min(seat.prompt_len + sampling.min_tokens, FOR_EVER)
+        until = min(request.prompt_len + sampling.min_tokens, FOR_EVER)
         held = [token for token in ids if token < self.token_count]
         return held, FOR_EVER if constrained and sampling.ignore_eos else until
 
@@ -240,8 +242,8 @@ def _bias(sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
     return np.array(list(bias), np.int64), _to_float32(np.array(list(bias.values())))
 
 
-def _counts(seat: Seat) -> tuple[np.ndarray, np.ndarray]:
-    ids, places = np.unique(seat.token_ids, return_inverse=True)
-    counts = 2 * np.bincount(places[seat.prompt_len :], minlength=len(ids))
-    counts[places[: seat.prompt_len]] |= 1
+def _counts(request: NewRequest) -> tuple[np.ndarray, np.ndarray]:
+    ids, places = np.unique(request.token_ids, return_inverse=True)
+    counts = 2 * np.bincount(places[request.prompt_len :], minlength=len(ids))
+    counts[places[: request.prompt_len]] |= 1
     return ids.astype(np.int64), counts.astype(np.int32)

@@ -31,8 +31,10 @@ class TorchProvider(Provider):
             thresholds.copy_(self.thresholds(values, batch))
             values.masked_fill_(values < thresholds[:, None], -torch.inf)
         if batch.needs & Needs.NOISE:
-            times = noise.times(self.tables.seed[batch.rows], batch.positions, batch.token_count)
-            winners = self._tempered(values, batch).sub_(times.log_()).argmax(1)
+            exp_noise = noise.exponential_noise(
+                self.tables.seed[batch.rows], batch.positions, batch.token_count
+            )
+            winners = self._tempered(values, batch).sub_(exp_noise.log_()).argmax(1)
             token_ids = torch.where(batch.asks(Needs.NOISE), winners, token_ids)
         out.copy_(token_ids).masked_fill_(empty, NO_LEGAL_TOKEN).masked_fill_(broken, NOT_FINITE)
 

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ...protocol.errors import StartError
 from .kernels import draw, history, scan, score
-from .kernels.rows import CAPACITY, THREADS, Scratch, Step
+from .kernels.rows import CAPACITY, THREADS, SamplerArgs, Scratch
 from .noise import GROUP
 from .provider import Batch, Provider, Scores
 from .tables import Needs, Tables
@@ -64,10 +64,10 @@ class TritonProvider(Provider):
             self.tables, batch.rows, batch.offsets, token_ids, *sizes, num_warps=1
         )
 
-    def _step(self, logits: torch.Tensor, batch: Batch, token_ids: torch.Tensor) -> Step:
+    def _step(self, logits: torch.Tensor, batch: Batch, token_ids: torch.Tensor) -> SamplerArgs:
         sizes = logits.stride(0), batch.token_count, self.tables.tokens.shape[1], self._width
         constants = *sizes, self._groups, PART, TILE
-        return Step(
+        return SamplerArgs(
             logits,
             batch.rows,
             batch.mask_index,

@@ -12,7 +12,7 @@ from ..grammar.constraints import Constraints
 _MOST_FORCED_BYTES = 256
 
 
-class Wish(NamedTuple):
+class DraftRequest(NamedTuple):
     row: int
     token_ids: np.ndarray  # its prompt and its output so far
     most: int  # tokens of draft
@@ -25,7 +25,7 @@ class Proposal(NamedTuple):
 
 class Proposer(ABC):
     @abstractmethod
-    def propose(self, wishes: list[Wish]) -> list[Proposal]:
+    def propose(self, requests: list[DraftRequest]) -> list[Proposal]:
         """For each row, at most so many tokens that may well come next."""
 
     def forget(self, rows: np.ndarray, lengths: np.ndarray) -> None:  # noqa: B027
@@ -38,8 +38,10 @@ class NgramProposer(Proposer):
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
 
-    def propose(self, wishes: list[Wish]) -> list[Proposal]:
-        return [Proposal(self._continuation(wish.token_ids, wish.most)) for wish in wishes]
+    def propose(self, requests: list[DraftRequest]) -> list[Proposal]:
+        return [
+            Proposal(self._continuation(request.token_ids, request.most)) for request in requests
+        ]
 
     def _continuation(self, token_ids: np.ndarray, limit: int) -> list[int]:
         ends = np.flatnonzero(token_ids[:-1] == token_ids[-1])
@@ -65,11 +67,13 @@ class GrammarProposer(Proposer):
         self._tokenizer = Tokenizer.from_file(f"{model_folder}/tokenizer.json")
         self._encode = functools.lru_cache(4096)(self._tokenize)
 
-    def propose(self, wishes: list[Wish]) -> list[Proposal]:
-        forced = self._masks.forced_text(np.array([wish.row for wish in wishes]))
+    def propose(self, requests: list[DraftRequest]) -> list[Proposal]:
+        forced = self._masks.forced_text(np.array([request.row for request in requests]))
         return [
-            Proposal(self._encode(forced.get(wish.row, b"")[:_MOST_FORCED_BYTES])[: wish.most])
-            for wish in wishes
+            Proposal(
+                self._encode(forced.get(request.row, b"")[:_MOST_FORCED_BYTES])[: request.most]
+            )
+            for request in requests
         ]
 
     def _tokenize(self, text: bytes) -> list[int]:

@@ -13,15 +13,15 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 from stretto.protocol.options import Sampling, TextOptions
 from stretto.protocol.sequences import (
     Committed,
-    Drawn,
     Ending,
     Opening,
     PromptScores,
     Resumed,
+    SamplerOutput,
     Sequence,
 )
 from stretto.tokenizer_proc.detokenizer.replies import Replies
-from stretto.tokenizer_proc.detokenizer.vocabulary import Vocabulary
+from stretto.tokenizer_proc.detokenizer.vocabulary import DecodingVocabulary
 from stretto.tokenizer_proc.tokenizer import load_tokenizer
 
 EOS = 2  # in both tokenizers
@@ -101,18 +101,22 @@ class Rig:
             tokenizer.add_special_tokens([AddedToken(m, normalized=False) for m in MARKERS])
             tokenizer.add_tokens([AddedToken("<add 雪>", normalized=False)])
             self.size = tokenizer.get_vocab_size() + PADDING
-            self.vocabulary = Vocabulary(tokenizer, self.size)
+            self.vocabulary = DecodingVocabulary(tokenizer, self.size)
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def run(self, output, reason="length", prompt=(5,), scores=(), sequence=None, **options):
-        """The reply to this output, which is a text, token ids or a `Drawn`.
+        """The reply to this output, which is a text, token ids or a `SamplerOutput`.
 
         It must be the same token by token, unstreamed, in bursts, and resumed after a crash.
         """
         output = self.encode(output) if isinstance(output, str) else output
-        drawn = output if isinstance(output, Drawn) else Drawn(np.array(output, np.int32))
+        drawn = (
+            output
+            if isinstance(output, SamplerOutput)
+            else SamplerOutput(np.array(output, np.int32))
+        )
         fields = {"sampling": Sampling(max_tokens=9999), **(sequence or {})}
         prompt_ids = np.array(prompt, np.int32)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from stretto.protocol.options import LogprobOptions
-from stretto.protocol.sequences import Drawn, Logprobs
+from stretto.protocol.sequences import Logprobs, SamplerOutput
 from stretto.tokenizer_proc.detokenizer.tokens import read_scores
 
 A, B, C, D = 81, 82, 83, 84  # "a" to "d" in SmolLM2's vocabulary
@@ -21,7 +21,7 @@ def scores(*rows, picked=(-7.0, -8.0)):
 
 
 def drawn(*rows):
-    return Drawn(np.array([token for token, _ in rows], np.int32), scores(*rows))
+    return SamplerOutput(np.array([token for token, _ in rows], np.int32), scores(*rows))
 
 
 def asking(**fields):

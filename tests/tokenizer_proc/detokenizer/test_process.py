@@ -8,11 +8,19 @@ import numpy as np
 import pytest
 from tiny_models import EOS, VOCAB, smollm2_folder
 
-from stretto.protocol.control import Assignment, Directory, Engine, Hello, Peer
+from stretto.protocol.control import Directory, EngineInfo, Hello, Peer, ProcessConfig
 from stretto.protocol.mailbox import Mailbox, encode
-from stretto.protocol.model import ModelInfo, Shape
+from stretto.protocol.model import ModelConfig, ModelInfo
 from stretto.protocol.options import Sampling, TextOptions
-from stretto.protocol.sequences import Committed, Deltas, Drawn, Drop, Ending, Opening, Sequence
+from stretto.protocol.sequences import (
+    Committed,
+    Deltas,
+    Drop,
+    Ending,
+    Opening,
+    SamplerOutput,
+    Sequence,
+)
 from stretto.protocol.settings import Settings
 
 MAIN = """
@@ -41,7 +49,9 @@ class Host:
             Peer(role, replica, 0, "host", 1, at, id=int(role == "front"))
             for role, replica, at in peers
         )
-        self.scheduler.send(self.address, Directory(peers, Engine(Settings(), frozenset(), ()), ""))
+        self.scheduler.send(
+            self.address, Directory(peers, EngineInfo(Settings(), frozenset(), ()), "")
+        )
 
     def commit(self, tokens, opened=(), ended=()):
         fields = {"request_id": "r", "front": 0, "prompt_ids": np.array([A], np.int32)}
@@ -50,7 +60,7 @@ class Host:
             "text": TextOptions(stream=True, stop=("b",)),
         }
         openings = [Opening(Sequence(id=i, **fields), 0) for i in opened]
-        drawn = Drawn(np.array(list(tokens.values()), np.int32))
+        drawn = SamplerOutput(np.array(list(tokens.values()), np.int32))
         endings = [Ending(i, "length") for i in ended]
         self.scheduler.send(
             self.address, Committed(openings, [], np.array([*tokens]), drawn, endings)
@@ -63,10 +73,10 @@ class Host:
 
 @pytest.fixture
 def host():
-    shape = Shape(
-        **dict.fromkeys(Shape.__struct_fields__[:8], 1),
+    shape = ModelConfig(
+        **dict.fromkeys(ModelConfig.__struct_fields__[:8], 1),
         rope_scaling=None,
-        **dict.fromkeys(Shape.__struct_fields__[9:], False),
+        **dict.fromkeys(ModelConfig.__struct_fields__[9:], False),
     )
     model = ModelInfo(
         folder=str(smollm2_folder()),
@@ -76,13 +86,13 @@ def host():
         stored_dtype="",
         context=64,
         vocab_size=VOCAB,
-        token_count=VOCAB,
+        tokenizer_vocab_size=VOCAB,
         eos_ids=(EOS,),
         generation_defaults={},
     )
     with tempfile.TemporaryDirectory() as folder:
         host = Host(folder)
-        assignment = Assignment(
+        process_config = ProcessConfig(
             role="detokenizer",
             replica=None,
             rank=0,
@@ -93,7 +103,7 @@ def host():
         )
         with subprocess.Popen([sys.executable, "-c", MAIN], stdin=subprocess.PIPE) as process:
             try:
-                process.stdin.write(encode(assignment))
+                process.stdin.write(encode(process_config))
                 process.stdin.close()
                 host.address = host.receive(host.supervisor).peer.address
                 yield host

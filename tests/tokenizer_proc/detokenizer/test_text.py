@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models
 
 from stretto.protocol.errors import StartError
 from stretto.protocol.options import Constraint, Sampling
-from stretto.protocol.sequences import Drawn
-from stretto.tokenizer_proc.detokenizer.vocabulary import Vocabulary
+from stretto.protocol.sequences import SamplerOutput
+from stretto.tokenizer_proc.detokenizer.vocabulary import DecodingVocabulary
 
 CONSTRAINED = {"constraint": Constraint("regex", ".*")}
 FRAGMENTS = ["the", " fox", " ", "  ", "\n", "🦉", "雪", "é", "<add 雪>", "[THINK]", "a", "ok", "."]
@@ -46,7 +46,7 @@ def test_an_added_token_is_never_garbled():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens(["café"])
-    assert Vocabulary(tokenizer, 1).texts == ["café"]
+    assert DecodingVocabulary(tokenizer, 1).texts == ["café"]
 
 
 def test_metaspace_decoder(sentencepiece):
@@ -63,7 +63,7 @@ def test_other_decoders_are_refused_by_name(decoder, name):
     if decoder:
         tokenizer.decoder = decoder
     with pytest.raises(StartError, match=name):
-        Vocabulary(tokenizer, 4)
+        DecodingVocabulary(tokenizer, 4)
 
 
 def test_the_first_space_stays_in_completions_and_under_constraints(sentencepiece):
@@ -129,7 +129,7 @@ def test_stop_strings_wait_for_min_tokens(byte_level):
 
 def test_observations_are_trimmed_with_their_tokens(byte_level):
     ids = np.array(byte_level.encode("one two three"), np.int32)
-    drawn = Drawn(ids, observations={"entropy": [0.5, 1.5, 2.5], "other": [1, 2, 3]})
+    drawn = SamplerOutput(ids, observations={"entropy": [0.5, 1.5, 2.5], "other": [1, 2, 3]})
     reply = byte_level.run(drawn, stop=("tw",), sequence={"observers": ("entropy",)})
     assert (reply.text, reply.observations) == ("one ", {"entropy": [0.5, 1.5]})
 
@@ -145,6 +145,6 @@ def test_observations_are_trimmed_with_their_tokens(byte_level):
 )
 def test_stop_strings_are_inert_until_the_constraint_is_met(byte_level, satisfied, text, finish):
     ids = np.array(byte_level.encode("one two three one two three"), np.int32)
-    drawn = Drawn(ids, satisfied=np.array([flag == "1" for flag in satisfied]))
+    drawn = SamplerOutput(ids, satisfied=np.array([flag == "1" for flag in satisfied]))
     reply = byte_level.run(drawn, stop=("wo th",), sequence=CONSTRAINED)
     assert (reply.text, reply.finish) == (text, finish)

@@ -11,11 +11,11 @@ import zmq
 from http_calls import http
 from tiny_models import EOS, VOCAB, smollm2_folder
 
-from stretto.protocol.control import Assignment, Directory, Engine, Listening, Peer, Shutdown
+from stretto.protocol.control import Directory, EngineInfo, Listening, Peer, ProcessConfig, Shutdown
 from stretto.protocol.credentials import Keys
 from stretto.protocol.grammars import CheckGrammar, ValidateText
-from stretto.protocol.mailbox import Mailbox, Member
-from stretto.protocol.model import ModelInfo, Shape
+from stretto.protocol.mailbox import Mailbox, ProcessMailbox
+from stretto.protocol.model import ModelConfig, ModelInfo
 from stretto.protocol.options import FEATURES
 from stretto.protocol.sequences import (
     AbortRequests,
@@ -28,7 +28,7 @@ from stretto.protocol.sequences import (
     Submit,
 )
 from stretto.protocol.settings import Settings
-from stretto.tokenizer_proc.front import process, sdk_door
+from stretto.tokenizer_proc.front import process, sdk_server
 from stretto.tokenizer_proc.front.prompts import Prompter
 
 Heard = Listening | Submit | Drop | AbortRequests | FlushCaches | Ping | CheckGrammar | ValidateText
@@ -39,11 +39,11 @@ def model_info(generation_defaults=None):
         folder=str(smollm2_folder()),
         architecture="LlamaForCausalLM",
         model_type="llama",
-        shape=Shape(**dict.fromkeys(Shape.__struct_fields__, 1)),
+        shape=ModelConfig(**dict.fromkeys(ModelConfig.__struct_fields__, 1)),
         stored_dtype="float32",
         context=8192,
         vocab_size=VOCAB,
-        token_count=VOCAB,
+        tokenizer_vocab_size=VOCAB,
         eos_ids=(EOS,),
         generation_defaults=generation_defaults or {},
     )
@@ -57,12 +57,12 @@ class Front:
         listener = socket.socket()
         listener.bind(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        door = sdk_door.bind("tcp://127.0.0.1:*")
-        self.endpoint = door.getsockopt_string(zmq.LAST_ENDPOINT)
+        sdk_socket = sdk_server.bind("tcp://127.0.0.1:*")
+        self.endpoint = sdk_socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
         settings, model = Settings(served_model_name="m", **settings), model_info(defaults)
         address, fd = self._engine.address, listener.detach()
-        assignment = Assignment(
+        process_config = ProcessConfig(
             role="front",
             replica=None,
             rank=0,
@@ -72,14 +72,14 @@ class Front:
             folder=self._folder.name,
             http_fd=fd,
         )
-        self._mailbox = Member(assignment, process.Inbound)
+        self._mailbox = ProcessMailbox(process_config, process.Inbound)
         peers = (
             Peer("scheduler", 0, 0, "here", 1, address),
             Peer("detokenizer", None, 0, "here", 2, address),
         )
-        directory = Directory(peers, Engine(settings, features, ("entropy",)), self.url)
+        directory = Directory(peers, EngineInfo(settings, features, ("entropy",)), self.url)
         prompter, keys = Prompter(settings, model), Keys(settings)
-        serving = process.serve(self._mailbox, directory, prompter, keys, door)
+        serving = process.serve(self._mailbox, directory, prompter, keys, sdk_socket)
         self._thread = threading.Thread(target=uvloop.run, args=[serving], daemon=True)
         self._thread.start()
         self.hear(Listening)

@@ -29,7 +29,7 @@ from stretto.protocol.sequences import (
     Submit,
     ToolCallDelta,
 )
-from stretto.tokenizer_proc.front import exchange, process, sdk_door
+from stretto.tokenizer_proc.front import exchange, process, sdk_server
 
 STOP = Finish("stop", EOS)
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
@@ -177,7 +177,7 @@ def dealer(front):
 
 
 def test_a_zmq_reader_that_has_stopped_is_dropped(front, dealer, monkeypatch):
-    monkeypatch.setattr(sdk_door, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(sdk_server, "STALL_SECONDS", 0.2)
     dealer.send_multipart([b'{"id":1,"method":"generate"}', b'{"prompt":"a","stream":true}'])
     feed_until_dropped(front)
 

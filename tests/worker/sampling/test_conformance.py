@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import sampling_reference as reference
 import torch
-from sampling_rig import EOS_IDS, ON_GPU, Rig, make_seat
+from sampling_rig import EOS_IDS, ON_GPU, Rig, make_request
 from scipy import stats
 
 from stretto.protocol.options import LogprobOptions
-from stretto.worker.transfer import Fence
+from stretto.worker.transfer import Event
 
 # Triton's interpreter computes with NumPy, which warns where a GPU quietly gives inf or NaN.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -67,30 +67,30 @@ def check_scores(scores, index, weights, token, top, picked_ids):
     close(scores.picked[index, : len(picked_ids)], logprobs[list(picked_ids)])
 
 
-def check_step(rig, seats, logits, masks=None):
+def check_step(rig, new_requests, logits, masks=None):
     """Draw once for rows that are seated, compare all with the reference, and give the tokens."""
-    before = [rig.tokens(seat.row) for seat in seats]
-    settled = rig.draw([seat.row for seat in seats], logits, masks).settle()
-    assert settled.failures == {}
-    assert settled.counts.tolist() == [1] * len(seats)
-    drawn = settled.drawn
-    for i, (seat, token) in enumerate(zip(seats, drawn.token_ids.tolist(), strict=True)):
-        stages = reference.distributions(logits[i], seat, before[i], masks and masks[i], EOS_IDS)
-        if seat.sampling.temperature:
-            noise = reference.gumbel_noise(seat.sampling.seed, len(before[i]), rig.token_count)
+    before = [rig.tokens(request.row) for request in new_requests]
+    collected = rig.draw([request.row for request in new_requests], logits, masks).collect()
+    assert collected.failures == {}
+    assert collected.counts.tolist() == [1] * len(new_requests)
+    drawn = collected.drawn
+    for i, (request, token) in enumerate(zip(new_requests, drawn.token_ids.tolist(), strict=True)):
+        stages = reference.distributions(logits[i], request, before[i], masks and masks[i], EOS_IDS)
+        if request.sampling.temperature:
+            noise = reference.gumbel_noise(request.sampling.seed, len(before[i]), rig.token_count)
             race = stages["sampled"] - stages["sampled"].max() + noise
-            assert race[token] > race.max() - 1e-4, seat
+            assert race[token] > race.max() - 1e-4, request
         else:
-            assert token == stages["sampled"].argmax(), seat
-        assert rig.tokens(seat.row) == [*before[i], token]
-        if (asked := seat.logprobs) and asked.top is not None:
+            assert token == stages["sampled"].argmax(), request
+        assert rig.tokens(request.row) == [*before[i], token]
+        if (asked := request.logprobs) and asked.top is not None:
             check_scores(drawn.logprobs, i, stages[asked.mode], token, asked.top, asked.token_ids)
     return drawn.token_ids.tolist()
 
 
-def check(rig, seats, logits, masks=None):
-    rig.seat(seats)
-    return check_step(rig, seats, logits, masks)
+def check(rig, new_requests, logits, masks=None):
+    rig.add(new_requests)
+    return check_step(rig, new_requests, logits, masks)
 
 
 def only(rig, *ids):
@@ -104,7 +104,7 @@ def test_greedy_takes_the_lowest_id_among_ties(rig):
     logits[1, last] = 30
     logits[2] = -0.0
     logits[2, 9] = 0.0
-    assert check(rig, [make_seat(row) for row in (7, 0, 3)], logits) == [700, last, 0]
+    assert check(rig, [make_request(row) for row in (7, 0, 3)], logits) == [700, last, 0]
 
 
 FILTERS = [
@@ -126,23 +126,27 @@ FILTERS = [
 def test_filters_keep_exactly_the_reference_set(sampling_rig, spread):
     rig = sampling_rig
     logits = rig.random_logits(np.random.default_rng(1), len(FILTERS), spread)
-    seats = []
+    new_requests = []
     for row, filters in enumerate(FILTERS):
-        seat = make_seat(row, temperature=0.8, seed=row, **filters)
+        request = make_request(row, temperature=0.8, seed=row, **filters)
         # The kept set is an interval of the sorted row, so the ids around its end show it all.
-        kept = np.isfinite(reference.filtered(logits[row] / np.float64(0.8), seat.sampling)).sum()
+        kept = np.isfinite(
+            reference.filtered(logits[row] / np.float64(0.8), request.sampling)
+        ).sum()
         edge = np.argsort(-logits[row], kind="stable")[max(kept - 128, 0) : kept + 128]
         logprobs = LogprobOptions(mode="sampled", top=3, token_ids=tuple(edge.tolist()))
-        seats.append(msgspec.structs.replace(seat, logprobs=logprobs))
-    tokens = check(rig, seats, logits)
-    unscored = [msgspec.structs.replace(seat, logprobs=None) for seat in seats]
+        new_requests.append(msgspec.structs.replace(request, logprobs=logprobs))
+    tokens = check(rig, new_requests, logits)
+    unscored = [msgspec.structs.replace(request, logprobs=None) for request in new_requests]
     assert check(rig, unscored, logits) == tokens
 
 
 def test_a_wide_nucleus_never_yields_a_token_outside_it(sampling_rig):
     logits = sampling_rig.random_logits(np.random.default_rng(2), 8, 0.25)
-    seats = [make_seat(row, temperature=1.0, top_p=0.1 + row / 12, seed=row) for row in range(8)]
-    check(sampling_rig, seats, logits)
+    new_requests = [
+        make_request(row, temperature=1.0, top_p=0.1 + row / 12, seed=row) for row in range(8)
+    ]
+    check(sampling_rig, new_requests, logits)
 
 
 def test_thousands_of_ties_are_all_kept_and_listed_by_id(sampling_rig):
@@ -150,11 +154,11 @@ def test_thousands_of_ties_are_all_kept_and_listed_by_id(sampling_rig):
     logits[:, [4000, 90]] = 1.0
     logits[2] -= 1.0
     logprobs = LogprobOptions(mode="sampled", top=64, token_ids=(0, 4400))
-    seats = [
-        make_seat(row, temperature=1.0, seed=row, logprobs=logprobs, **filters)
+    new_requests = [
+        make_request(row, temperature=1.0, seed=row, logprobs=logprobs, **filters)
         for row, filters in enumerate([{"top_k": 3}, {"top_p": 0.5}, {"top_k": 1}])
     ]
-    check(sampling_rig, seats, logits)
+    check(sampling_rig, new_requests, logits)
 
 
 def test_extreme_temperatures_and_seeds(sampling_rig):
@@ -162,12 +166,12 @@ def test_extreme_temperatures_and_seeds(sampling_rig):
     logits[:, 1234] = 40
     mask = only(sampling_rig, 17, 1234, 4000)
     logprobs = LogprobOptions(mode="tempered", top=0)
-    seats = [
-        make_seat(0, temperature=1e-45, seed=2**63 - 1, top_p=0.5, logprobs=logprobs),
-        make_seat(1, temperature=1e300, seed=2**63 - 1, min_p=0.5, logprobs=logprobs),
-        make_seat(2, temperature=1.0, top_k=10, logprobs=LogprobOptions(mode="sampled", top=5)),
+    new_requests = [
+        make_request(0, temperature=1e-45, seed=2**63 - 1, top_p=0.5, logprobs=logprobs),
+        make_request(1, temperature=1e300, seed=2**63 - 1, min_p=0.5, logprobs=logprobs),
+        make_request(2, temperature=1.0, top_k=10, logprobs=LogprobOptions(mode="sampled", top=5)),
     ]
-    assert check(sampling_rig, seats, logits, [None, mask, mask])[0] == 1234
+    assert check(sampling_rig, new_requests, logits, [None, mask, mask])[0] == 1234
 
 
 def random_seat(rng, rig, row, likely):
@@ -194,36 +198,38 @@ def random_seat(rng, rig, row, likely):
         options |= FILTERS[rng.integers(len(FILTERS))]
     mode = ["model", "masked", "tempered", "sampled", None][row % 5]
     logprobs = mode and LogprobOptions(mode=mode, top=int(rng.integers(65)), token_ids=some(9))
-    return make_seat(row, some(4), some(rng.integers(5)), logprobs, **options)
+    return make_request(row, some(4), some(rng.integers(5)), logprobs, **options)
 
 
 @pytest.mark.parametrize("seed", range(6 if ON_GPU else 1))
 def test_any_mix_of_options_in_one_batch_over_several_steps(rig, seed):
     rng = np.random.default_rng(seed)
     likely = np.array([*EOS_IDS, *rng.choice(rig.token_count, 10), rig.token_count - 1])
-    seats = [random_seat(rng, rig, int(row), likely) for row in rng.permutation(rig.rows)[:11]]
-    rig.seat(seats)
+    new_requests = [
+        random_seat(rng, rig, int(row), likely) for row in rng.permutation(rig.rows)[:11]
+    ]
+    rig.add(new_requests)
     for spread in (3.0, 1.0, 2.0):
-        logits = rig.random_logits(rng, len(seats), spread)
-        logits[:, likely] = rng.integers(40, 60, (len(seats), len(likely))) / 4
+        logits = rig.random_logits(rng, len(new_requests), spread)
+        logits[:, likely] = rng.integers(40, 60, (len(new_requests), len(likely))) / 4
         shared = rng.random(rig.token_count) < 0.7
-        masks = [None if seat.grammar_id is None else shared for seat in seats]
-        check_step(rig, seats, logits, masks)
-        seats = seats[::-1][:-2]
+        masks = [None if request.grammar_id is None else shared for request in new_requests]
+        check_step(rig, new_requests, logits, masks)
+        new_requests = new_requests[::-1][:-2]
 
 
 def test_penalties_count_the_prompt_and_the_output_apart(rig):
     logits = np.full((3, rig.token_count), -10, np.float32)
     logits[:, [5, 8, 9]] = [4, 3.5, 3]
-    seats = [
-        make_seat(0, prompt=[5], repetition_penalty=2.0),
-        make_seat(1, prompt=[5], frequency_penalty=0.375),
-        make_seat(2, prompt=[5], output=[8, 8], presence_penalty=2.0),
+    new_requests = [
+        make_request(0, prompt=[5], repetition_penalty=2.0),
+        make_request(1, prompt=[5], frequency_penalty=0.375),
+        make_request(2, prompt=[5], output=[8, 8], presence_penalty=2.0),
     ]
-    rig.seat(seats)
-    steps = [check_step(rig, seats, logits) for _ in range(3)]
+    rig.add(new_requests)
+    steps = [check_step(rig, new_requests, logits) for _ in range(3)]
     assert np.transpose(steps).tolist() == [[8, 9, 5], [5, 5, 8], [5, 9, 5]]
-    assert check(rig, [make_seat(0, prompt=[9], repetition_penalty=2.0)], logits[:1]) == [5]
+    assert check(rig, [make_request(0, prompt=[9], repetition_penalty=2.0)], logits[:1]) == [5]
 
 
 def test_bad_words_match_the_output_and_not_the_prompt(rig):
@@ -231,8 +237,8 @@ def test_bad_words_match_the_output_and_not_the_prompt(rig):
     logits[:, [9, 8]] = [2, 1]
     histories = [([1], [5, 6]), ([5], [6]), ([1], [6, 6]), ([1], [7])]
     words = ((5, 6, 9), (7, 9), (7, 8))
-    seats = [make_seat(row, *past, bad_words=words) for row, past in enumerate(histories)]
-    assert check(rig, seats, logits) == [8, 9, 9, 0]
+    new_requests = [make_request(row, *past, bad_words=words) for row, past in enumerate(histories)]
+    assert check(rig, new_requests, logits) == [8, 9, 9, 0]
 
 
 def test_what_min_tokens_and_ignore_eos_hold_back(rig):
@@ -250,8 +256,10 @@ def test_what_min_tokens_and_ignore_eos_hold_back(rig):
     logits = np.zeros((len(cases), rig.token_count), np.float32)
     logits[:, [eos, other_eos, stop, plain]] = [4, 3, 2, 1]
     options, masks, expected = zip(*cases, strict=True)
-    seats = [make_seat(i, output=[3], stop_token_ids=(stop,), **o) for i, o in enumerate(options)]
-    assert check(rig, seats, logits, masks) == list(expected)
+    new_requests = [
+        make_request(i, output=[3], stop_token_ids=(stop,), **o) for i, o in enumerate(options)
+    ]
+    assert check(rig, new_requests, logits, masks) == list(expected)
 
 
 @pytest.mark.parametrize("noisy", [False, True], ids=["greedy", "sampled"])
@@ -263,38 +271,38 @@ def test_broken_and_fully_masked_rows_fail_alone(rig, noisy):
     logits[0, 4400], logits[1, 3], logits[2], logits[5] = np.nan, np.inf, np.nan, -np.inf
     logits[6, ::2] = -np.inf
     masks = [only(rig, 1), None, None, only(rig), None, None, None]
-    seats = [make_seat(row, **options) for row in range(7)]
-    seats[4] = make_seat(4, allowed_token_ids=(2,), min_tokens=1, **options)
-    alone = check(rig, seats[6:], logits[6:])
-    rig.seat(seats)
-    settled = rig.draw(range(7), logits, masks).settle()
-    statuses = {row: failure.status for row, failure in settled.failures.items()}
+    new_requests = [make_request(row, **options) for row in range(7)]
+    new_requests[4] = make_request(4, allowed_token_ids=(2,), min_tokens=1, **options)
+    alone = check(rig, new_requests[6:], logits[6:])
+    rig.add(new_requests)
+    collected = rig.draw(range(7), logits, masks).collect()
+    statuses = {row: failure.status for row, failure in collected.failures.items()}
     assert statuses == {0: 500, 1: 500, 2: 500, 3: 400, 4: 400, 5: 400}
-    assert settled.counts.tolist() == [0] * 6 + [1]
-    assert settled.drawn.token_ids.tolist() == alone
-    assert len(settled.drawn.logprobs.chosen) == 1
+    assert collected.counts.tolist() == [0] * 6 + [1]
+    assert collected.drawn.token_ids.tolist() == alone
+    assert len(collected.drawn.logprobs.chosen) == 1
     assert [len(rig.tokens(row)) for row in range(7)] == [2] * 6 + [3]
 
 
 def test_late_and_vacated_rows_commit_nothing(rig):
     logits = np.zeros((3, rig.token_count), np.float32)
     logits[[0, 1, 2], [10, 11, 12]] = 1
-    rig.seat([make_seat(row, presence_penalty=2.0) for row in range(3)])
+    rig.add([make_request(row, presence_penalty=2.0) for row in range(3)])
     draw = rig.draw([0, 1, 2], logits, [None, only(rig), None], late=[False, True, False])
-    rig.sampler.vacate([0])
-    rig.seat([make_seat(0, prompt=[7], presence_penalty=2.0)])
-    settled = draw.settle()
-    assert (settled.counts.tolist(), settled.failures) == ([0, 0, 1], {})
-    assert settled.drawn.token_ids.tolist() == [12]
-    assert rig.draw([0, 1, 2], logits).settle().drawn.token_ids.tolist() == [10, 11, 0]
+    rig.sampler.remove([0])
+    rig.add([make_request(0, prompt=[7], presence_penalty=2.0)])
+    collected = draw.collect()
+    assert (collected.counts.tolist(), collected.failures) == ([0, 0, 1], {})
+    assert collected.drawn.token_ids.tolist() == [12]
+    assert rig.draw([0, 1, 2], logits).collect().drawn.token_ids.tolist() == [10, 11, 0]
     assert [rig.tokens(row) for row in (0, 1)] == [[7, 10], [5, 6, 11]]
     assert rig.tokens(rig.tables.padding_row) == [0]
 
 
 def test_a_full_row_does_not_spill_into_the_next(rig):
     width = rig.tables.tokens.shape[1]
-    rig.seat([make_seat(0, prompt=[5] * width), make_seat(1)])
-    rig.draw([0], np.zeros((1, rig.token_count), np.float32)).settle()
+    rig.add([make_request(0, prompt=[5] * width), make_request(1)])
+    rig.draw([0], np.zeros((1, rig.token_count), np.float32)).collect()
     assert (rig.tokens(0), rig.tokens(1)) == ([5] * width, [5, 6])
 
 
@@ -304,11 +312,11 @@ def test_prompt_scores_use_the_models_distribution(rig):
     padded = torch.full_like(rig.logits[:3], 1000.0)
     padded[:, : rig.token_count] = torch.from_numpy(logits)
     options = LogprobOptions(mode="sampled", top=1, prompt_top=7, token_ids=(3, 4400))
-    rig.seat([make_seat(0, logprobs=LogprobOptions(top=1))])
+    rig.add([make_request(0, logprobs=LogprobOptions(top=1))])
     unsettled = rig.draw([0], logits[2:])
     read = rig.sampler.score(padded, torch.tensor(targets, device=rig.device), options)
-    Fence(rig.device).wait()
-    assert unsettled.settle().drawn.logprobs.top_ids.tolist() == [targets[2:]]
+    Event(rig.device).wait()
+    assert unsettled.collect().drawn.logprobs.top_ids.tolist() == [targets[2:]]
     for i, target in enumerate(targets):
         check_scores(read(), i, logits[i].astype(np.float64), target, 7, options.token_ids)
 
@@ -317,8 +325,8 @@ def test_prompt_scores_use_the_models_distribution(rig):
 @pytest.mark.parametrize("limit", [0, 300])
 def test_max_logprobs_at_its_ends_and_an_odd_batch_limit(backend, limit):
     rig = Rig(backend, rows=3, max_logprobs=limit)
-    seat = make_seat(2, logprobs=LogprobOptions(top=limit, token_ids=(7,)))
-    check(rig, [seat], rig.random_logits(np.random.default_rng(8), 1))
+    request = make_request(2, logprobs=LogprobOptions(top=limit, token_ids=(7,)))
+    check(rig, [request], rig.random_logits(np.random.default_rng(8), 1))
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_p": 0.8}, {"top_k": 12, "min_p": 0.01}], ids=str)
@@ -329,12 +337,14 @@ def test_draws_follow_the_distribution(sampling_rig, filters):
     logits = np.random.default_rng(6).integers(-160, -96, (1, rig.token_count)) / 16
     # Neighbours share a group's noise, and must still be independent.
     logits[0, [*range(128, 140), 700, 701, 4000]] = np.linspace(0, 3.5, 15)
-    seats = [make_seat(row, temperature=1.25, seed=row, **filters) for row in range(rig.rows)]
-    rig.seat(seats)
+    new_requests = [
+        make_request(row, temperature=1.25, seed=row, **filters) for row in range(rig.rows)
+    ]
+    rig.add(new_requests)
     batch = torch.from_numpy(logits).to(rig.device)
-    tokens = [rig.draw(range(rig.rows), batch).settle().drawn.token_ids for _ in range(250)]
+    tokens = [rig.draw(range(rig.rows), batch).collect().drawn.token_ids for _ in range(250)]
     seen = np.bincount(np.concatenate(tokens), minlength=rig.token_count)
-    weights = reference.distributions(logits[0], seats[0], [5, 6], None, EOS_IDS)["sampled"]
+    weights = reference.distributions(logits[0], new_requests[0], [5, 6], None, EOS_IDS)["sampled"]
     expected = np.exp(reference.log_softmax(weights)) * seen.sum()
     assert not seen[expected == 0].any()
     bins = np.where(expected > 10, np.arange(len(seen)) + 1, 0)  # the rare ones pooled
@@ -347,13 +357,13 @@ def test_triton_gives_a_row_the_same_bits_alone_and_in_a_full_batch():
     rig, rng = Rig("triton", rows=256, **LARGE), np.random.default_rng(7)
     logits = np.concatenate([rig.random_logits(rng, 128, spread) for spread in (4.0, 0.5)])
     likely = rng.choice(rig.token_count, 12)
-    seats = [random_seat(rng, rig, row, likely) for row in range(256)]
-    rig.seat(seats)
-    crowd = rig.draw(range(256), logits).settle().drawn
+    new_requests = [random_seat(rng, rig, row, likely) for row in range(256)]
+    rig.add(new_requests)
+    crowd = rig.draw(range(256), logits).collect().drawn
     for row in range(0, 256, 3):
-        rig.seat([seats[row]])
-        alone = rig.draw([row], logits[row : row + 1]).settle().drawn
+        rig.add([new_requests[row]])
+        alone = rig.draw([row], logits[row : row + 1]).collect().drawn
         assert alone.token_ids[0] == crowd.token_ids[row]
-        if asked := seats[row].logprobs:
+        if asked := new_requests[row].logprobs:
             assert alone.logprobs.chosen[0] == crowd.logprobs.chosen[row]
             assert alone.logprobs.top[0].tolist() == crowd.logprobs.top[row, : asked.top].tolist()

@@ -8,7 +8,7 @@ from sampling_rig import ON_GPU
 from scipy import stats
 
 from stretto.worker.sampling import noise
-from stretto.worker.sampling.kernels.race import exponential
+from stretto.worker.sampling.kernels.gumbel import exponential
 
 
 def test_words_are_splitmix64s():
@@ -36,7 +36,7 @@ def test_extreme_words_give_positive_finite_times():
 
 def test_times_are_independent_and_exponential():
     seeds, positions = torch.arange(4000) % 50, torch.arange(4000) // 50
-    times = noise.times(seeds, positions, 130).double().numpy()
+    times = noise.exponential_noise(seeds, positions, 130).double().numpy()
     assert stats.kstest(times.ravel(), "expon").pvalue > 1e-3
     assert stats.kstest(128 * times[:, :128].min(1), "expon").pvalue > 1e-3
     assert stats.chisquare(np.bincount(times.argmin(1))).pvalue > 1e-3

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from sample_observers import Contrarian
-from sampling_rig import ON_GPU, Rig, make_seat
+from sampling_rig import ON_GPU, Rig, make_request
 
 from stretto.protocol.errors import StartError
 from stretto.protocol.options import FEATURES
@@ -34,8 +34,8 @@ def test_a_registered_provider_draws_under_its_name_and_its_path():
     assert registry.import_path("torch") is None
     for name in ("contrarian", registry.import_path("contrarian")):
         rig = Rig(name, rows=1)
-        rig.seat([make_seat(0)])
-        rig.draw([0], -np.eye(rig.token_count, dtype=np.float32)[[42]]).settle()
+        rig.add([make_request(0)])
+        rig.draw([0], -np.eye(rig.token_count, dtype=np.float32)[[42]]).collect()
         assert (rig.tokens(0), rig.sampler.features) == ([5, 6, 42], frozenset())
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .. import provider
-from .race import noise_keys, race_among, race_in_row
+from .gumbel import gumbel_max_among, gumbel_max_in_row, noise_keys
 from .rows import CAPACITY, INF, LOGPROBS, NOISE, SAMPLED, open_row, read, weigh
 from .scan import all_groups, load_maxima, scanned_mass
 from .select import candidates, floor_under, gather, tally, threshold_among, threshold_in_row
@@ -74,7 +74,7 @@ def _sample_few(step, row, count, keys, floor, best, top_k, top_p, target):
     if top_p < 1:
         kept &= tl.sum(tl.where(above, weights[:, None], 0.0), 0) < target
     floor = floor_under(tl.min(tl.where(kept, values, best)))
-    return race_among(keys, values, ids, floor, best, row.scale), floor
+    return gumbel_max_among(keys, values, ids, floor, best, row.scale), floor
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def _sample_many(step, row, count, keys, floor, best, top_k, top_p, target):
         if top_k > 0:
             target = top_p * tl.sum(weights)
         floor = tl.maximum(floor, floor_under(threshold_among(values, weights, best, target, 0.0)))
-    return race_among(keys, values, ids, floor, best, row.scale), floor
+    return gumbel_max_among(keys, values, ids, floor, best, row.scale), floor
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def _sample_row(step, row, maxima, keys, floor, best, top_k, top_p, target):
     # and one outside it rules out all that is no likelier.
     token, outside = -1, True
     while outside:
-        token, value = race_in_row(step, row, keys, floor, best)
+        token, value = gumbel_max_in_row(step, row, keys, floor, best)
         outside = (top_p < 1) & ~shown & (value < best)
         if outside:
             outside = tally(step, row, maxima, value, best, row.scale)[0] >= target

@@ -43,7 +43,7 @@ class Scratch(NamedTuple):
     candidate_ids: Any  # int32 [CAPACITY]
 
 
-class Step(NamedTuple):
+class SamplerArgs(NamedTuple):
     """The argument of every kernel. Bits are in int64 words, one a group."""
 
     logits: Any

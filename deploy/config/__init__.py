@@ -1,0 +1,1 @@
+"""Turns flags and a checkpoint into the settings and model description of a server."""

@@ -1,0 +1,1 @@
+"""Starts a replica's processes, on this host or through Ray."""

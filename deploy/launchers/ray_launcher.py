@@ -1,0 +1,210 @@
+"""Places replicas on an existing Ray cluster. Requests and steps never pass through Ray."""
+
+import functools
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import ray
+import zmq
+from msgspec.structs import replace
+from ray._private.state import available_resources_per_node
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ...protocol import VERSION
+from ...protocol.control import Network, ProcessConfig
+from ...protocol.errors import StartError
+from ...protocol.logs import log
+from ...protocol.settings import Settings
+from .local import Process
+from .ray_node import NodeActor
+
+_PATIENCE = 5  # seconds; what a server that has just stopped held is free by then
+_PAUSE = 0.25  # Ray's account of what is free lags by less
+
+Place = Callable[[threading.Event], PlacementGroup | None]  # None if the event is set first
+
+
+class RayLauncher:
+    """Each worker reserves one CPU and, on GPUs, one GPU."""
+
+    network: Network | None
+
+    def __init__(self, settings: Settings) -> None:
+        assert settings.ray_address is not None
+        _join(settings.ray_address)
+        host = ray.util.get_node_ip_address()
+        if ":" in host:
+            raise StartError(f"--ray-address needs IPv4 nodes, and this one is {host}")
+        self.network = Network(host, zmq.curve_keypair()[1].decode())
+        self._ranks = settings.tensor_parallel_size
+        self._device = settings.device
+        if self._device == "auto":
+            self._device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+        self._kinds = ("GPU", "CPU") if self._device == "cuda" else ("CPU",)
+        self._placing = threading.Lock()  # so that two replicas don't count on the same room
+        self._latest: dict[int | None, RayReplica] = {}
+
+        workers, deadline = self._ranks * settings.data_parallel_size, time.monotonic() + _PATIENCE
+        while sum(self._room()) < workers:
+            if time.monotonic() > deadline:
+                raise StartError(f"the server {self._shortage(workers)}")
+            time.sleep(_PAUSE)
+
+    def start_replica(self, members: list[ProcessConfig]) -> list[Process]:
+        replica = members[0].replica
+        members = [replace(m, settings=replace(m.settings, device=self._device)) for m in members]
+        place = functools.partial(self._place, self._latest.get(replica))
+        self._latest[replica] = RayReplica(members, place)
+        return [self._latest[replica]] * len(members)
+
+    def close(self) -> None:
+        for replica in self._latest.values():
+            replica.stop()
+            replica.thread.join(_PATIENCE)
+        ray.shutdown()  # Ray then frees all that this job holds, as it does if we are killed
+
+    def _place(
+        self, predecessor: "RayReplica | None", stopped: threading.Event
+    ) -> PlacementGroup | None:
+        """One bundle a node. A replica that has run before waits for room, however long."""
+        if predecessor:  # its room counts too, or the ranks might span nodes needlessly
+            predecessor.thread.join()
+            time.sleep(_PAUSE)
+        deadline = time.monotonic() + _PATIENCE
+        while (group := self._try_to_place()) is None:
+            if time.monotonic() > deadline:
+                if not predecessor:
+                    raise StartError(f"it {self._shortage(self._ranks)}")
+                log.warning("Waiting for room: %s %s", predecessor, self._shortage(self._ranks))
+                deadline += 60
+            if stopped.wait(_PAUSE):
+                break
+        return group
+
+    def _try_to_place(self) -> PlacementGroup | None:
+        with self._placing:
+            shares = split(self._ranks, self._room())
+            if shares is None:
+                return None
+            bundles = [dict.fromkeys(self._kinds, float(share)) for share in shares]
+            group: PlacementGroup = placement_group(bundles, strategy="PACK")
+            if group.wait(_PATIENCE):
+                time.sleep(_PAUSE)
+                return group
+            remove_placement_group(group)
+            return None
+
+    def _room(self) -> list[int]:
+        """For how many workers, on each node."""
+        nodes = available_resources_per_node().values()
+        return [int(min(free.get(kind, 0) for kind in self._kinds)) for free in nodes]
+
+    def _shortage(self, workers: int) -> str:
+        hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        needed = " and ".join(f"{workers} {kind}s" for kind in self._kinds)
+        free = [
+            " and ".join(f"{amounts.get(kind, 0):g} {kind}s" for kind in self._kinds)
+            + f" on {hosts.get(node)}"
+            for node, amounts in available_resources_per_node().items()
+        ]
+        return f"needs {needed} of the Ray cluster, and these are free: {'; '.join(sorted(free))}"
+
+
+def split(ranks: int, room: list[int]) -> list[int] | None:
+    """The ranks on each of as few nodes as possible, or None if there isn't room."""
+    shares: list[int] = []
+    for free in sorted(room, reverse=True):
+        shares.append(min(free, ranks - sum(shares)))
+        if sum(shares) == ranks:
+            return shares
+    return None
+
+
+class RayReplica:
+    """All of a replica's processes as one, watched by a thread so that no caller waits."""
+
+    def __init__(self, members: list[ProcessConfig], place: Place) -> None:
+        self._members = members
+        self._fate = "was stopped"
+        self.started_at: float | None = None
+        self._stopped = threading.Event()
+        self.exit_fd, self._held = os.pipe()
+        self.thread = threading.Thread(target=self._live, args=[place], daemon=True)
+        self.thread.start()
+
+    def __str__(self) -> str:
+        return f"replica {self._members[0].replica}"
+
+    def stop(self, grace: float = 0) -> str:
+        if not self._stopped.is_set():
+            self._stopped.set()
+            os.close(self.exit_fd)
+        return self._fate
+
+    def _live(self, place: Place) -> None:
+        try:
+            if group := place(self._stopped):
+                self.started_at = time.monotonic()
+                try:
+                    self._run(group)
+                finally:
+                    remove_placement_group(group)  # which kills its actors
+        except StartError as error:
+            self._fate = f"can't start: {error}"
+        except Exception as error:  # Ray's errors have no common base
+            self._fate = f"was lost by Ray: {' '.join(str(error).split())}"
+        finally:
+            os.close(self._held)
+
+    def _run(self, group: PlacementGroup) -> None:
+        nodes = [_start_node(group, index) for index in range(group.bundle_count)]
+        rendezvous = self._first_of([nodes[0].open_rendezvous.remote()])
+        if rendezvous is None:
+            return
+        scheduler, *workers = (replace(each, rendezvous=rendezvous) for each in self._members)
+        runs: list[Any] = []
+        for node, bundle in zip(nodes, group.bundle_specs, strict=True):
+            local = [replace(workers.pop(0), gpu=gpu) for gpu in range(int(bundle["CPU"]))]
+            runs.append(
+                node.run.remote(msgspec.json.encode(local if runs else [scheduler, *local]))
+            )
+        self._fate = self._first_of(runs) or self._fate
+
+    def _first_of(self, results: list[Any]) -> Any:
+        """None if it is stopped before any comes."""
+        while not self._stopped.is_set():
+            if ready := ray.wait(results, timeout=_PAUSE)[0]:
+                return ray.get(ready[0])
+        return None
+
+
+def _start_node(group: PlacementGroup, index: int) -> Any:
+    bundle = group.bundle_specs[index]
+    options = ray.remote(NodeActor).options(
+        num_cpus=bundle["CPU"],
+        num_gpus=bundle.get("GPU", 0),
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+    )
+    return options.remote(VERSION, os.environ.get("OMP_NUM_THREADS"))
+
+
+def _join(address: str) -> None:
+    """Ray reads the user's token itself. Given "local" or nothing, it would start a cluster."""
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or "auto"
+    host, _, port = address.rpartition(":")
+    if address != "auto" and ("/" in host or not (host and port.isdecimal())):
+        raise StartError(f"--ray-address must be auto or the head's HOST:PORT, not {address!r}")
+    try:
+        if address != "auto":  # Ray would try for minutes
+            socket.create_connection((host, int(port)), _PATIENCE).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except Exception as error:
+        raise StartError(f"can't join the Ray cluster at {address}: {error}") from None

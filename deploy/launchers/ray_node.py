@@ -1,0 +1,90 @@
+"""The actor that runs a replica's processes on one Ray node. They die with it."""
+
+import os
+import select
+import socket
+from pathlib import Path
+
+import msgspec
+import psutil
+import ray
+from huggingface_hub.constants import HF_HUB_CACHE
+from msgspec.structs import replace
+
+from ...protocol import VERSION
+from ...protocol.control import ProcessConfig, Weights
+from ...protocol.errors import StartError
+from ...protocol.model import ModelInfo
+from ..config.checkpoint import DESCRIPTIONS, WEIGHTS, download
+from .local import LocalProcess
+
+
+class NodeActor:
+    def __init__(self, version: str, threads: str | None) -> None:
+        self._version = version
+        self._threads = threads
+        self._host: str = ray.util.get_node_ip_address()
+        self._rendezvous: socket.socket | None = None
+
+    def open_rendezvous(self) -> str:
+        """On the node of rank 0, which inherits the socket."""
+        self._rendezvous = socket.create_server((self._host, 0), backlog=1024)
+        return f"tcp://{self._host}:{self._rendezvous.getsockname()[1]}"
+
+    def run(self, encoded: bytes) -> str:
+        """Returns when the first process ends, and says how."""
+        try:
+            if self._version != VERSION:
+                raise StartError(f"it has stretto {VERSION}, and the launcher {self._version}")
+            members = list(
+                map(self._localize, msgspec.json.decode(encoded, type=list[ProcessConfig]))
+            )
+        except StartError as error:
+            return f"can't start on {self._host}: {error}"
+        self._prepare_environment()
+        processes = {process.exit_fd: process for process in map(LocalProcess, members)}
+        exits = select.poll()
+        for exit_fd in processes:
+            exits.register(exit_fd, select.POLLIN)
+        first = processes[exits.poll()[0][0]]
+        return f"lost {first} on {self._host}, which {first.stop(grace=1)}"
+
+    def _localize(self, member: ProcessConfig) -> ProcessConfig:
+        """Fill in what only this node knows."""
+        assert member.network
+        member = replace(member, network=replace(member.network, host=self._host))
+        if member.role != "worker":
+            return member
+        if self._rendezvous and member.rank == 0:
+            member = replace(member, rendezvous_fd=self._rendezvous.fileno())
+        return _with_local_models(member)
+
+    def _prepare_environment(self) -> None:
+        # Ray has set this to the CPUs reserved, which would leave a GPU worker one mask thread.
+        os.environ.pop("OMP_NUM_THREADS", None)
+        if self._threads:
+            os.environ["OMP_NUM_THREADS"] = self._threads
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == self._host for entry in addresses):
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+
+
+def _with_local_models(worker: ProcessConfig) -> ProcessConfig:
+    assert worker.weights
+    model = _local(worker.model, worker.settings.model)
+    if model.draft and worker.settings.draft_model:
+        model = replace(model, draft=_local(model.draft, worker.settings.draft_model))
+    weights = worker.weights if worker.weights.serial else Weights(model.folder)
+    return replace(worker, model=model, weights=weights)
+
+
+def _local(model: ModelInfo, name: str) -> ModelInfo:
+    """A hub model is fetched into this node's own cache, at the launcher's commit."""
+    folder = Path(model.folder)
+    from_hub = folder.parent.parent.name == "models--" + name.replace("/", "--")
+    # In this node's own cache, a folder of the same name may be incomplete.
+    if folder.is_dir() and not (from_hub and folder.is_relative_to(HF_HUB_CACHE)):
+        return model
+    if not from_hub:
+        raise StartError(f"it has no {folder}: a model's folder must be on every node")
+    return replace(model, folder=str(download(name, folder.name, [*DESCRIPTIONS, *WEIGHTS])))

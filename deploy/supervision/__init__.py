@@ -1,0 +1,1 @@
+"""The supervisor: it starts, watches and restarts the other processes."""

@@ -1,0 +1,274 @@
+"""Starts the processes, introduces them to each other, restarts them and stops them."""
+
+import functools
+import itertools
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+
+import zmq
+from msgspec.structs import replace
+
+from ...protocol.control import (
+    CannotStart,
+    Directory,
+    EngineInfo,
+    Hello,
+    Listening,
+    ProcessConfig,
+    Progress,
+    ReplicaHealthy,
+    Role,
+    Shutdown,
+)
+from ...protocol.errors import StartError
+from ...protocol.grammars import ReplaceCompiler
+from ...protocol.logs import log
+from ...protocol.mailbox import Mailbox, inbox_address, use_keys
+from ...protocol.metrics import Samples, Scrape, Series
+from ...protocol.model import ModelInfo
+from ...protocol.settings import Settings
+from ...protocol.weights import UpdateWeights, WeightsChecked, WeightsLoaded
+from ..launchers.local import Launcher, LocalProcess
+from .listeners import url_of
+from .polling import Polling
+from .restart_groups import Child, ProcessDied, RestartGroup
+from .weight_updates import WeightUpdates
+
+Lifecycle = Hello | Progress | CannotStart | Listening | ReplicaHealthy | ReplaceCompiler
+Incoming = Lifecycle | Samples | Scrape | UpdateWeights | WeightsChecked | WeightsLoaded
+
+_STOPPING = "The server is shutting down."
+_FRONT_GRACE = 2  # seconds for a front to tell its clients
+
+
+class Supervisor:
+    def __init__(
+        self,
+        settings: Settings,
+        model: ModelInfo,
+        folder: str,
+        launcher: Launcher,
+        listeners: list[socket.socket],
+        on_ready: Callable[[Directory], None],
+    ) -> None:
+        self._api_key = settings.api_key  # only fronts get it
+        # As asked; once all have started, those in force.
+        self._settings = replace(settings, api_key=None)
+        self._model = model
+        self._folder = folder
+        self._launcher = launcher
+        self._listeners = listeners
+        self._on_ready = on_ready
+        use_keys(launcher.network)
+        address = inbox_address(launcher.network, folder, "supervisor")
+        self._mailbox = Mailbox[Incoming](address, Incoming)
+        self._polling = Polling(settings, self._mailbox.send)
+        self._weights = WeightUpdates(settings, model, self._mailbox.send)
+        self._ids = itertools.count(1)
+        self._fronts: list[RestartGroup] = []
+        self._groups = list(self._plan_groups())
+        self._engine: EngineInfo | None = None
+        self._directory: Directory | None = None  # None until all have started once
+        self._fronts_not_listening = len(listeners)
+        self._drain_until: float | None = None
+
+    def run(self) -> None:
+        signals, signalled = socket.socketpair()
+        signalled.setblocking(False)
+        signal.set_wakeup_fd(signalled.fileno())
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        reason = _STOPPING
+        try:
+            while self._turn(signals):
+                pass
+        except ProcessDied as error:
+            reason = f"The server is stopping: {error}"
+            raise
+        finally:
+            signal.set_wakeup_fd(-1)
+            self._tell_fronts(Shutdown(reason))
+            for group in self._groups:
+                serving = self._directory and group in self._fronts and group.peers
+                group.stop(_FRONT_GRACE if serving else 0)
+            self._mailbox.close()
+
+    def _plan_groups(self) -> Iterator[RestartGroup]:
+        replicas = range(self._settings.data_parallel_size)
+        for replica in replicas:
+            yield RestartGroup(functools.partial(self._start_replica, replica), replica)
+        for rank in range(len(self._listeners)):
+            self._fronts.append(
+                RestartGroup(functools.partial(self._start_here, "front", None, rank))
+            )
+            yield self._fronts[-1]
+            yield RestartGroup(functools.partial(self._start_here, "detokenizer", None, rank))
+        if self._settings.grammar_backend != "none":
+            for place in itertools.product(replicas, range(self._settings.grammar_compilers or 0)):
+                yield RestartGroup(functools.partial(self._start_here, "compiler", *place))
+
+    def _assign(self, role: Role, replica: int | None, rank: int) -> ProcessConfig:
+        return ProcessConfig(
+            id=next(self._ids),
+            role=role,
+            replica=replica,
+            rank=rank,
+            settings=replace(self._settings, api_key=self._api_key if role == "front" else None),
+            model=self._model,
+            supervisor=self._mailbox.address,
+            folder=self._folder,
+            network=self._launcher.network,
+            weights=self._weights.current,
+            http_fd=self._listeners[rank].fileno() if role == "front" else None,
+        )
+
+    def _start_here(self, role: Role, replica: int | None, rank: int) -> list[Child]:
+        process_config = self._assign(role, replica, rank)
+        return [Child(process_config, LocalProcess(process_config))]
+
+    def _start_replica(self, replica: int) -> list[Child]:
+        ranks = range(self._settings.tensor_parallel_size)
+        members = [self._assign("scheduler", replica, 0)]
+        members += [self._assign("worker", replica, rank) for rank in ranks]
+        return list(map(Child, members, self._launcher.start_replica(members)))
+
+    def _children(self) -> Iterator[tuple[RestartGroup, Child]]:
+        """Safe to restart crews meanwhile: their children are then skipped."""
+        for group in self._groups:
+            yield from ((group, child) for child in list(group.children) if child in group.children)
+
+    def _turn(self, signals: socket.socket) -> bool:
+        """Wait for something to happen, and deal with it. False when it is time to stop."""
+        for group in self._groups:
+            group.start_if_due()
+        poller = zmq.Poller()
+        exits = (child.process.exit_fd for _, child in self._children())
+        for source in (self._mailbox.inbox, signals.fileno(), *exits):
+            poller.register(source, zmq.POLLIN)
+        ready = dict(poller.poll(self._milliseconds_to_wait()))
+        if signals.fileno() in ready and not self._begin_drain(signals.recv(1)[0]):
+            return False
+        for group, child in self._children():
+            if child.process.exit_fd in ready:
+                self._lose(group, child, child.process.stop(grace=1))
+        for message in self._mailbox.drain():
+            self._handle(message)
+        self._introduce()
+        if self._directory:
+            hanging = self._polling.tend(self._directory)
+            for group, child in self._children():
+                if child.process_config.id in hanging:
+                    self._lose(group, child, "does not answer")
+            for group in self._groups:
+                if late := group.late_child(self._settings.restart_timeout):
+                    self._lose(group, late, f"is not ready after {late.age:.0f} s")
+            self._weights.tend(self._directory)
+            self._introduce()
+        if self._drain_until is None:
+            return True
+        return (
+            any(group.children for group in self._fronts) and time.monotonic() < self._drain_until
+        )
+
+    def _milliseconds_to_wait(self) -> int | None:
+        if self._directory is None:
+            return None
+        times = [
+            self._polling.next_deadline,
+            self._drain_until,
+            *(c.start_at for c in self._groups),
+        ]
+        return int(max(min(t for t in times if t is not None) - time.monotonic(), 0) * 1000) + 1
+
+    def _begin_drain(self, signal_number: int) -> bool:
+        """Only a first SIGTERM is patient."""
+        if signal_number != signal.SIGTERM or self._drain_until or not self._directory:
+            return False
+        grace = self._settings.shutdown_timeout
+        log.info("Finishing open requests, for at most %g s", grace)
+        self._drain_until = time.monotonic() + grace
+        self._tell_fronts(Shutdown(_STOPPING, drain=True))
+        for group in self._fronts:
+            if not group.peers:  # it has no request to finish, and must take none
+                group.stop()
+        return True
+
+    def _tell_fronts(self, message: Shutdown) -> None:
+        for front in self._directory.find("front") if self._directory else []:
+            self._mailbox.send(front.address, message)
+
+    def _lose(self, group: RestartGroup, child: Child, fate: str) -> None:
+        cause = f"{child.process} {fate}"
+        if self._directory is None:
+            raise ProcessDied(cause)
+        if self._drain_until and group in self._fronts:
+            group.stop()
+            return
+        log.warning("Restarting: %s", cause)
+        if group.replica is not None:
+            self._polling.totals.replica_down(group.replica)
+            self._polling.totals.add([Series("replica_restarts_total", group.replica, (), 1)])
+        group.restart(cause)
+        self._introduce()
+        self._polling.follow(self._directory)
+
+    def _handle(self, message: Incoming) -> None:
+        match message:
+            case Progress(text):
+                log.info("%s", text)
+            case CannotStart(sender, reason):
+                if self._directory is None:
+                    raise StartError(reason)
+                for group, child in self._children():
+                    if child.process_config.id == sender:
+                        self._lose(group, child, f"can't start: {reason}")
+            case Hello():
+                self._greet(message)
+            case Listening():
+                self._fronts_not_listening -= 1
+                if self._directory and self._fronts_not_listening == 0:
+                    self._on_ready(self._directory)
+            case ReplicaHealthy(replica):
+                self._groups[replica].deaths = 0
+            case ReplaceCompiler(address):
+                for group, child in self._children():
+                    if child.peer and child.peer.address == address:
+                        self._lose(group, child, "is past its deadline")
+            case Samples():
+                self._polling.receive(message)
+            case Scrape() if self._directory:
+                self._polling.scrape(message, self._directory)
+            case UpdateWeights() | WeightsChecked() | WeightsLoaded():
+                self._weights.handle(message)
+
+    def _greet(self, hello: Hello) -> None:
+        for group in self._groups:
+            group.greet(hello.peer)
+        if self._directory:
+            return
+        if hello.zmq_endpoint:
+            self._settings = replace(self._settings, zmq_endpoint=hello.zmq_endpoint)
+        if engines := [engine for engine in (self._engine, hello.engine) if engine]:
+            # Any request must fit any replica.
+            self._engine = min(engines, key=lambda engine: engine.settings.kv_cache_tokens or 0)
+
+    def _introduce(self) -> None:
+        """Send everyone the directory, if it has changed."""
+        if self._directory is None:
+            if self._engine is None or not all(group.peers for group in self._groups):
+                return
+            in_force = replace(self._engine.settings, zmq_endpoint=self._settings.zmq_endpoint)
+            self._engine = replace(self._engine, settings=in_force)
+            self._settings = replace(in_force, sampling_backend=self._settings.sampling_backend)
+        assert self._engine
+        peers = tuple(peer for group in self._groups for peer in group.peers)
+        directory = Directory(
+            peers, self._engine, url_of(self._listeners[0]), self._weights.current
+        )
+        if directory != self._directory:
+            self._directory = directory
+            self._mailbox.follow(directory)
+            for peer in peers:
+                self._mailbox.send(peer.address, directory)

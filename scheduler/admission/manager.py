@@ -1,0 +1,106 @@
+"""All that the scheduler's loop asks about grammars."""
+
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ...protocol.control import Message
+from ...protocol.errors import Failure
+from ...protocol.grammars import (
+    CheckGrammar,
+    Compile,
+    CompilerResult,
+    GrammarChecked,
+    TryGrammar,
+    TryValidation,
+    ValidateText,
+)
+from ...protocol.sequences import Answer, Call
+from ...protocol.settings import Settings
+from ..request import Request
+from ..scheduler import Scheduler
+from .compilers import CompileError, CompilerPool, Task
+from .grammars import Claim, GrammarCache, GrammarEntry, failure_of
+
+
+class GrammarManager:
+    def __init__(
+        self,
+        settings: Settings,
+        scheduler: Scheduler,
+        compilers: CompilerPool,
+        propose: Callable[[Compile, float], None],
+        answer: Callable[[Call, Message], None],
+    ) -> None:
+        self._timeout = settings.grammar_compile_timeout
+        self._scheduler = scheduler
+        self._answer = answer
+        self._claims: dict[Request, Claim] = {}
+        self.compilers = compilers
+        self.cache = GrammarCache(
+            settings,
+            compilers,
+            propose,
+            scheduler.table.note_evicted,
+            scheduler.meter,
+            time.monotonic,
+        )
+
+    def hold(self, request: Request) -> None:
+        """The job joins the waiting queue, in its place by arrival, once its grammar is ready."""
+
+        def resolve(outcome: GrammarEntry | Failure) -> None:
+            arrived_at, request.queued_at = request.queued_at, time.monotonic()
+            self._scheduler.meter.observe("grammar_wait_seconds", request.queued_at - arrived_at)
+            if isinstance(outcome, Failure):
+                self._scheduler.end(request, "error", outcome)
+            else:
+                request.grammar_id = outcome.id
+                self._scheduler.waiting.push(request)
+
+        assert request.sequence.constraint
+        claim = self._claims[request] = Claim(resolve)
+        self.cache.claim(request.sequence.constraint, claim)
+
+    def release(self, request: Request) -> None:
+        if claim := self._claims.pop(request, None):
+            self.cache.release(claim)
+
+    def check(self, call: CheckGrammar) -> None:
+        cached = True
+
+        def resolve(outcome: GrammarEntry | Failure) -> None:
+            self.cache.release(claim)
+            if isinstance(outcome, Failure):
+                self._answer(call, Answer(call_id=call.call_id, failure=outcome))
+                return
+            checked = GrammarChecked(
+                call_id=call.call_id,
+                engine=outcome.engine,
+                cached=cached,
+                compile_seconds=outcome.compile_seconds,
+                accepted=[],
+            )
+            if call.samples:
+                self._try(call, TryGrammar(call.constraint, call.samples), checked)
+            else:
+                self._answer(call, checked)
+
+        claim = Claim(resolve)
+        self.cache.claim(call.constraint, claim)
+        cached = False  # unless it has been settled already
+
+    def validate(self, call: ValidateText) -> None:
+        self._try(call, TryValidation(call.constraint, call.text), Answer(call_id=call.call_id))
+
+    def _try(self, call: Call, order: TryGrammar | TryValidation, success: Answer) -> None:
+        def finish(_: Task, outcome: CompilerResult | CompileError) -> None:
+            if failure := failure_of(outcome, self._timeout):
+                self._answer(call, Answer(call_id=call.call_id, failure=failure))
+            elif isinstance(success, GrammarChecked) and isinstance(outcome, CompilerResult):
+                self._answer(call, replace(success, accepted=outcome.accepted))
+            else:
+                self._answer(call, success)
+
+        self.compilers.submit(Task(order, finish))

@@ -1,0 +1,124 @@
+"""Beam search. Each live beam is a job that draws one token's logprobs, and then rests."""
+
+from dataclasses import dataclass
+from itertools import zip_longest
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..protocol.options import LogprobOptions
+from ..protocol.sequences import Ending, Logprobs, SamplerOutput
+from .request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Hypothesis:
+    """An output, as its last token and the hypothesis before it."""
+
+    parent: "Hypothesis | None" = None
+    options: Logprobs | None = None  # the record of its last position
+    choice: int = 0  # its last token's place among the options
+    length: int = 0
+    logprob: float = 0.0  # of all its tokens
+    stopped: bool = False
+
+    @property
+    def token_id(self) -> int:
+        assert self.options
+        return int(self.options.top_ids[0, self.choice])
+
+    def record(self) -> Logprobs:
+        """As if its last token had been sampled."""
+        assert self.options
+        top = self.options.top
+        chosen = top[:, self.choice]
+        return replace(self.options, chosen=chosen, ranks=1 + (top > chosen).sum(1, dtype=np.int32))
+
+    def chain(self) -> list["Hypothesis"]:
+        """One for each of its tokens, in order."""
+        links, link = [], self
+        while link.parent:
+            links.append(link)
+            link = link.parent
+        return links[::-1]
+
+
+class BeamSearch:
+    """`members` are the request's choices, best first. The first is also the first beam."""
+
+    def __init__(self, members: list[Request], eos_ids: tuple[int, ...]) -> None:
+        self.members = members
+        self.lead = lead = members[0]
+        sampling, asked = lead.sequence.sampling, lead.sequence.logprobs or LogprobOptions()
+        assert lead.sequence.beam
+        self._length_penalty = lead.sequence.beam.length_penalty
+        self._max_tokens = sampling.max_tokens
+        self._eos_ids = () if sampling.ignore_eos else eos_ids
+        self._stop_ids = sampling.stop_token_ids
+        self._finished: list[Hypothesis] = []
+        self._candidates: list[tuple[Request, Hypothesis]] = []
+        self.live = {lead: Hypothesis()}
+        self.resting: set[Request] = set()
+        lead.logprobs = replace(asked, top=max(2 * len(members), asked.top or 0))
+        for member in members:
+            member.search = self
+
+    def offer(self, beam: Request, drawn: SamplerOutput) -> bool:
+        """Its best 2n tokens are candidates, so that n go on if some finish. True if all rest."""
+        assert self.lead.logprobs and drawn.logprobs
+        record, satisfied = drawn.logprobs, drawn.satisfied is None or bool(drawn.satisfied[0])
+        top, picks = self.lead.logprobs.top, len(self.lead.logprobs.token_ids)
+        record = Logprobs(
+            record.chosen,
+            record.ranks,
+            record.top_ids[:, :top],
+            record.top[:, :top],
+            record.picked[:, :picks],
+        )
+        parent, width = self.live[beam], 2 * len(self.members)
+        options = zip(record.top_ids[0, :width].tolist(), record.top[0].tolist(), strict=False)
+        for choice, (token_id, logprob) in enumerate(options):
+            if logprob > -np.inf:
+                stops = token_id in self._eos_ids or (satisfied and token_id in self._stop_ids)
+                total = parent.logprob + logprob
+                child = Hypothesis(parent, record, choice, parent.length + 1, total, stops)
+                self._candidates.append((beam, child))
+        self.resting.add(beam)
+        return len(self.resting) == len(self.live)
+
+    def select(self) -> list[tuple[Request, Hypothesis]]:
+        """Once all beams rest: the next ones, each with its parent. None at the end."""
+        width, order = len(self.members), {beam: i for i, beam in enumerate(self.live)}
+        candidates = sorted(self._candidates, key=lambda pair: (-pair[1].logprob, order[pair[0]]))
+        self._candidates, self.live, self.resting = [], {}, set()
+        going = [(beam, child) for beam, child in candidates if not child.stopped][:width]
+        self._finished += [child for _, child in candidates if child.stopped]
+        if going and going[0][1].length == self._max_tokens:
+            self._finished += [child for _, child in going]
+            going = []
+        self._finished = sorted(self._finished, key=self._score, reverse=True)[:width]
+        if going and len(self._finished) == width:
+            best = going[0][1]  # its logprob can only fall
+            bound = max(
+                best.logprob / n**self._length_penalty for n in (best.length, self._max_tokens)
+            )
+            if bound < self._score(self._finished[-1]):
+                return []
+        return going
+
+    def results(self) -> tuple[SamplerOutput, np.ndarray, list[Ending]]:
+        """The tokens, whose each is, and the endings. A constraint may leave members without."""
+        ids, best = [member.sequence.id for member in self.members], self._finished
+        links = [link for hypothesis in best for link in hypothesis.chain()]
+        scored = links and self.lead.sequence.logprobs
+        logprobs = Logprobs.join([link.record() for link in links]) if scored else None
+        drawn = SamplerOutput(np.array([link.token_id for link in links], np.int32), logprobs)
+        owners = np.repeat(np.array(ids[: len(best)], np.int64), [each.length for each in best])
+        endings = [
+            Ending(i, "abort" if each is None else "stop" if each.stopped else "length")
+            for i, each in zip_longest(ids, best)
+        ]
+        return drawn, owners, endings
+
+    def _score(self, hypothesis: Hypothesis) -> float:
+        return float(hypothesis.logprob / hypothesis.length**self._length_penalty)

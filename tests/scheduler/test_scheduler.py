@@ -1,0 +1,329 @@
+"""The batcher against a worker whose every token depends on what its KV pages really hold."""
+
+import random
+import zlib
+from collections import defaultdict, deque
+
+import numpy as np
+import pytest
+from fake_engine import FAKE_EOS, FAKE_MODEL, FAKE_VOCAB, make_sequence
+
+from stretto.protocol.metrics import Meter
+from stretto.protocol.options import Beam, LogprobOptions
+from stretto.protocol.sequences import Logprobs, SamplerOutput
+from stretto.protocol.settings import Settings
+from stretto.protocol.steps import StepReport
+from stretto.scheduler.beam_search import BeamSearch
+from stretto.scheduler.request import Request
+from stretto.scheduler.scheduler import Scheduler
+
+MAX_LEN, TOP = 64, 8
+
+
+def next_token(context):
+    return zlib.crc32(bytes(context)) % FAKE_VOCAB
+
+
+def alternatives(context):
+    rng = random.Random(bytes(context))
+    return rng.sample(range(12), TOP), sorted(
+        (-rng.randrange(1, 2**12) / 2**10 for _ in range(TOP)), reverse=True
+    )
+
+
+def expected_beam(sequence):
+    """Beam search with no pruning and no shortcuts."""
+    prompt, beam, sampling = sequence.prompt_ids.tolist(), sequence.beam, sequence.sampling
+    stops = {*sampling.stop_token_ids, *([] if sampling.ignore_eos else [FAKE_EOS])}
+    live, finished = [([], 0.0)], []
+    for _ in range(sampling.max_tokens):
+        candidates = [
+            ([*tokens, token], total + logprob)
+            for tokens, total in live
+            for token, logprob in [*zip(*alternatives(prompt + tokens), strict=True)][
+                : 2 * beam.width
+            ]
+        ]
+        candidates.sort(key=lambda candidate: -candidate[1])
+        finished += [c for c in candidates if c[0][-1] in stops]
+        live = [c for c in candidates if c[0][-1] not in stops][: beam.width]
+    ranked = sorted(finished + live, key=lambda c: -c[1] / len(c[0]) ** beam.length_penalty)
+    tokens = ranked[beam.rank][0]
+    return tokens, "stop" if tokens[-1] in stops else "length"
+
+
+def expected_output(sequence):
+    if sequence.beam:
+        return expected_beam(sequence)
+    sampling, tokens = sequence.sampling, sequence.prompt_ids.tolist()
+    stops = {*sampling.stop_token_ids, *([] if sampling.ignore_eos else [FAKE_EOS])}
+    for _ in range(sampling.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in stops:
+            return tokens[len(sequence.prompt_ids) :], "stop"
+    return tokens[len(sequence.prompt_ids) :], "length"
+
+
+class PagedWorker:
+    """A slot's KV is the prefix that it was computed from, so any stale or shared page shows."""
+
+    def __init__(self, settings, draw_count):
+        self.settings, self.draw_count = settings, draw_count
+        self.tokens, self.limits, self.pages, self.kv = {}, {}, {}, {}
+
+    def slot(self, row, position):
+        size = self.settings.block_size
+        return self.pages[row][position // size], position % size
+
+    def compute(self, row, positions):
+        for position in positions:
+            self.kv[self.slot(row, position)] = self.tokens[row][: position + 1]
+        for position in range(positions[-1] + 1):
+            assert self.kv[self.slot(row, position)] == self.tokens[row][: position + 1]
+
+    def run(self, step):
+        for new_request in step.new_requests:
+            self.tokens[new_request.row], self.pages[new_request.row] = (
+                new_request.token_ids.tolist(),
+                {},
+            )
+            self.limits[new_request.row] = new_request.prompt_len + new_request.sampling.max_tokens
+        for row, index, page in step.new_pages.T.tolist():
+            self.pages[row][index] = page
+        copies = {
+            (target, i): self.kv.get((source, i))
+            for source, target in step.copied_pages
+            for i in range(self.settings.block_size)
+        }
+        self.kv |= copies
+        assert step.num_scheduled_tokens <= self.settings.max_num_batched_tokens
+        drawn, scores = [], []
+        limits = 0 * step.decode_rows if step.draft_limits is None else step.draft_limits
+        for row, limit in zip(step.decode_rows.tolist(), limits.tolist(), strict=True):
+            count = min(self.draw_count(limit + 1), self.limits[row] - len(self.tokens[row]))
+            drawn.append([self.decode(row) for _ in range(count)])
+        for chunk in step.chunks:
+            self.compute(chunk.row, range(chunk.start, chunk.start + chunk.count))
+            if chunk.scored:
+                assert (
+                    chunk.start < chunk.scored[0] < chunk.scored[1] <= chunk.start + chunk.count + 1
+                )
+                scores.append(Logprobs(*[np.arange(*chunk.scored)] * 5))
+            if chunk.samples:
+                drawn.append([self.decode(chunk.row) for _ in range(self.draw_count(1))])
+        counts = np.array([len(run) for run in drawn], np.int32)
+        token_ids, top_ids, top = (
+            np.array([record[i] for run in drawn for record in run], kind).reshape(
+                counts.sum(), width
+            )
+            for i, (kind, width) in enumerate([(np.int32, 1), (np.int32, TOP), (np.float32, TOP)])
+        )
+        logprobs = Logprobs(top[:, 0], top_ids[:, 0], top_ids, top, top[:, :0])
+        drawn = SamplerOutput(token_ids[:, 0], logprobs)
+        return StepReport(counts, drawn, scores, drafted=step.draft_limits)
+
+    def decode(self, row):
+        context = self.tokens[row]
+        self.compute(row, [len(context) - 1])
+        record = next_token(context), *alternatives(context)
+        context.append(record[0])
+        return record
+
+
+class Simulation:
+    def __init__(self, draw_count=lambda most: 1, **overrides):
+        defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
+        settings = Settings(max_model_len=MAX_LEN, **defaults | {"kv_cache_tokens": 80} | overrides)
+        self.scheduler = Scheduler(settings, FAKE_MODEL, Meter(0), lambda *_: None)
+        self.worker = PagedWorker(settings, draw_count)
+        self.requests, self.reports, self.now = [], deque(), 0.0
+        self.cached, self.endings = {}, {}
+        self.outputs, self.scored = defaultdict(list), defaultdict(list)
+
+    def submit(self, *arguments, **fields):
+        self.requests.append(
+            Request(make_sequence(len(self.requests), *arguments, **fields), len(self.requests))
+        )
+        self.scheduler.waiting.push(self.requests[-1])
+        return self.requests[-1]
+
+    def search(self, width, length_penalty, *arguments, **fields):
+        members = []
+        for rank in range(width):
+            beam = Beam(rank, width, length_penalty)
+            members.append(
+                Request(
+                    make_sequence(len(self.requests), *arguments, beam=beam, **fields),
+                    len(self.requests),
+                )
+            )
+            self.requests.append(members[-1])
+        BeamSearch(members, FAKE_MODEL.eos_ids)
+        self.scheduler.waiting.push(members[0])
+
+    def tick(self):
+        while (
+            len(self.scheduler.in_flight) < 2 and (step := self.scheduler.schedule(self.now)).runs
+        ):
+            self.reports.append(self.worker.run(step))
+        if self.reports:
+            self.scheduler.update(self.reports.popleft(), self.now)
+        for front, committed in self.scheduler.outbox.take():
+            self.receive(front, committed)
+
+    def receive(self, front, committed):
+        for opening in committed.openings:
+            assert opening.sequence.id not in self.cached
+            self.cached[opening.sequence.id] = opening.cached_tokens
+        for scores in committed.prompt_scores:
+            assert not self.outputs[scores.sequence_id]
+            self.scored[scores.sequence_id] += scores.logprobs.chosen.tolist()
+        for i, token in zip(committed.sequence_ids, committed.drawn.token_ids, strict=True):
+            assert i in self.cached and i not in self.endings
+            assert self.requests[i].sequence.front == front
+            self.outputs[i].append(token)
+        for ending in committed.endings:
+            assert ending.sequence_id in self.cached and ending.sequence_id not in self.endings
+            self.endings[ending.sequence_id] = ending
+        for ending in committed.endings:  # or a crash could leave half a search to be sent again
+            if search := self.requests[ending.sequence_id].search:
+                assert all(member.sequence.id in self.endings for member in search.members)
+
+    def finish(self):
+        for _ in range(20_000):
+            self.tick()
+            if len(self.endings) == len(self.requests) and not self.reports:
+                return
+        pytest.fail("a request starved")
+
+
+def submit_random(simulation, rng, stems):
+    prompt = rng.choice(stems)[: rng.randint(0, 40)]
+    prompt += rng.choices(range(FAKE_VOCAB), k=rng.randint(not prompt, 8))
+    if rng.random() < 0.1:
+        sampling = {"ignore_eos": rng.random() < 0.3, "stop_token_ids": rng.choice([(), (7,)])}
+        shape = rng.randint(1, TOP // 2), rng.choice([1.0, 0.0, 2.0, -1.0])
+        simulation.search(*shape, prompt, rng.randint(1, 12), sampling, priority=rng.choice([0, 3]))
+        return
+    simulation.submit(
+        prompt,
+        rng.choice([0, 1, MAX_LEN - len(prompt), rng.randint(1, MAX_LEN - len(prompt))]),
+        {"ignore_eos": rng.random() < 0.5, "stop_token_ids": rng.choice([(), (7,), (7, 9)])},
+        priority=rng.choice([0, 0, 0, -1, 3]),
+        front=rng.randrange(2),
+        quarantined=rng.random() < 0.05,
+        cache_salt=rng.choice(["", "", "pepper"]),
+        logprobs=rng.choice([None, None, LogprobOptions(prompt_start=rng.randint(1, 20))]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
+    rng = random.Random(seed)
+    simulation = Simulation(
+        lambda most: rng.choice([0, 1, 1, 1, rng.randint(1, most)]),
+        speculative_algorithm=rng.choice([None, "ngram"]),
+        speculative_adaptive=False,
+        max_num_seqs=rng.randint(1, 6),
+        max_num_batched_tokens=rng.choice([6, 17, 100]),
+        block_size=rng.choice([1, 4, 16]),
+        kv_cache_tokens=rng.choice([64, 96, 400]),
+        enable_prefix_caching=rng.random() < 0.8,
+    )
+    scheduler, table = simulation.scheduler, simulation.scheduler.table
+    stems = [rng.choices(range(FAKE_VOCAB), k=40) for _ in range(3)]
+    while len(simulation.requests) < 40:
+        while rng.random() < 0.2:
+            submit_random(simulation, rng, stems)
+        if (
+            live := [request for request in simulation.requests if not request.ended]
+        ) and rng.random() < 0.03:
+            scheduler.end(rng.choice(live), "abort")
+        if rng.random() < 0.01:
+            table.pool.flush()
+        simulation.tick()
+        held = {page for request in table.requests.values() for page in request.pages}
+        assert len(held) + table.pool.available == table.pool.size
+    simulation.finish()
+
+    for i, request in enumerate(simulation.requests):
+        tokens, reason = expected_output(request.sequence)
+        if simulation.endings[i].reason == "abort":
+            assert simulation.outputs[i] == tokens[: len(simulation.outputs[i])]
+            continue
+        assert (simulation.outputs[i], simulation.endings[i].reason) == (tokens, reason)
+        start = request.sequence.logprobs.prompt_start if request.sequence.logprobs else MAX_LEN
+        assert simulation.scored[i] == [*range(start, request.prompt_len)]
+    assert not table.requests and not len(scheduler.waiting)
+    every_page = [table.pool.allocate() for _ in range(table.pool.available)]
+    assert sorted(every_page) == [*range(1, table.pool.size + 1)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_endless_stream_of_small_requests_does_not_starve_a_large_one(seed):
+    rng, simulation = random.Random(seed), Simulation(kv_cache_tokens=MAX_LEN)
+    for tick in range(200):
+        simulation.submit([rng.randrange(FAKE_VOCAB)], rng.randint(1, 9), {"ignore_eos": True})
+        if tick == 10:
+            large = simulation.submit([1] * 50, 14, {"ignore_eos": True})
+        simulation.tick()
+    assert simulation.outputs[large.sequence.id] == expected_output(large.sequence)[0]
+
+
+def test_a_more_urgent_request_takes_the_place_of_a_running_one():
+    simulation = Simulation(max_num_seqs=1)
+    simulation.submit([1], 30, {"ignore_eos": True})
+    for _ in range(3):
+        simulation.tick()
+    simulation.submit([2], 2, priority=1)
+    simulation.submit([3], 2, priority=-1)
+    simulation.finish()
+    assert list(simulation.endings) == [2, 0, 1]
+    assert simulation.scheduler.preemptions == 1
+
+
+@pytest.mark.parametrize(
+    ("streams", "prompts", "expected"), [(0, 4, [4]), (1, 4, [2, 2]), (1, 9, [5, 2, 2])]
+)
+def test_a_few_prompts_take_turns_beside_a_stream(monkeypatch, streams, prompts, expected):
+    monkeypatch.setattr("stretto.scheduler.scheduler.AMPLE_TOKENS", 8)
+    simulation = Simulation(max_num_seqs=16, max_num_batched_tokens=64, kv_cache_tokens=400)
+    for _ in range(streams):
+        simulation.submit([1], 30, {"ignore_eos": True})
+        simulation.tick()
+    for n in range(prompts):
+        simulation.submit([n + 2] * 5, 20)
+    assert [len(simulation.scheduler.schedule(0).chunks) for _ in expected] == expected
+
+
+def test_prompts_and_outputs_are_reused_only_under_the_same_salt():
+    simulation = Simulation(kv_cache_tokens=400)
+    prompt = [*range(1, 11)]
+    for _ in range(2):  # the second shares pages that the first computes in the same step
+        simulation.submit(prompt, 12, {"ignore_eos": True})
+    simulation.finish()
+    for salt in ("", "other"):
+        simulation.submit(prompt + simulation.outputs[0], 1, cache_salt=salt)
+        simulation.finish()
+    assert simulation.cached == {0: 0, 1: 8, 2: 20, 3: 0}
+
+
+def test_beams_share_their_pages():
+    simulation, most = Simulation(), 0
+    simulation.search(4, 1.0, [1] * 40, 10, {"ignore_eos": True})
+    pool = simulation.scheduler.table.pool
+    while not simulation.endings:
+        simulation.tick()
+        most = max(most, pool.size - pool.available)
+    assert 10 + 4 <= most <= 10 + 4 * 3  # the prompt once, and each beam's own output
+
+
+def test_a_row_that_sits_out_every_step_fails_at_its_deadline():
+    simulation = Simulation(lambda most: 0, grammar_compile_timeout=5)
+    simulation.submit([1], 5)
+    for simulation.now in (0, 2, 4.9):
+        simulation.tick()
+    assert not simulation.endings
+    simulation.now = 5.1
+    simulation.tick()
+    assert "over 5 s" in simulation.endings[0].failure.message

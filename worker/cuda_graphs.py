@@ -1,0 +1,86 @@
+"""CUDA graphs, and the batch sizes that they are captured for."""
+
+import bisect
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+class CudaGraphs:
+    """Without `enabled`, nothing is padded or captured, and callers need no second path."""
+
+    def __init__(self, max_rows: int, enabled: bool) -> None:
+        self.enabled = enabled
+        capture_sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_rows, 32)]
+        self.sizes = [size for size in capture_sizes if size < max_rows] + [max_rows]
+        self._pool = torch.cuda.graph_pool_handle() if enabled else None
+        self._stream = torch.cuda.Stream() if enabled else None
+        self._capturing: torch.cuda.CUDAGraph | None = None
+        self._parts: list[Callable[[], None]] = []  # of what is being captured
+
+    def padded(self, rows: int) -> int:
+        return self.sizes[bisect.bisect_left(self.sizes, rows)] if self.enabled else rows
+
+    def capture(
+        self, work: Callable[[], Result], warm_up: Callable[[], object] | None = None
+    ) -> Callable[[], Result]:
+        """Return a callable that repeats `work`'s kernels on the same addresses.
+
+        `work` is really run once first, so that kernels compile: point it at the padding row.
+        A `warm_up` that meets the same kernels sooner is run in its place.
+        All graphs share their scratch memory, so a tensor that `work` allocates and returns
+        is valid only until the next replay of a graph captured before this one.
+        """
+        if not self.enabled:
+            return work
+        assert self._stream is not None
+        self._stream.wait_stream(torch.cuda.current_stream())
+        # Not `torch.cuda.graph`, which collects garbage and empties the allocator every time.
+        with torch.cuda.stream(self._stream):
+            (warm_up or work)()
+            parts = self._parts = []
+            self._begin()
+            try:
+                result = work()
+            finally:
+                self._end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+        def replay() -> Result:
+            for part in parts:
+                part()
+            return result
+
+        return replay
+
+    def graph_break(self, function: Callable[..., None], *tensors: torch.Tensor) -> None:
+        """Within `work`, for what can't be captured. Each replay calls it between two graphs."""
+        if self._capturing is None:
+            function(*tensors)
+            return
+        self._end()
+        self._parts.append(functools.partial(function, *map(_borrowed, tensors)))
+        self._begin()
+
+    def _begin(self) -> None:
+        self._capturing = torch.cuda.CUDAGraph()
+        self._capturing.capture_begin(self._pool, capture_error_mode="thread_local")
+
+    def _end(self) -> None:
+        graph, self._capturing = self._capturing, None
+        if graph is not None:
+            graph.capture_end()
+            self._parts.append(graph.replay)
+
+
+def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, without keeping it from reuse by the rest of the graph."""
+    assert tensor.is_contiguous()
+    layout = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": (tensor.data_ptr(), False)}
+    memory = SimpleNamespace(__cuda_array_interface__=layout | {"version": 2})
+    return torch.as_tensor(memory, device=tensor.device).view(tensor.dtype).view(tensor.shape)

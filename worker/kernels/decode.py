@@ -1,0 +1,215 @@
+"""Decode attention that reads lengths and page tables on the device, so a graph can replay it.
+
+A step's KV is cut into pieces of equal length, about as many as keep the GPU busy. One long row
+among short ones is thus shared out, while the grid and the scratch memory have fixed bounds.
+Each program attends over one piece for one KV head; the last to finish a row merges its pieces.
+
+To be invariant, rows are not cut, and tiles are those of chunks.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..rows import RowTables
+from .online_softmax import TILE, attend_over, init_softmax_state, layout_of
+from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
+
+_FIELDS = tl.constexpr(8)  # int32s that describe a piece; six are used
+_SHORT_TILE = 32  # one warp takes it, so that many programs share a multiprocessor
+_AMPLE_SPLIT = tl.constexpr(256)  # tokens: shorter ones cost more to merge than they even out
+
+
+@triton.jit(do_not_specialize=["row_count", "spare"])
+def _plan_splits(
+    rows,
+    row_count,
+    positions,
+    decodes,
+    splits,
+    spare,
+    LEAST: tl.constexpr,
+    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Describe BLOCK pieces. There are at most `row_count + spare`; the others are empty."""
+    index = tl.arange(0, ROWS)
+    row = tl.load(rows + index, index < row_count, other=0)
+    length = tl.load(positions + index, index < row_count, other=-1) + 1
+    if decodes is not None:
+        length *= tl.load(decodes + index, index < row_count, other=0)
+    size = tl.max(length)
+    if LEAST:
+        total = tl.sum(length)
+        size = tl.maximum(tl.cdiv(total, spare), tl.minimum(tl.cdiv(total, LEAST), _AMPLE_SPLIT))
+        size = tl.cdiv(size, TILE) * TILE
+    size = tl.maximum(size, 1)
+    count = tl.cdiv(length, size)
+    first = tl.cumsum(count, 0) - count
+
+    split = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    owns = (first[None, :] <= split[:, None]) & (split[:, None] < (first + count)[None, :])
+    own_first = tl.sum(tl.where(owns, first[None, :], 0), 1)
+    start = (split - own_first) * size
+    record = splits + split * _FIELDS
+    tl.store(record, tl.sum(tl.where(owns, index[None, :], 0), 1))
+    tl.store(record + 1, tl.sum(tl.where(owns, row[None, :], 0), 1))
+    tl.store(record + 2, start)
+    tl.store(record + 3, tl.minimum(start + size, tl.sum(tl.where(owns, length[None, :], 0), 1)))
+    tl.store(record + 4, own_first)
+    tl.store(record + 5, tl.sum(tl.where(owns, count[None, :], 0), 1))
+
+
+@triton.jit
+def _merge(partials, log_sums, first, count, HEADS, DIM, heads, is_head, AT_ONCE: tl.constexpr):
+    """The attention over a whole row, from that over each of its pieces, always in one order."""
+    dims = tl.arange(0, DIM)
+    m = tl.full(heads.shape, float("-inf"), tl.float32)
+    total = tl.zeros(heads.shape, tl.float32)
+    merged = tl.zeros((heads.shape[0], DIM), tl.float32)
+    for done in range(0, count, AT_ONCE):
+        split = done + tl.arange(0, AT_ONCE)
+        cell = (first + split)[:, None] * HEADS + heads[None, :]
+        inside = (split < count)[:, None] & is_head[None, :]
+        # .cg: other programs wrote these, so this multiprocessor's own cache may be stale.
+        log_sum = tl.load(log_sums + cell, inside, other=-1e30, cache_modifier=".cg")
+        partial = tl.load(
+            partials + cell[:, :, None] * DIM + dims,
+            inside[:, :, None],
+            other=0.0,
+            cache_modifier=".cg",
+        )
+        m_new = tl.maximum(m, tl.max(log_sum, 0))
+        weight, decay = tl.exp2(log_sum - m_new[None, :]), tl.exp2(m - m_new)
+        merged = merged * decay[:, None] + tl.sum(weight[:, :, None] * partial, 0)
+        total = total * decay + tl.sum(weight, 0)
+        m = m_new
+    return merged / total[:, None]
+
+
+@triton.jit
+def _decode_attention(
+    queries,
+    keys,
+    values,
+    out,
+    pages,
+    splits,
+    partials,
+    log_sums,
+    arrivals,
+    layout,
+    GROUP_BLOCK: tl.constexpr,
+):
+    KV_HEADS: tl.constexpr = layout.KV_HEADS
+    GROUP: tl.constexpr = layout.GROUP
+    DIM: tl.constexpr = layout.DIM
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    DOT_ROWS: tl.constexpr = max(GROUP_BLOCK, 16)  # the least that a tensor core takes
+    pdl_wait()
+    pdl_launch_dependents()
+    split, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    record = splits + split * _FIELDS
+    token, row = tl.load(record), tl.load(record + 1)
+    start, end = tl.load(record + 2), tl.load(record + 3)
+    first, count = tl.load(record + 4), tl.load(record + 5)
+    if count == 0:
+        return
+
+    dims = tl.arange(0, DIM)
+    heads, is_head = kv_head * GROUP + tl.arange(0, DOT_ROWS), tl.arange(0, DOT_ROWS) < GROUP
+    cells = (token * HEADS + heads)[:, None] * DIM + dims
+    query = tl.load(queries + cells, is_head[:, None], other=0.0)
+    keys, values = keys + kv_head * DIM, values + kv_head * DIM
+    pages += row * layout.MAX_PAGES
+    state, ends = init_softmax_state(DOT_ROWS, DIM), tl.full((DOT_ROWS,), end, tl.int32)
+    m, l_sum, acc = attend_over(state, query, keys, values, pages, start, end, ends, layout)
+    acc /= l_sum[:, None]
+
+    if count == 1:
+        tl.store(out + cells, acc, is_head[:, None])
+        return
+    tl.store(partials + (split * HEADS + heads)[:, None] * DIM + dims, acc, is_head[:, None])
+    tl.store(log_sums + split * HEADS + heads, m + tl.log2(l_sum), is_head)
+    tl.debug_barrier()  # every thread's stores come before the one thread's atomic
+    arrived = arrivals + token * KV_HEADS + kv_head
+    if tl.atomic_add(arrived, 1, sem="acq_rel") == count - 1:
+        tl.store(arrived, 0)
+        group = kv_head * GROUP + tl.arange(0, GROUP_BLOCK)
+        in_group = tl.arange(0, GROUP_BLOCK) < GROUP
+        AT_ONCE: tl.constexpr = max(4096 // (GROUP_BLOCK * DIM), 1)
+        merged = _merge(partials, log_sums, first, count, HEADS, DIM, group, in_group, AT_ONCE)
+        tl.store(out + (token * HEADS + group)[:, None] * DIM + dims, merged, in_group[:, None])
+
+
+class DecodeAttention:
+    # How many the KV is shared out to, beyond one for each row and KV head. With many long rows
+    # it is up to 8 times as many, so that the last ones don't run alone.
+    PROGRAMS = 512
+    WARPS = 1  # for a short tile of heads of 128
+    STAGES = 3
+    _PLAN_BLOCK = 8
+
+    def __init__(
+        self, tables: RowTables, heads: int, kv_heads: int, head_dim: int, invariant: bool = False
+    ) -> None:
+        self._tables = tables
+        self._least = 0 if invariant else max(self.PROGRAMS // kv_heads, 1)
+        self._row_block = triton.next_power_of_2(tables.padding_row + 1)
+        most = self._max_splits(tables.padding_row) + self._PLAN_BLOCK
+        device = tables.device
+        self._scratch = (
+            torch.zeros(most, _FIELDS.value, dtype=torch.int32, device=device),
+            torch.empty(most, heads, head_dim, dtype=torch.float32, device=device),
+            torch.empty(most, heads, dtype=torch.float32, device=device),
+            torch.zeros(tables.padding_row, kv_heads, dtype=torch.int32, device=device),
+        )
+        self._kv_heads = kv_heads
+        tile, self._stages = (TILE, 2) if invariant else (_SHORT_TILE, self.STAGES)
+        self._layout = layout_of(tables, heads, kv_heads, head_dim, invariant, tile)
+        self._group_block = triton.next_power_of_2(heads // kv_heads)
+        cells = max(tile, 2 * self._group_block) * head_dim  # what registers must hold
+        self._warps = self.WARPS * max(cells // (_SHORT_TILE * 128), 1)
+
+    def plan(
+        self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor | None = None
+    ) -> None:
+        """Once a step, for all layers. A row with a draft comes once for each of its tokens.
+
+        Tokens for which `decodes` has 0, and not 1, are left out.
+        """
+        splits = self._max_splits(len(rows))
+        _plan_splits[(triton.cdiv(splits, self._PLAN_BLOCK),)](
+            rows,
+            len(rows),
+            positions,
+            decodes,
+            self._scratch[0],
+            splits - len(rows),
+            self._least,
+            self._layout.TILE,
+            self._row_block,
+            self._PLAN_BLOCK,
+        )
+
+    def run(
+        self, row_count: int, queries: torch.Tensor, kv: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        """The planned rows are the first `row_count` of `queries` and `out`."""
+        _decode_attention[(self._max_splits(row_count) * self._kv_heads,)](
+            queries,
+            kv[0],
+            kv[1],
+            out,
+            self._tables.pages,
+            *self._scratch,
+            self._layout,
+            self._group_block,
+            num_warps=self._warps,
+            num_stages=self._stages,
+            **PDL_LAUNCH,
+        )
+
+    def _max_splits(self, row_count: int) -> int:
+        return row_count + self._least * min(-(-row_count // 8), 8)

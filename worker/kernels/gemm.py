@@ -1,0 +1,161 @@
+"""A matrix product that sums each output in one order, however many rows there are.
+
+For small weights and a batch that decodes, it is also quicker than cuBLAS, whose launches don't
+overlap.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .pdl import CAPABILITY, HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait, prefetch
+
+_PROCESSORS = 132  # of an H100 or H200
+_FEW_ROWS, _FEW_WEIGHTS = 16, 1 << 23
+# Up to here it beats cuBLAS. The larger tiles need an H100's or H200's shared memory.
+_MOST_ROWS = 512 if CAPABILITY == (9, 0) else _FEW_ROWS
+# Older GPUs have none, and Triton's stand-in for it spills registers. The interpreter's is fine.
+_USE_TMA = HOPPER or not torch.cuda.is_available()
+_BAND = tl.constexpr(8)  # row tiles that go through the weights together, to share them in L2
+
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int  # gates included
+    depth: int
+    warps: int
+    stages: int
+
+
+_FOR_FEW = [Tiles(16, 16, 512, 2, 3), Tiles(16, 32, 256, 4, 3), Tiles(16, 64, 256, 4, 3)]
+_FOR_MANY = [  # at least 64 rows, so that every size uses the same tensor-core instruction
+    Tiles(64, 16, 256, 4, 4),
+    Tiles(64, 32, 128, 4, 5),
+    Tiles(64, 64, 128, 4, 5),
+    Tiles(64, 128, 64, 4, 6),
+    Tiles(128, 128, 64, 8, 5),
+    Tiles(128, 256, 64, 8, 4),
+]
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gemm(
+    x,
+    weights,
+    bias,
+    out,
+    x_tiles,
+    weight_tiles,
+    count,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    PREFETCH: tl.constexpr,
+):
+    """With GATED, `weights` are WIDTH gates and then WIDTH values, and `out` their gated SiLU.
+
+    The copy engine brings `x_tiles` and `weight_tiles`, if they are given. The bits are the same.
+    """
+    in_band: tl.constexpr = _BAND * ((WIDTH + COLUMNS - 1) // COLUMNS)
+    band, place = tl.program_id(0) // in_band, tl.program_id(0) % in_band
+    height = tl.minimum(tl.cdiv(count, ROWS) - band * _BAND, _BAND)
+    top, left = (band * _BAND + place % height) * ROWS, place // height * COLUMNS
+    if x_tiles is not None:  # a tile that overhangs is slow to copy, so the last one overlaps
+        top = tl.minimum(top, count - ROWS)
+    rows = (top + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    columns = left + tl.arange(0, COLUMNS)
+    firsts = weights + (columns % WIDTH).to(tl.int64)[:, None] * DEPTH
+    if PREFETCH:  # while the kernel before still runs
+        eighths = firsts + tl.arange(0, 8)[None, :] * (DEPTH // 8)
+        prefetch(eighths, DEPTH // 4)
+        if GATED:
+            prefetch(eighths + WIDTH * DEPTH, DEPTH // 4)
+    pdl_wait()
+    pdl_launch_dependents()
+
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    second = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, DEPTH, STEP):
+        if x_tiles is not None:
+            lines = x_tiles.load([top, start])
+            total = tl.dot(lines, weight_tiles.load([left, start]).T, total)
+            if GATED:
+                second = tl.dot(lines, weight_tiles.load([WIDTH + left, start]).T, second)
+        else:
+            inner = start + tl.arange(0, STEP)[None, :]
+            inside = (inner < DEPTH) | (DEPTH % STEP == 0)
+            lines = tl.load(x + rows * DEPTH + inner, (rows < count) & inside, other=0.0)
+            total = tl.dot(lines, tl.load(firsts + inner, inside, other=0.0).T, total)
+            if GATED:
+                values = tl.load(firsts + WIDTH * DEPTH + inner, inside, other=0.0)
+                second = tl.dot(lines, values.T, second)
+    if bias is not None:
+        total += tl.load(bias + columns % WIDTH).to(tl.float32)[None, :]
+        if GATED:
+            second += tl.load(bias + WIDTH + columns % WIDTH).to(tl.float32)[None, :]
+    if GATED:
+        total = total * tl.sigmoid(total) * second
+    tl.store(out + rows * STRIDE + columns, total, (rows < count) & (columns < WIDTH)[None, :])
+
+
+def beats_cublas(x: torch.Tensor, weights: torch.Tensor) -> bool:
+    return len(x) <= _MOST_ROWS and weights.numel() <= _FEW_WEIGHTS
+
+
+def choose_tiles(count: int, width: int, invariant: bool) -> Tiles:
+    """The smallest with which all programs run at once."""
+    options = _FOR_MANY if invariant or count > _FEW_ROWS else _FOR_FEW
+    options = [tiles for tiles in options if tiles.rows <= 64 or count > 64]
+    programs = [-(-count // tiles.rows) * -(-width // tiles.columns) for tiles in options]
+    fitting = (tiles for tiles, n in zip(options, programs, strict=True) if n <= _PROCESSORS)
+    return next(fitting, options[-1])
+
+
+def gemm(
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    bias: torch.Tensor | None,
+    gated: bool,
+    invariant: bool,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    count, width = len(x), len(weights) // (1 + gated)
+    out = x.new_empty(count, width) if out is None else out
+    if not count:
+        return out
+    tiles = choose_tiles(count, len(weights), invariant)
+    columns = max(tiles.columns // (1 + gated), 16)
+    small = weights.numel() <= _FEW_WEIGHTS and x.shape[1] % 64 == 0
+    sources = [None, None]
+    if _USE_TMA and count >= tiles.rows and x.shape[1] % 8 == 0:  # it needs aligned rows
+        sources = [
+            TensorDescriptor.from_tensor(source, [height, tiles.depth])
+            for source, height in ((x, tiles.rows), (weights, columns))
+        ]
+    _gemm[(-(-count // tiles.rows) * -(-width // columns),)](
+        x,
+        weights,
+        bias,
+        out,
+        *sources,
+        count,
+        out.stride(0),
+        width,
+        x.shape[1],
+        gated,
+        tiles.rows,
+        columns,
+        tiles.depth,
+        small and count <= _FEW_ROWS,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **PDL_LAUNCH,
+    )
+    return out

@@ -1,0 +1,36 @@
+"""Programmatic dependent launch: on Hopper, a kernel starts while the one before it still runs.
+
+A decode step of a small model is hundreds of kernels of a few microseconds, so the time to start
+each matters. Every kernel launched with `PDL_LAUNCH` must call `pdl_wait` on every path,
+before it touches anything but weights.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+HOPPER = CAPABILITY >= (9, 0)  # or later
+_ENABLED = tl.constexpr(HOPPER)
+PDL_LAUNCH = {"launch_pdl": True} if HOPPER else {}
+
+
+@triton.jit
+def pdl_wait():
+    if _ENABLED:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def pdl_launch_dependents():
+    if _ENABLED:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(starts, BYTES: tl.constexpr):
+    """Have so many bytes from each pointer brought into L2. Both are multiples of 16."""
+    if _ENABLED:
+        order: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
+        sizes = tl.full(starts.shape, BYTES, tl.int32)
+        tl.inline_asm_elementwise(order, "=r,l,r", [starts, sizes], tl.int32, False, 1)

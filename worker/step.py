@@ -1,0 +1,145 @@
+"""One step on one rank."""
+
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from ..protocol.options import LogprobOptions
+from ..protocol.sequences import Logprobs, SamplerOutput
+from ..protocol.steps import Step, StepReport
+from .grammar.constraints import Constraints
+from .grammar.masks import StepMasks
+from .host_tokens import HostTokenTable
+from .model_runner import ModelRunner
+from .sampling.drafts import Drafts
+from .sampling.sampler import PendingSample, Sampler
+from .speculative.drafter import Drafter
+from .transfer import Event
+
+Scores = list[Callable[[], Logprobs]]  # the pieces of one chunk, still on their way to the host
+
+
+@dataclass
+class LaunchedStep:
+    step: Step
+    plan: StepMasks | None
+    pending: PendingSample | None  # None when the step samples no row
+    scores: list[Scores]
+    mask_seconds: float
+    event: Event
+
+
+class StepExecutor:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        sampler: Sampler,
+        host_tokens: HostTokenTable,
+        constraints: Constraints | None,
+        drafter: Drafter | None,
+        report: Callable[[StepReport], None],
+    ) -> None:
+        self._runner = runner
+        self._sampler = sampler
+        self._host_tokens = host_tokens
+        self._constraints = constraints
+        self._drafter = drafter
+        self._report = report
+        self._logprob_options: dict[int, LogprobOptions | None] = {}  # by row
+        self._launched: LaunchedStep | None = None
+
+    def step(self, step: Step) -> None:
+        """Launch this step's forward pass, settle the last step meanwhile, then sample."""
+        self._update_rows(step)
+        if not step.runs or (self._launched and self._launched.event.query()):
+            self._send(self._collect())  # nothing to overlap with, so the scheduler need not wait
+        if not step.runs:
+            return
+        drafts = report = None
+        if self._drafter and step.draft_limits is not None:
+            report = self._collect()  # drafts continue the last step's tokens
+            drafts = self._drafter.draft(step.decode_rows, step.draft_limits)
+        scores = self._forward(step, drafts)
+        self._send(report or self._collect())
+
+        rows = drafts.rows if drafts else step.sampled_rows()
+        started = time.monotonic()
+        plan = self._constraints.masks.make(rows, drafts) if self._constraints else None
+        mask_seconds = time.monotonic() - started if plan else 0.0
+        if plan:
+            self._runner.decoder.parallel.all_reduce_any(plan.masks.late)
+        pending = (
+            self._sampler.draw(rows, plan.masks if plan else None, drafts) if len(rows) else None
+        )
+        event = pending.event if pending else Event(self._runner.tables.device)
+        self._launched = LaunchedStep(step, plan, pending, scores, mask_seconds, event)
+
+    def _update_rows(self, step: Step) -> None:
+        if step.removed_rows:
+            self._sampler.remove(step.removed_rows)
+        if step.ended_ids:
+            self._sampler.end(step.ended_ids)
+        if step.new_requests:
+            self._runner.tables.add(step.new_requests)
+            self._sampler.add(step.new_requests)
+            self._host_tokens.add(step.new_requests)
+            self._logprob_options |= {
+                request.row: request.logprobs for request in step.new_requests
+            }
+            if self._drafter:
+                self._drafter.add(step.new_requests)
+        if self._constraints:
+            self._constraints.update_rows(step)
+        if step.new_pages.size:
+            self._runner.tables.add_pages(step.new_pages)
+        if step.copied_pages:
+            self._runner.copy_pages(step.copied_pages)
+
+    def _forward(self, step: Step, drafts: Drafts | None) -> list[Scores]:
+        if drafts:
+            self._runner.run(drafts.rows, offsets=drafts.offsets, draft_ids=drafts.token_ids)
+            return []
+        scores: defaultdict[int, Scores] = defaultdict(list)
+
+        def score(row: int, logits: torch.Tensor, targets: torch.Tensor) -> None:
+            options = self._logprob_options[row]
+            assert options
+            scores[row].append(self._sampler.score(logits, targets, options))
+
+        self._runner.run(step.decode_rows, step.chunks, score)
+        return list(scores.values())
+
+    def _send(self, report: StepReport | None) -> None:
+        if report:
+            self._report(report)
+
+    def _collect(self) -> StepReport | None:
+        launched, self._launched = self._launched, None
+        if launched is None:
+            return None
+        launched.event.wait()  # the step's only wait for the device
+        scores = [Logprobs.join([piece() for piece in chunk]) for chunk in launched.scores]
+        if (pending := launched.pending) is None:
+            nothing = np.empty(0, np.int32)
+            return StepReport(nothing, SamplerOutput(nothing), scores)
+        checksum = zlib.crc32(pending.token_ids[pending.wanted])
+        collected = pending.collect()
+        drawn, failures, rows = collected.drawn, collected.failures, pending.rows[collected.kept]
+        offsets = pending.drafts.offsets[collected.kept] if pending.drafts else 0
+        self._host_tokens.append(rows, drawn.token_ids, offsets)
+        if self._drafter and (pending.drafts or failures):
+            self._drafter.commit(pending, collected)
+        if plan := launched.plan:
+            drawn = replace(drawn, satisfied=plan.satisfied[collected.kept])
+            failures = failures | plan.failures
+        drafted = None if launched.step.draft_limits is None else 0 * collected.counts
+        if pending.drafts:
+            drafted = pending.drafts.per_run(pending.drafts.offsets > 0)
+        seconds = launched.mask_seconds
+        return StepReport(collected.counts, drawn, scores, failures, checksum, seconds, drafted)
