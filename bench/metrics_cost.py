@@ -17,7 +17,7 @@ import numpy as np
 from stretto.protocol.metrics import Meter
 from stretto.protocol.options import Sampling
 from stretto.protocol.sequences import SamplerOutput, Sequence
-from stretto.protocol.settings import Settings
+from stretto.protocol.settings import EngineConfig
 from stretto.protocol.steps import StepReport
 from stretto.scheduler.request import Request
 from stretto.scheduler.scheduler import Scheduler
@@ -69,8 +69,14 @@ def main():
     parser.add_argument("--step-ms", type=float, default=2.5)
     arguments = parser.parse_args()
     rows = arguments.rows
-    settings = Settings(
-        max_num_seqs=rows, max_num_batched_tokens=rows, max_model_len=16, kv_cache_tokens=64 * rows
+    settings = EngineConfig(
+        served_model_name="",
+        device="cpu",
+        dtype="float32",
+        max_num_seqs=rows,
+        max_num_batched_tokens=rows,
+        max_model_len=16,
+        kv_cache_tokens=64 * rows,
     )
     prompt, sampling = np.ones(1, np.int32), Sampling(max_tokens=8)
     sequences = [

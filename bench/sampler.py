@@ -19,7 +19,7 @@ import torch
 
 from stretto.protocol.model import ModelInfo
 from stretto.protocol.options import LogprobOptions, Sampling
-from stretto.protocol.settings import Settings
+from stretto.protocol.settings import EngineConfig
 from stretto.protocol.steps import NewRequest
 from stretto.worker.cuda_graphs import CudaGraphs
 from stretto.worker.rows import RowTables
@@ -46,9 +46,9 @@ class Bench:
     def __init__(self, backend: str, graphs: bool = False) -> None:
         model = ModelInfo(
             folder="",
+            tokenizer_folder="",
             architecture="",
             model_type="",
-            shape=None,
             stored_dtype="bfloat16",
             context=1024,
             vocab_size=VOCAB,
@@ -58,7 +58,16 @@ class Bench:
         )
         self.tables = RowTables(ROWS, model.context, 16, torch.device("cuda"))
         self.logits = baseline.make_logits(ROWS)
-        settings = Settings(sampling_backend=backend, max_num_seqs=ROWS)
+        settings = EngineConfig(
+            served_model_name="",
+            device="cuda",
+            dtype="bfloat16",
+            max_model_len=model.context,
+            max_num_seqs=ROWS,
+            max_num_batched_tokens=ROWS,
+            kv_cache_tokens=0,
+            sampling_backend=backend,
+        )
         self.sampler = Sampler(
             settings, model, self.tables, CudaGraphs(ROWS, graphs), self.logits, reports=True
         )

@@ -59,7 +59,6 @@ def _with_host_defaults(settings: Settings) -> Settings:
     return replace(
         settings,
         api_key=api_key(settings),
-        served_model_name=settings.served_model_name or settings.model,
         api_server_count=settings.api_server_count or max(quarter, 1),
         grammar_compilers=settings.grammar_compilers or min(max(cores // 2, 2), 8),
     )

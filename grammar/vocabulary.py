@@ -12,7 +12,7 @@ from ..protocol.token_ids import TokenIds
 
 class Vocabulary:
     def __init__(self, model: ModelInfo) -> None:
-        ids = TokenIds(model.folder)
+        ids = TokenIds(model.tokenizer_folder)
         reader = TokenBytes(ids.decoder)
         texts = {token_id: reader.of_piece(piece) for piece, token_id in ids.by_piece.items()}
         self.eos_ids = list(model.eos_ids)

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from .model import ModelInfo
-from .settings import Settings
+from .settings import EngineConfig, Settings
 
 Role = Literal["front", "scheduler", "worker", "detokenizer", "compiler"]
 
@@ -67,7 +67,7 @@ class Peer(msgspec.Struct, frozen=True):
 class EngineInfo(msgspec.Struct, frozen=True):
     """What is known only once a worker has loaded the model."""
 
-    settings: Settings  # with every default resolved
+    settings: EngineConfig
     sampling_features: frozenset[str]  # those of `options.FEATURES` that the provider supports
     observers: tuple[str, ...]
 

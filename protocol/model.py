@@ -36,10 +36,11 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
-    folder: str  # local, with the weights and the tokenizer's files
+    folder: str  # local, with config.json and the weights
+    tokenizer_folder: str  # local; the same, unless --tokenizer names another
     architecture: str  # such as "LlamaForCausalLM"
     model_type: str  # such as "llama"
-    shape: ModelConfig
+    shape: ModelConfig = None  # type: ignore[assignment]
     stored_dtype: str
     context: int  # the model's own limit; `max_model_len` is the one in force
     vocab_size: int  # width of the logits

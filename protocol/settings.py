@@ -14,12 +14,29 @@ Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """None and "auto" are resolved at start; the `Directory` carries the values in force."""
+    """As the user gave them. None and "auto" are resolved at start, into an `EngineConfig`."""
 
     model: Annotated[str, flag("Hub id or folder of safetensors.", "model-path")] = (
         "HuggingFaceTB/SmolLM2-135M-Instruct"
     )
     revision: Annotated[str | None, flag("Branch, tag or commit of a hub model.")] = None
+    hf_overrides: Annotated[
+        str | dict[str, Any] | None,
+        flag(
+            "JSON object of fields that replace those of config.json.", "json-model-override-args"
+        ),
+    ] = None
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"],
+        flag("Where weights come from. dummy makes random ones, for benchmarks."),
+    ] = "auto"
+    tokenizer: Annotated[
+        str | None,
+        flag(
+            "Hub id or folder of the tokenizer and its chat template. Default: the model's.",
+            "tokenizer-path",
+        ),
+    ] = None
     served_model_name: Annotated[
         str | None, flag("Model id that clients use. Default: the model as given.")
     ] = None
@@ -212,16 +229,32 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return tuple(self.speculative_algorithm.split(",")) if self.speculative_algorithm else ()
 
     @property
-    def table_rows(self) -> int:
-        """Of the device's tables and logits. A draft takes a row of logits for each token."""
-        assert self.max_num_seqs
-        return max(self.max_num_seqs, 4 * (self.speculative_tokens + 1) if self.proposers else 0)
+    def uses_rejection_sampling(self) -> bool:
+        return self.speculative_acceptance == "rejection" and "draft" in self.proposers
+
+
+class EngineConfig(Settings, frozen=True, kw_only=True):
+    """The settings in force, once a worker has seen its device. None now only means "off"."""
+
+    served_model_name: str
+    device: Literal["cpu", "cuda"]
+    dtype: Literal["bfloat16", "float16", "float32"]
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_tokens: int  # 0 until the worker has measured its free memory
+
+    @classmethod
+    def resolve(cls, settings: Settings, **resolved: Any) -> "EngineConfig":
+        name: dict[str, Any] = {"served_model_name": settings.served_model_name or settings.model}
+        return cls(**msgspec.structs.asdict(settings) | name | resolved)
 
     @property
-    def rejects(self) -> bool:
-        return self.speculative_acceptance == "rejection" and "draft" in self.proposers
+    def table_rows(self) -> int:
+        """Rows of the device's tables and of the logits, where each draft token takes one."""
+        return max(self.max_num_seqs, 4 * (self.speculative_tokens + 1) if self.proposers else 0)
 
     @property
     def drafting_rows(self) -> int:
         """Most logit rows in a step with drafts. Rejection sampling needs megabytes for each."""
-        return min(self.table_rows, 64) if self.rejects else self.table_rows
+        return min(self.table_rows, 64) if self.uses_rejection_sampling else self.table_rows

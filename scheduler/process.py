@@ -174,7 +174,6 @@ class SchedulerProcess:
             self._mailbox.send(self._routes[front].front, Scheduled(sequence_ids))
 
     def _accept(self, submit: Submit) -> None:
-        assert self._settings.max_num_seqs
         limit = self._settings.max_queued_requests
         full = not submit.replayed and len(self._requests) - self._settings.max_num_seqs >= limit
         requests = [

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..protocol.settings import Settings
+from ..protocol.settings import EngineConfig
 from ..protocol.steps import Chunk, NewRequest, Step
 from .cache.pool import PagePool, extend_page_hashes
 from .request import Request
@@ -11,9 +11,8 @@ from .request import Request
 class RequestTable:
     """Per-row state is kept in columns, so that a step's work on all rows is array work."""
 
-    def __init__(self, settings: Settings, vocab_size: int) -> None:
+    def __init__(self, settings: EngineConfig, vocab_size: int) -> None:
         rows, max_len = settings.max_num_seqs, settings.max_model_len
-        assert rows and max_len and settings.kv_cache_tokens
         self.page_size = settings.block_size
         self.pool = PagePool(settings.kv_cache_tokens // self.page_size)
         self._caches_prefixes = settings.enable_prefix_caching

@@ -12,7 +12,7 @@ from ..protocol.errors import Failure
 from ..protocol.metrics import Meter
 from ..protocol.model import ModelInfo
 from ..protocol.sequences import Ending
-from ..protocol.settings import Settings
+from ..protocol.settings import EngineConfig
 from ..protocol.steps import Chunk, Step, StepReport
 from .beam_search import BeamSearch
 from .outbox import Outbox
@@ -43,12 +43,11 @@ class InFlightStep:
 class Scheduler:
     def __init__(
         self,
-        settings: Settings,
+        settings: EngineConfig,
         model: ModelInfo,
         meter: Meter,
         on_end: Callable[[Request, Ending], None],
     ) -> None:
-        assert settings.max_num_batched_tokens
         self.table = RequestTable(settings, model.vocab_size)
         self.waiting = WaitingQueue()
         self.outbox = Outbox()

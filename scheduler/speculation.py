@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..protocol.settings import Settings
+from ..protocol.settings import EngineConfig
 from .request import Request
 
 # Time is counted in steps without drafts. Drafting earns what it saves, pays what it wastes, and
@@ -31,8 +31,7 @@ class _BatchStats:
 
 
 class SpeculationPolicy:
-    def __init__(self, settings: Settings) -> None:
-        assert settings.max_num_batched_tokens and settings.max_num_seqs
+    def __init__(self, settings: EngineConfig) -> None:
         self._most = settings.speculative_tokens if settings.proposers else 0
         self._room = min(settings.drafting_rows, settings.max_num_batched_tokens)
         self._only_grammar = settings.proposers == ("grammar",)

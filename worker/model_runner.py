@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..protocol.model import ModelConfig, ModelInfo
-from ..protocol.settings import Settings
+from ..protocol.settings import EngineConfig
 from ..protocol.steps import Chunk
 from .attention.cpu import CpuAttention
 from .cuda_graphs import CudaGraphs, Result
@@ -28,9 +28,8 @@ _GEMM_WARM_UP_SIZES = [16, 17, 65, *range(64, 513, 64), 768, 1024, 2048, 4096]
 _MAX_GRAPH_WORK_PER_LAYER = 4 * 10**11
 
 
-def _chunk_sizes(shape: ModelConfig, settings: Settings) -> list[int]:
+def _chunk_sizes(shape: ModelConfig, settings: EngineConfig) -> list[int]:
     """Of the graphs for steps with chunks. Larger steps hide their launches anyway."""
-    assert settings.max_num_batched_tokens
     products = _MAX_GRAPH_WORK_PER_LAYER * settings.tensor_parallel_size
     worthwhile = max(products // shape.layer_weights, 256)
     sizes = {min(size, settings.max_num_batched_tokens) for size in _CHUNK_CAPTURE_SIZES}
@@ -40,7 +39,7 @@ def _chunk_sizes(shape: ModelConfig, settings: Settings) -> list[int]:
 class ModelRunner:
     def __init__(
         self,
-        settings: Settings,
+        settings: EngineConfig,
         model: ModelInfo,
         parallel: Parallel,
         device: torch.device,
@@ -48,7 +47,6 @@ class ModelRunner:
     ) -> None:
         """A draft model's runner shares the tables and the logits of the one that it drafts for."""
         rows, max_len = settings.table_rows, settings.max_model_len
-        assert max_len
         self._device = device
         self._invariant = settings.deterministic
         self._dtype: torch.dtype = getattr(torch, settings.dtype)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ..protocol.control import ProcessConfig
 from ..protocol.errors import StartError
 from ..protocol.model import ModelInfo
-from ..protocol.settings import Settings
+from ..protocol.settings import EngineConfig, Settings
 from .grammar.constraints import Constraints
 from .host_tokens import HostTokenTable
 from .model_runner import ModelRunner
@@ -28,11 +28,10 @@ _GPU_RESERVE_BYTES = 2 * _GIB
 
 def build(
     process_config: ProcessConfig, say: Callable[[str], None]
-) -> tuple[Settings, list[ModelRunner], Sampler]:
+) -> tuple[EngineConfig, list[ModelRunner], Sampler]:
     """The model's runner, and then the draft model's if there is one."""
     asked, model = process_config.settings, process_config.model
     settings = _with_device_defaults(asked, model)
-    assert settings.max_num_batched_tokens
     device = _claim_device(settings, process_config.gpu)
     on_gpu = device.type == "cuda"
     parallel = Parallel(process_config, settings.tensor_parallel_backend)
@@ -62,7 +61,6 @@ def build(
         token_bytes = sum(each.kv_bytes_per_token for each in runners)
         tokens_that_fit = parallel.all_reduce_min(room // token_bytes)
         settings = _with_kv_size(settings, asked, tokens_that_fit, say)
-        assert settings.kv_cache_tokens
         size = settings.kv_cache_tokens * token_bytes / _GIB
         say(f"KV cache: {settings.kv_cache_tokens:,} tokens ({size:.1f} GiB)")
         for each in runners:
@@ -74,7 +72,7 @@ def build(
 
 
 def build_drafter(
-    settings: Settings,
+    settings: EngineConfig,
     model: ModelInfo,
     runners: list[ModelRunner],
     sampler: Sampler,
@@ -86,8 +84,7 @@ def build_drafter(
             return NgramProposer(settings.ngram_min, settings.ngram_max)
         if name == "grammar":
             assert constraints
-            return GrammarProposer(constraints, model.folder)
-        assert settings.max_num_batched_tokens
+            return GrammarProposer(constraints, model.tokenizer_folder)
         return ModelProposer(runners[1], sampler, settings.max_num_batched_tokens)
 
     proposers = [proposer(name) for name in settings.proposers]
@@ -95,7 +92,7 @@ def build_drafter(
     return Drafter(proposers, host_tokens, model.eos_ids, parallel) if proposers else None
 
 
-def _with_device_defaults(settings: Settings, model: ModelInfo) -> Settings:
+def _with_device_defaults(settings: Settings, model: ModelInfo) -> EngineConfig:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise StartError("--device cuda: torch finds no usable NVIDIA GPU")
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
@@ -115,8 +112,9 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> Settings:
     tokens = settings.max_num_batched_tokens or max(tokens, rows)
     if tokens < rows:
         raise StartError(f"--max-num-batched-tokens {tokens} is below --max-num-seqs {rows}")
-    return replace(
+    return EngineConfig.resolve(
         settings,
+        kv_cache_tokens=0,
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
         tensor_parallel_backend=_collectives(settings, on_gpu),
@@ -138,7 +136,7 @@ def _check_determinism(settings: Settings, on_gpu: bool) -> None:
         "--tensor-parallel-size above 1": settings.tensor_parallel_size > 1,
         "a sampling backend other than triton": settings.sampling_backend
         not in ("auto", "triton", "triton_full"),
-        "--speculative-acceptance rejection": settings.rejects,
+        "--speculative-acceptance rejection": settings.uses_rejection_sampling,
     }
     if obstacle := next((name for name, present in obstacles.items() if present), None):
         raise StartError(f"--deterministic can't be kept with {obstacle}")
@@ -180,10 +178,9 @@ def _gpu_room(settings: Settings, free_at_start: int) -> int:
 
 
 def _with_kv_size(
-    settings: Settings, asked: Settings, tokens_that_fit: int, say: Callable[[str], None]
-) -> Settings:
+    settings: EngineConfig, asked: Settings, tokens_that_fit: int, say: Callable[[str], None]
+) -> EngineConfig:
     """One sequence of full length must fit, or it could never finish."""
-    assert settings.max_model_len
     page = settings.block_size
     tokens = max(asked.kv_cache_tokens or tokens_that_fit, 0) // page * page
     if settings.device == "cpu" and asked.max_model_len and not asked.kv_cache_tokens:

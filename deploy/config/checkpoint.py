@@ -49,6 +49,7 @@ def describe(folder: Path, settings: Settings) -> ModelInfo:
         eos_ids = [*tokenizer_eos, *_as_ids(generation), *_as_ids(config)]
         fields = {
             "folder": str(folder),
+            "tokenizer_folder": str(folder),
             "architecture": architecture,
             "model_type": config["model_type"],
             "shape": _shape(config, architecture),

@@ -33,8 +33,6 @@ NOT_TAKEN = {
     "enable-lora lora-modules lora-paths": "There is no LoRA: merge the adapter into the weights.",
     "pipeline-parallel-size pp pp-size": "Use --tensor-parallel-size, which can span nodes.",
     "distributed-executor-backend nnodes dist-init-addr": "For several nodes, use --ray-address.",
-    "tokenizer tokenizer-path": "The tokenizer is the tokenizer.json in the model's folder.",
-    "load-format": "Weights must be safetensors.",
     "download-dir": "Set HF_HUB_CACHE.",
     "generation-config sampling-defaults override-generation-config preferred-sampling-params": (
         "Defaults always come from the model's generation_config.json."

@@ -97,5 +97,5 @@ def _read_draft(settings: Settings, model: ModelInfo) -> ModelInfo | None:
 
 
 def _vocabulary(model: ModelInfo) -> dict[str, int] | None:
-    present = Path(model.folder, "tokenizer.json").exists()
-    return TokenIds(model.folder).by_piece if present else None
+    present = Path(model.tokenizer_folder, "tokenizer.json").exists()
+    return TokenIds(model.tokenizer_folder).by_piece if present else None

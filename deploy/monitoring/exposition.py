@@ -10,7 +10,7 @@ import numpy as np
 import prometheus_client
 
 from ...protocol.metrics import METRICS, PREFIX, Series
-from ...protocol.settings import Settings
+from ...protocol.settings import EngineConfig, Settings
 
 Labels = dict[str, str]
 Key = tuple[int | None, tuple[str, ...]]  # replica and label values
@@ -136,9 +136,9 @@ class Totals:
         gauges = [name for name, metric in METRICS.items() if metric.kind == "gauge"]
         self.add([Series(name, replica, (), 0) for name in gauges])
 
-    def render(self, settings: Settings) -> bytes:
+    def render(self, settings: EngineConfig) -> bytes:
         """`settings` are those in force."""
-        page, model = _Page(), {"model_name": settings.served_model_name or settings.model}
+        page, model = _Page(), {"model_name": settings.served_model_name}
         for name, totals in self._totals.items():
             for (replica, values), total in totals.items():
                 labels = model | {"replica": "" if replica is None else str(replica)}
@@ -150,9 +150,9 @@ class Totals:
         return prometheus_client.generate_latest(page)
 
     def _write_aliases(
-        self, page: _Page, peer: str, replica: int, model: Labels, settings: Settings
+        self, page: _Page, peer: str, replica: int, model: Labels, settings: EngineConfig
     ) -> None:
-        size, pages = settings.block_size, (settings.kv_cache_tokens or 0) // settings.block_size
+        size, pages = settings.block_size, settings.kv_cache_tokens // settings.block_size
         if peer == "vllm":
             labels = model | {"engine": str(replica)}
             cache = {"block_size": str(size), "num_gpu_blocks": str(pages)}

@@ -252,7 +252,7 @@ class Supervisor:
             self._settings = replace(self._settings, zmq_endpoint=hello.zmq_endpoint)
         if engines := [engine for engine in (self._engine, hello.engine) if engine]:
             # Any request must fit any replica.
-            self._engine = min(engines, key=lambda engine: engine.settings.kv_cache_tokens or 0)
+            self._engine = min(engines, key=lambda engine: engine.settings.kv_cache_tokens)
 
     def _introduce(self) -> None:
         """Send everyone the directory, if it has changed."""

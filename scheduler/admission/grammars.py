@@ -14,7 +14,7 @@ from ...protocol.errors import Failure
 from ...protocol.grammars import Compile, CompilerResult, TryGrammar, Verdicts
 from ...protocol.metrics import Meter
 from ...protocol.options import Constraint
-from ...protocol.settings import Settings
+from ...protocol.settings import EngineConfig
 from .compilers import CompileError, CompilerPool, Task
 from .negative_cache import NegativeCache
 
@@ -56,7 +56,7 @@ def failure_of(outcome: CompilerResult | CompileError, timeout: float) -> Failur
 class GrammarCache:
     def __init__(
         self,
-        settings: Settings,
+        settings: EngineConfig,
         compilers: CompilerPool,
         propose: Callable[[Compile, float], None],
         evict: Callable[[int], None],

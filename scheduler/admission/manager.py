@@ -17,7 +17,7 @@ from ...protocol.grammars import (
     ValidateText,
 )
 from ...protocol.sequences import Answer, Call
-from ...protocol.settings import Settings
+from ...protocol.settings import EngineConfig
 from ..request import Request
 from ..scheduler import Scheduler
 from .compilers import CompileError, CompilerPool, Task
@@ -27,7 +27,7 @@ from .grammars import Claim, GrammarCache, GrammarEntry, failure_of
 class GrammarManager:
     def __init__(
         self,
-        settings: Settings,
+        settings: EngineConfig,
         scheduler: Scheduler,
         compilers: CompilerPool,
         propose: Callable[[Compile, float], None],

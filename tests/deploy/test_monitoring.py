@@ -7,12 +7,12 @@ import numpy as np
 import prometheus_client
 import pytest
 import yaml
+from fake_engine import engine_config
 from prometheus_client.parser import text_string_to_metric_families
 
 from stretto.deploy.monitoring import dashboards, exposition
 from stretto.deploy.monitoring.exposition import ALIASES, Totals
 from stretto.protocol.metrics import METRICS, PREFIX, Meter, Series
-from stretto.protocol.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "deploy" / "monitoring"
@@ -26,7 +26,7 @@ needs_promtool = pytest.mark.skipif(
 
 def settings(peer=None):
     name = 'a "b"\\\né'
-    return Settings(
+    return engine_config(
         served_model_name=name, data_parallel_size=2, metrics_compat=peer, kv_cache_tokens=1600
     )
 

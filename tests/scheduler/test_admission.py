@@ -1,13 +1,13 @@
 """The grammar cache and the compiler pool, on a clock that the test turns."""
 
 import pytest
+from fake_engine import engine_config
 
 from stretto.protocol.consensus import Status
 from stretto.protocol.errors import Failure
 from stretto.protocol.grammars import CompilerResult, GrammarSource, ReplaceCompiler, Verdicts
 from stretto.protocol.metrics import Meter
 from stretto.protocol.options import Constraint
-from stretto.protocol.settings import Settings
 from stretto.scheduler.admission import grammars, negative_cache
 from stretto.scheduler.admission.compilers import CompilerPool
 from stretto.scheduler.admission.grammars import Claim, GrammarCache
@@ -20,7 +20,7 @@ class Rig:
             10, lambda *sent: self.sent.append(sent), "me", "boss", lambda: self.now
         )
         self.cache = GrammarCache(
-            Settings(),
+            engine_config(),
             self.pool,
             lambda *p: self.proposed.append(p),
             self.evicted.append,

@@ -6,12 +6,11 @@ from collections import defaultdict, deque
 
 import numpy as np
 import pytest
-from fake_engine import FAKE_EOS, FAKE_MODEL, FAKE_VOCAB, make_sequence
+from fake_engine import FAKE_EOS, FAKE_MODEL, FAKE_VOCAB, engine_config, make_sequence
 
 from stretto.protocol.metrics import Meter
 from stretto.protocol.options import Beam, LogprobOptions
 from stretto.protocol.sequences import Logprobs, SamplerOutput
-from stretto.protocol.settings import Settings
 from stretto.protocol.steps import StepReport
 from stretto.scheduler.beam_search import BeamSearch
 from stretto.scheduler.request import Request
@@ -133,7 +132,9 @@ class PagedWorker:
 class Simulation:
     def __init__(self, draw_count=lambda most: 1, **overrides):
         defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
-        settings = Settings(max_model_len=MAX_LEN, **defaults | {"kv_cache_tokens": 80} | overrides)
+        settings = engine_config(
+            max_model_len=MAX_LEN, **defaults | {"kv_cache_tokens": 80} | overrides
+        )
         self.scheduler = Scheduler(settings, FAKE_MODEL, Meter(0), lambda *_: None)
         self.worker = PagedWorker(settings, draw_count)
         self.requests, self.reports, self.now = [], deque(), 0.0

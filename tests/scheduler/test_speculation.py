@@ -2,15 +2,14 @@
 
 import numpy as np
 import pytest
-from fake_engine import make_sequence
+from fake_engine import engine_config, make_sequence
 
-from stretto.protocol.settings import Settings
 from stretto.scheduler.request import Request
 from stretto.scheduler.speculation import SpeculationPolicy
 
 
 def policy_of(rows, adaptive=True):
-    settings = Settings(
+    settings = engine_config(
         speculative_algorithm="ngram",
         speculative_adaptive=adaptive,
         max_num_seqs=32,

@@ -5,14 +5,15 @@ import numpy as np
 from stretto.protocol.model import ModelInfo
 from stretto.protocol.options import Sampling
 from stretto.protocol.sequences import Sequence
+from stretto.protocol.settings import EngineConfig
 
 FAKE_VOCAB, FAKE_EOS = 50, 0
 
 FAKE_MODEL = ModelInfo(
     folder="",
+    tokenizer_folder="",
     architecture="",
     model_type="",
-    shape=None,
     stored_dtype="float32",
     context=64,
     vocab_size=FAKE_VOCAB,
@@ -20,6 +21,12 @@ FAKE_MODEL = ModelInfo(
     eos_ids=(FAKE_EOS,),
     generation_defaults={},
 )
+
+
+def engine_config(**settings):
+    defaults = {"served_model_name": "m", "device": "cpu", "dtype": "float32"}
+    defaults |= {"max_model_len": FAKE_MODEL.context, "kv_cache_tokens": 4096}
+    return EngineConfig(**defaults | {"max_num_seqs": 32, "max_num_batched_tokens": 512} | settings)
 
 
 def make_sequence(sequence_id, prompt, max_tokens, sampling=None, **fields):

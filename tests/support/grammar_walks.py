@@ -24,9 +24,9 @@ def model_info(folder, padding=70):
     count = tokenizer.get_vocab_size()
     return ModelInfo(
         folder=str(folder),
+        tokenizer_folder=str(folder),
         architecture="",
         model_type="",
-        shape=None,
         stored_dtype="",
         context=0,
         vocab_size=count + padding,

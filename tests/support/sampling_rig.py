@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
+from fake_engine import engine_config
 
 from stretto.protocol.model import ModelInfo
 from stretto.protocol.options import Sampling
-from stretto.protocol.settings import Settings
 from stretto.protocol.steps import NewRequest
 from stretto.worker.cuda_graphs import CudaGraphs
 from stretto.worker.rows import RowTables
@@ -20,14 +20,14 @@ class Rig:
     def __init__(
         self, backend, vocab=4504, token_count=4491, rows=16, dtype=None, reports=True, **settings
     ):
-        settings = Settings(sampling_backend=backend, max_num_seqs=rows, **settings)
+        settings = engine_config(sampling_backend=backend, max_num_seqs=rows, **settings)
         self.device = torch.device("cuda" if ON_GPU else "cpu")
         self.vocab, self.token_count, self.rows = vocab, token_count, rows
         model = ModelInfo(
             folder="",
+            tokenizer_folder="",
             architecture="",
             model_type="",
-            shape=None,
             stored_dtype="",
             context=256,
             vocab_size=vocab,

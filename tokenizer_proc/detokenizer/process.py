@@ -20,7 +20,7 @@ def run(process_config: ProcessConfig) -> None:
     mailbox: ProcessMailbox[Incoming] = ProcessMailbox(process_config, Incoming)
     model, vocabulary = process_config.model, None
     if not process_config.settings.skip_tokenizer_init:
-        vocabulary = DecodingVocabulary(load_tokenizer(model.folder), model.vocab_size)
+        vocabulary = DecodingVocabulary(load_tokenizer(model.tokenizer_folder), model.vocab_size)
     replies = Replies(vocabulary, model.eos_ids)
     gc.freeze()  # so that no collection walks the vocabulary
     gc.set_threshold(20_000)  # a step's records are many, and die without the collector

@@ -60,7 +60,7 @@ class EngineLink:
         if self.refusing:
             raise RequestError.of(self.refusing)
         settings = self.directory.engine.settings
-        if len(self._parked) >= settings.max_queued_requests + (settings.max_num_seqs or 0):
+        if len(self._parked) >= settings.max_queued_requests + settings.max_num_seqs:
             raise RequestError.of(Failure.queue_full(settings.max_queued_requests))
         generation = Generation(groups, self.abort, self._release)
         self._generations.add(generation)

@@ -27,8 +27,8 @@ class Prompter:
     def __init__(self, settings: Settings, model: ModelInfo) -> None:
         self.tokenizer_vocab_size = model.tokenizer_vocab_size
         skip = settings.skip_tokenizer_init
-        self._tokenizer = None if skip else load_tokenizer(model.folder)
-        self.template = ChatTemplate(model.folder, settings.chat_template)
+        self._tokenizer = None if skip else load_tokenizer(model.tokenizer_folder)
+        self.template = ChatTemplate(model.tokenizer_folder, settings.chat_template)
         self.formats = ChatFormats(settings, self.template.source_with_tools)
 
     def tokenizer(self, field: str) -> Tokenizer:

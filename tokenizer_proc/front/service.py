@@ -71,8 +71,8 @@ class Service:
         self.prompter = prompter
         self._engine = link.directory.engine
         self.settings = self._engine.settings
-        self.model_name = self.settings.served_model_name or self.settings.model
-        self.context = self.settings.max_model_len or model.context
+        self.model_name = self.settings.served_model_name
+        self.context = self.settings.max_model_len
         self._rules = SamplingRules(self._engine, model, prompter)
         seed = self.settings.seed
         self._seeds = random.Random(None if seed is None else f"{seed}/{link.rank}")

@@ -5,7 +5,7 @@ import torch
 from ...grammar.engines import Engines
 from ...protocol.collectives import join_gloo
 from ...protocol.control import ProcessConfig
-from ...protocol.settings import Settings
+from ...protocol.settings import EngineConfig
 from ...protocol.steps import Step
 from ..host_tokens import HostTokenTable
 from .masks import MaskMaker
@@ -16,7 +16,7 @@ class Constraints:
     def __init__(
         self,
         process_config: ProcessConfig,
-        settings: Settings,
+        settings: EngineConfig,
         host_tokens: HostTokenTable,
         address: str,
     ) -> None:

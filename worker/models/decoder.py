@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ...protocol.model import ModelInfo
-from ...protocol.settings import Settings
+from ...protocol.settings import EngineConfig
 from ..parallel import Parallel
 from ..rows import RowTables
 from . import ops as torch_ops
@@ -30,7 +30,7 @@ class OutputIndices(NamedTuple):
 
 class Decoder:
     def __init__(
-        self, model: ModelInfo, settings: Settings, parallel: Parallel, tables: RowTables
+        self, model: ModelInfo, settings: EngineConfig, parallel: Parallel, tables: RowTables
     ) -> None:
         self.shape = model.shape
         self.parallel = parallel

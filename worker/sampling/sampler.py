@@ -11,7 +11,7 @@ from ...protocol.errors import Failure, StartError
 from ...protocol.model import ModelInfo
 from ...protocol.options import LogprobOptions
 from ...protocol.sequences import Logprobs, SamplerOutput
-from ...protocol.settings import Settings
+from ...protocol.settings import EngineConfig
 from ...protocol.steps import NewRequest
 from ..cuda_graphs import CudaGraphs
 from ..observers.runner import ObserverRunner, StepObservers
@@ -84,7 +84,7 @@ class Sampler:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: EngineConfig,
         model: ModelInfo,
         tables: RowTables,
         graphs: CudaGraphs,
@@ -116,7 +116,7 @@ class Sampler:
         self._max_offset = settings.speculative_tokens if settings.proposers else 0
         self._drafting_rows = settings.drafting_rows if "draft" in settings.proposers else 0
         self._rejection = None
-        if settings.rejects:
+        if settings.uses_rejection_sampling:
             kept_rows = self._drafting_rows + 1  # the last takes the padding
             self._rejection = Rejection(self._writer.tables, self._writer.token_count, kept_rows)
         self._proposals: dict[int, Callable[[], None]] = {}  # graphs, by size

@@ -62,9 +62,9 @@ class NgramProposer(Proposer):
 class GrammarProposer(Proposer):
     """The text that the grammar forces, in the tokens that the model will likely choose for it."""
 
-    def __init__(self, constraints: Constraints, model_folder: str) -> None:
+    def __init__(self, constraints: Constraints, tokenizer_folder: str) -> None:
         self._masks, self._vocabulary = constraints.masks, constraints.vocabulary
-        self._tokenizer = Tokenizer.from_file(f"{model_folder}/tokenizer.json")
+        self._tokenizer = Tokenizer.from_file(f"{tokenizer_folder}/tokenizer.json")
         self._encode = functools.lru_cache(4096)(self._tokenize)
 
     def propose(self, requests: list[DraftRequest]) -> list[Proposal]:

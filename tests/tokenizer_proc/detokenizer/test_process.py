@@ -6,6 +6,7 @@ import tempfile
 
 import numpy as np
 import pytest
+from fake_engine import engine_config
 from tiny_models import EOS, VOCAB, smollm2_folder
 
 from stretto.protocol.control import Directory, EngineInfo, Hello, Peer, ProcessConfig
@@ -25,10 +26,10 @@ from stretto.protocol.settings import Settings
 
 MAIN = """
 import sys, msgspec
-from stretto.protocol.control import Assignment
+from stretto.protocol.control import ProcessConfig
 from stretto.tokenizer_proc.detokenizer.process import run
 assert not {"torch", "transformers"} & set(sys.modules)
-run(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Assignment))
+run(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=ProcessConfig))
 """
 A, B, C = 81, 82, 83  # "a" to "c"
 
@@ -50,7 +51,7 @@ class Host:
             for role, replica, at in peers
         )
         self.scheduler.send(
-            self.address, Directory(peers, EngineInfo(Settings(), frozenset(), ()), "")
+            self.address, Directory(peers, EngineInfo(engine_config(), frozenset(), ()), "")
         )
 
     def commit(self, tokens, opened=(), ended=()):
@@ -80,6 +81,7 @@ def host():
     )
     model = ModelInfo(
         folder=str(smollm2_folder()),
+        tokenizer_folder=str(smollm2_folder()),
         architecture="",
         model_type="",
         shape=shape,

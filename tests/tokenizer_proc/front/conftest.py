@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import uvloop
 import zmq
+from fake_engine import engine_config
 from http_calls import http
 from tiny_models import EOS, VOCAB, smollm2_folder
 
@@ -37,6 +38,7 @@ Heard = Listening | Submit | Drop | AbortRequests | FlushCaches | Ping | CheckGr
 def model_info(generation_defaults=None):
     return ModelInfo(
         folder=str(smollm2_folder()),
+        tokenizer_folder=str(smollm2_folder()),
         architecture="LlamaForCausalLM",
         model_type="llama",
         shape=ModelConfig(**dict.fromkeys(ModelConfig.__struct_fields__, 1)),
@@ -60,7 +62,8 @@ class Front:
         sdk_socket = sdk_server.bind("tcp://127.0.0.1:*")
         self.endpoint = sdk_socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
-        settings, model = Settings(served_model_name="m", **settings), model_info(defaults)
+        model = model_info(defaults)
+        settings = engine_config(**{"max_model_len": model.context} | settings)
         address, fd = self._engine.address, listener.detach()
         process_config = ProcessConfig(
             role="front",
