@@ -14,7 +14,7 @@ from ..protocol.control import Directory
 from ..protocol.credentials import api_key
 from ..protocol.errors import StartError
 from ..protocol.sdk import API_KEY_VARIABLE
-from .commands import CommandError
+from .commands import CommandError, CommandParser
 from .commands.inputs import printable
 from .config.flags import add_flags, advice, settings_from_flags
 from .serving import serve
@@ -67,9 +67,9 @@ def _command(words: list[str]) -> str:
     return str(parser.parse_args(words[:1] or ["--help"]).command)
 
 
-def command_parser(name: str) -> tuple[argparse.ArgumentParser, Run]:
+def command_parser(name: str) -> tuple[CommandParser, Run]:
     """Only the chosen tool is imported, so that each starts quickly."""
-    parser = argparse.ArgumentParser(
+    parser = CommandParser(
         f"stretto {name}",
         description=COMMANDS[name],
         allow_abbrev=False,
@@ -90,7 +90,7 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, Run]:
     dashed = [*map(_dashed, words[1:end]), *words[end:]]
     arguments, unknown = parser.parse_known_intermixed_args(dashed)
     if flag := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
-        known = [each.lstrip("-") for action in parser._actions for each in action.option_strings]
+        known = [each.lstrip("-") for each in parser.flags]
         parser.error(f"unknown flag {flag}{advice(flag.lstrip('-'), known)}")
     if unknown:
         parser.error(f"unexpected argument {unknown[0]}")

@@ -1,4 +1,9 @@
-"""The adapter for XGrammar. A recipe's source is EBNF."""
+"""The adapter for XGrammar, which compiles EBNF.
+
+It calls XGrammar's native bindings directly, because importing the `xgrammar` package imports
+torch and transformers, which takes seconds. The bindings are private, so no other module uses
+them, and pyproject.toml pins XGrammar's version.
+"""
 
 import contextlib
 import copy
@@ -36,10 +41,7 @@ def _without_torch() -> Iterator[None]:
 
 @functools.cache
 def _bindings() -> Any:
-    """XGrammar's native classes, without its package, which takes seconds to import transformers.
-
-    They are not its public interface, so pyproject.toml pins the version.
-    """
+    """Load the module of XGrammar's native classes, without importing the package around it."""
     name = "xgrammar.tvm_ffi_binding._ffi_api"
     if name not in sys.modules:
         with _without_torch():

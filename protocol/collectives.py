@@ -1,11 +1,12 @@
-"""Gloo and NCCL groups. Unlike the rest of this package, this module needs torch."""
+"""Gloo and NCCL process groups. Unlike the rest of this package, this module needs torch."""
 
 import datetime
 import functools
 import os
+from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from .control import ProcessConfig
 
@@ -37,22 +38,31 @@ def _store(process_config: ProcessConfig, name: str) -> Store:
     return store
 
 
+def gloo_options(host: str) -> Any:
+    """Options for a Gloo group that listens only on the address `host`.
+
+    This is torch's private API, so pyproject.toml has a ceiling for torch. The public constructor
+    takes no address: it uses that of the host's name, or one of an interface's.
+    """
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+    options._timeout = _TIMEOUT
+    options._threads = 1
+    return options
+
+
 def join_gloo(
     process_config: ProcessConfig, name: str, member: int, size: int
 ) -> dist.ProcessGroupGloo:
     """Blocks until all `size` members of this replica's group `name` have joined."""
-    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     network = process_config.network if _spans_hosts(process_config) else None
     host = network.host if network else "127.0.0.1"
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
-    options._timeout = _TIMEOUT
-    options._threads = 1
-    return dist.ProcessGroupGloo(_store(process_config, name), member, size, options)
+    return dist.ProcessGroupGloo(_store(process_config, name), member, size, gloo_options(host))
 
 
 def join_nccl(process_config: ProcessConfig, member: int, size: int) -> "dist.ProcessGroupNCCL":
     # Its bootstrap would listen on any interface. The Ray launcher names its node's own.
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = _TIMEOUT
-    return dist.ProcessGroupNCCL(_store(process_config, "nccl"), member, size, options)
+    store = _store(process_config, "nccl")
+    # torch's type stubs lack the constructor that takes a timeout.
+    return dist.ProcessGroupNCCL(store, member, size, timeout=_TIMEOUT)  # type: ignore[call-arg]

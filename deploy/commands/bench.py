@@ -18,7 +18,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from . import CommandError
+from . import CommandError, CommandParser
 from .inputs import Number, positive, printable, response_format
 from .remote import Remote, StreamChoice, Usage, add_server
 
@@ -38,9 +38,9 @@ group fact water room night home story book word side head house friend power ho
 car city name team idea body face door art war party air""".split()  # noqa: SIM905
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: CommandParser) -> None:
     add_server(parser, "url")
-    load = parser.add_mutually_exclusive_group().add_argument
+    load = parser.exclusive_group()
     load("--concurrency", type=_list(int), metavar="N,…", help="Open requests. Default: 8.")
     load("--rate", type=_list(float), metavar="R,…", help="Poisson arrivals a second.")
     add = parser.add_argument

@@ -13,7 +13,6 @@ import msgspec
 import ray
 import zmq
 from msgspec.structs import replace
-from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -103,7 +102,7 @@ class RayLauncher:
 
     def _room(self) -> list[int]:
         """For how many workers, on each node."""
-        nodes = available_resources_per_node().values()
+        nodes = free_resources_by_node().values()
         return [int(min(free.get(kind, 0) for kind in self._kinds)) for free in nodes]
 
     def _shortage(self, workers: int) -> str:
@@ -112,9 +111,20 @@ class RayLauncher:
         free = [
             " and ".join(f"{amounts.get(kind, 0):g} {kind}s" for kind in self._kinds)
             + f" on {hosts.get(node)}"
-            for node, amounts in available_resources_per_node().items()
+            for node, amounts in free_resources_by_node().items()
         ]
         return f"needs {needed} of the Ray cluster, and these are free: {'; '.join(sorted(free))}"
+
+
+def free_resources_by_node() -> dict[str, dict[str, float]]:
+    """The amount of each resource that is free on each live node, by node id.
+
+    This is Ray's private API, so pyproject.toml has a ceiling for Ray. The public
+    `ray.available_resources` gives only the sum over all nodes.
+    """
+    from ray._private.state import available_resources_per_node
+
+    return dict(available_resources_per_node())
 
 
 def split(ranks: int, room: list[int]) -> list[int] | None:

@@ -60,6 +60,17 @@ def test_the_manual_has_every_flag_and_its_examples_parse():
         parse(shlex.split(example, comments=True))
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_mistyped_flag_gets_the_right_one_suggested(name, capsys):
+    required = {"batch": ["in", "out"], "grammar": ["check", "k.json"]}.get(name, [])
+    flags = re.findall(r"^  (?:-h, )?--([\w-]+)", command_parser(name)[0].format_help(), re.M)
+    assert len(flags) > 2
+    for flag in flags:
+        with pytest.raises(SystemExit):
+            parse([name, *required, f"--{flag}q"])
+        assert capsys.readouterr().err.endswith(f"--{flag}q; did you mean {flag}?\n")
+
+
 def test_serve_imports_none_of_the_tools():
     program = "import sys, stretto.deploy.cli as cli; cli.parse(['serve']); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", program], text=True).split()
