@@ -1,4 +1,7 @@
-"""The compiler process. It meets each new grammar first, and is killed if that goes badly."""
+"""The compiler process, which compiles each new grammar before any worker does.
+
+A grammar may stall or crash an engine. Here that costs only this process, which is replaced.
+"""
 
 import os
 import resource
@@ -15,7 +18,7 @@ from .validation import validate
 
 Incoming = Directory | TryGrammar | TryValidation
 
-_MEMORY_ALLOWANCE = 4 << 30  # beyond what the warm process has
+_MEMORY_ALLOWANCE = 4 << 30  # bytes, beyond what the process uses once the engines are loaded
 
 
 def _cap_memory() -> None:
@@ -26,20 +29,20 @@ def _cap_memory() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
-def _try(engines: Engines, order: TryGrammar | TryValidation, me: str) -> CompilerResult:
+def _handle(engines: Engines, message: TryGrammar | TryValidation, address: str) -> CompilerResult:
     try:
-        if isinstance(order, TryValidation):
-            validate(order.constraint, order.text)
-            return CompilerResult(me)
-        grammar_source, grammar = engines.choose(order.constraint)
-        accepted = [engines.accepts(grammar, text) for text in order.samples]
-        return CompilerResult(me, None, grammar_source, accepted, grammar.size)
+        if isinstance(message, TryValidation):
+            validate(message.constraint, message.text)
+            return CompilerResult(address)
+        grammar_source, grammar = engines.choose(message.constraint)
+        accepted = [engines.accepts(grammar, text) for text in message.samples]
+        return CompilerResult(address, None, grammar_source, accepted, grammar.size)
     except RequestError as error:
-        return CompilerResult(me, error.failure)
+        return CompilerResult(address, error.failure)
     except Exception as error:
         log.warning("A grammar raised %s", type(error).__name__)
         cause = f"{type(error).__name__}: {str(error)[:300]}"
-        return CompilerResult(me, Failure(400, f"the grammar can't be processed ({cause})"))
+        return CompilerResult(address, Failure(400, f"the grammar can't be processed ({cause})"))
 
 
 def run(process_config: ProcessConfig) -> None:
@@ -53,6 +56,6 @@ def run(process_config: ProcessConfig) -> None:
     mailbox.say_hello()
     while True:
         if not isinstance(message := mailbox.receive(), Directory):
-            mailbox.send(message.reply_to, _try(engines, message, mailbox.address))
+            mailbox.send(message.reply_to, _handle(engines, message, mailbox.address))
         else:
             mailbox.follow(message)

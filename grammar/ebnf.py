@@ -1,4 +1,4 @@
-"""Prints the common grammar in XGrammar's EBNF, if XGrammar would compile it in good time."""
+"""Prints the common grammar in XGrammar's EBNF, or refuses if it would compile too slowly."""
 
 import json
 from typing import NoReturn
@@ -12,8 +12,8 @@ from .syntax import (
     EngineRefusal,
     Expr,
     FreeText,
-    JsonMark,
     JsonMultiple,
+    JsonPunctuation,
     JsonString,
     Lexeme,
     Literal,
@@ -28,8 +28,8 @@ from .syntax import (
 from .xgrammar_engine import SPECIAL_MARK
 
 MAX_LITERAL = 2000  # a much longer one overflows XGrammar's stack
-MAX_ROUNDS = 256
-UNROLLED = 128  # XGrammar writes out a count up to this, and keeps a counter beyond it
+MAX_REPEATS = 256
+UNROLLED = 128  # XGrammar unrolls a repeat up to this count, and uses a counter beyond it
 LETTERS = (*range(0x41, 0x5B), *range(0x61, 0x7B))
 PLAIN = r"[ !#-\[\]-\ud7ff\ue000-\U0010ffff]"
 HEX = "[0-9a-fA-F]"
@@ -38,8 +38,9 @@ ESCAPE = (
     rf' | "u" [dD] [89abAB] {HEX} {HEX} "\\u" [dD] [c-fC-F] {HEX} {HEX}'
 )
 KEY_ESCAPES = {json.dumps(char)[1:-1] for char in map(chr, [*range(0x20), 0x22, 0x5C])}
-# What can follow a rule, so that most tokens that run past its end are refused in advance. Each
-# is one literal byte: XGrammar may allow a token that matches only part of a lookahead or a class.
+# Lookaheads say what can follow a rule, so that XGrammar can reject at compile time most tokens
+# that run past the rule's end. Each alternative is one literal byte, because XGrammar may allow a
+# token that matches only part of a lookahead or a class.
 AFTER_STRING, AFTER_SPACE = " (=after_string)", " (=after_space)"
 FOLLOWERS = {
     "after_string": " | ".join(map(json.dumps, " \n,:]}")),
@@ -54,17 +55,22 @@ SPACES = {
 
 
 class Budget(msgspec.Struct, frozen=True):
-    """XGrammar works out a mask for every position in a grammar when it compiles it."""
+    """Limits on a grammar's size.
+
+    XGrammar's compile precomputes a mask for each of its positions.
+    """
 
     positions: int
-    # Where most words may come next, that walks the whole vocabulary.
+    # A position is wide if most words may follow it, so that its mask takes a walk over the whole
+    # vocabulary.
     wide_positions: int
-    # The positions of bounded strings are wide too, but compiled once for all grammars.
+    # The longest bounded string. Its positions are wide too, but they are compiled only once for
+    # all grammars.
     string_length: int
 
 
 PREFERRED = Budget(positions=3000, wide_positions=24, string_length=48)
-UTMOST = Budget(positions=100_000, wide_positions=400, string_length=256)
+LAST_RESORT = Budget(positions=100_000, wide_positions=400, string_length=256)
 
 
 def write_ebnf(rules: dict[int, Expr], places: list[str], budget: Budget) -> str:
@@ -90,15 +96,15 @@ class _EbnfPrinter:
             case Literal(text):
                 if len(text) > MAX_LITERAL:
                     _refuse(f"a fixed text of {len(text)} characters")
-                self._spend(copies * len(text))
+                self._charge(copies * len(text))
                 return _quote(text)
             case Chars(ranges):
                 letters = sum(low <= code <= high for low, high in ranges for code in LETTERS)
-                self._spend(copies, wide=letters > 20)
+                self._charge(copies, wide=letters > 20)
                 return _class(expr)
-            case JsonMark(mark):
+            case JsonPunctuation(mark):
                 self.shared |= SPACES
-                self._spend(copies)
+                self._charge(copies)
                 space = "gap" if mark == ":" else "space"
                 return f'{space} "{mark}"' if mark in "]}" else f'"{mark}" {space}'
             case Lexeme(Literal() as text):
@@ -124,34 +130,35 @@ class _EbnfPrinter:
         suffix = suffix or f"{{{low},{'' if high is None else high}}}"
         return f"{body}{suffix}" if isinstance(part, Chars) else f"({body}){suffix}"
 
-    def _chain(self, expr: Expr, then: str) -> str:
-        """A regular part and `then`, in rules that each end with the rule for all the rest.
+    def _right_linear(self, expr: Expr, then: str) -> str:
+        """Print a regular expression and `then` as right-linear rules, each ending in the next.
 
-        XGrammar leaves a token that runs past the end of a rule to be tried at every step.
+        With nested rules, more tokens would run past the end of a rule. XGrammar can't precompute
+        those, and checks them at every step.
         """
         match expr:
             case Seq(parts):
                 for part in reversed(parts):
-                    then = self._chain(part, then)
+                    then = self._right_linear(part, then)
                 return then
             case Alt(parts):
-                rest = self._link(then)
-                return self._link(" | ".join(self._chain(part, rest) for part in parts))
+                rest = self._as_rule(then)
+                return self._as_rule(" | ".join(self._right_linear(part, rest) for part in parts))
             case Repeat(part, low, high):
-                if (high or low) > MAX_ROUNDS:
-                    _refuse(f"a count beyond {MAX_ROUNDS}")
-                rest = then = self._link(then)
+                if (high or low) > MAX_REPEATS:
+                    _refuse(f"a count beyond {MAX_REPEATS}")
+                rest = then = self._as_rule(then)
                 if high is None:
-                    then = self._link("")
-                    self.shared[then] = f"{rest} | {self._chain(part, then)}"
+                    then = self._as_rule("")
+                    self.shared[then] = f"{rest} | {self._right_linear(part, then)}"
                 for _ in range((high or low) - low):
-                    then = self._link(f"{rest} | {self._chain(part, then)}")
+                    then = self._as_rule(f"{rest} | {self._right_linear(part, then)}")
                 for _ in range(low):
-                    then = self._chain(part, then)
+                    then = self._right_linear(part, then)
                 return then
         return f"{self.write(expr)} {then}"
 
-    def _link(self, body: str) -> str:
+    def _as_rule(self, body: str) -> str:
         if body == '""' or body in self.shared:
             return body
         self.shared[name := f"link{len(self.shared)}"] = body
@@ -160,7 +167,7 @@ class _EbnfPrinter:
     def _define(self, name: str, expr: Expr) -> str:
         match expr:
             case Lexeme(part):
-                return self._chain(part, '""')
+                return self._right_linear(part, '""')
             case JsonString(unless=names) if names:
                 spelled = [json.dumps(key, ensure_ascii=False)[1:-1] for key in names]
                 if any("\\" in key for key in spelled):
@@ -170,7 +177,7 @@ class _EbnfPrinter:
                 return f'"\\"" {self._string_rest(low, high, nested)}'
             case FreeText(excludes, tail):
                 listed = ", ".join(map(_quote, (*excludes, SPECIAL_MARK)))
-                self._spend(sum(map(len, excludes)))
+                self._charge(sum(map(len, excludes)))
                 body = f"TagDispatch(loop_after_dispatch=false, excludes=({listed}))"
                 self.shared[f"{name}_text"] = body
                 return f"{name}_text {self.write(Literal(tail))}"
@@ -181,7 +188,10 @@ class _EbnfPrinter:
         _refuse("a string or a number with several conditions, or items in any order")
 
     def _string_rest(self, low: int, high: int | None, nested: bool) -> str:
-        """A rule for each count of characters left: a counted repeat's masks take 100 ms."""
+        """The rest of a JSON string, as one rule for each number of characters left.
+
+        With a counted repeat instead, each mask would take 100 ms.
+        """
         if max(low, high or 0) > self._budget.string_length:
             _refuse(f"a string length beyond {self._budget.string_length}")
         name = f"string_{low}_{high}_{nested}"
@@ -190,15 +200,15 @@ class _EbnfPrinter:
             self.shared["escape"] = ESCAPE
             branches = [] if low else ['"\\""']
             if high != 0:
-                self._spend(1, wide=low > 0 and high is not None)
+                self._charge(1, wide=low > 0 and high is not None)
                 rest = self._string_rest(max(low - 1, 0), high and high - 1, nested)
                 branches += [f"{PLAIN} {rest}", f'"\\\\" escape {rest}']
             self.shared[name] = " | ".join(branches) + (AFTER_STRING if nested else "")
         return name
 
     def _other_key(self, name: str, keys: list[str]) -> str:
-        """The rest of a string that is none of `keys`: it leaves their trie at some character."""
-        self._spend(1, wide=True)
+        """The rest of a string that is none of `keys`. It leaves their trie at some character."""
+        self._charge(1, wide=True)
         firsts = sorted({key[0] for key in keys if key})
         rest = self._string_rest(0, None, True)
         other = chars([(0, 0x1F), *points('"\\' + "".join(firsts))], negated=True)
@@ -212,7 +222,7 @@ class _EbnfPrinter:
         self.shared[f"{name}_rest"] = " | ".join(branches) + AFTER_STRING
         return f"{name}_rest"
 
-    def _spend(self, positions: int, wide: bool = False) -> None:
+    def _charge(self, positions: int, wide: bool = False) -> None:
         self._positions += positions
         self._wide_positions += positions * wide
         if (
@@ -227,7 +237,7 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _class(expr: Chars) -> str:
-    """Never negated, since that would let in surrogates."""
+    """Print a character class. It is never negated, since that would admit surrogates."""
     return "[" + "".join(f"{_escape(a)}-{_escape(z)}" for a, z in expr.ranges) + "]"
 
 

@@ -1,4 +1,4 @@
-"""Both engines behind one interface."""
+"""XGrammar and llguidance behind one interface, and the choice between them for a constraint."""
 
 import functools
 import json
@@ -24,12 +24,15 @@ from .xgrammar_engine import XGrammar
 
 __all__ = ["Engines", "Filler", "Grammar", "Matcher"]
 
-FIRST_MASKS = 4
-_CORES_TO_SPARE = 8
+TRIAL_MASKS = 4
+_MIN_CORES_FOR_WARM_UP = 8
 
 
 class Filler:
-    """Masks and advances many matchers at once, without the GIL. Threads may share one."""
+    """Advances many matchers and fills their masks at once, without the GIL.
+
+    Threads may share one.
+    """
 
     def __init__(self, batches: dict[str, MatcherBatch], vocabulary: Vocabulary) -> None:
         self._batches = batches
@@ -57,7 +60,10 @@ class Filler:
     def prepare(
         self, matchers: Sequence[Matcher], token_ids: list[int], out: Masks
     ) -> Callable[[], Iterable[int]] | None:
-        """`advance` and then `fill` as one call, if one engine can take all the matchers."""
+        """Return one call that does `advance` and then `fill` for all the matchers.
+
+        Returns None if the matchers are of different engines, or if any has met an EOS token.
+        """
         kinds = {(matcher.engine, matcher.ends) for matcher in matchers}
         engine = matchers[0].engine
         if kinds != {(engine, 0)} or not set(token_ids).isdisjoint(self._vocabulary.eos_ids):
@@ -65,12 +71,16 @@ class Filler:
         return self._batches[engine].prepare(matchers, token_ids, out[: len(matchers)])
 
     def _by_engine(
-        self, matchers: Sequence[Matcher], less: set[int]
+        self, matchers: Sequence[Matcher], skipped: set[int]
     ) -> list[tuple[MatcherBatch, list[int]]]:
         return [
             (batch, rows)
             for engine, batch in self._batches.items()
-            if (rows := [i for i, m in enumerate(matchers) if m.engine == engine and i not in less])
+            if (
+                rows := [
+                    i for i, m in enumerate(matchers) if m.engine == engine and i not in skipped
+                ]
+            )
         ]
 
 
@@ -86,8 +96,11 @@ class Engines:
             self._engines["llguidance"] = Llguidance(self.vocabulary)
 
     def warm_up(self) -> None:
-        """Start on the bounded strings that all schemas share, which take XGrammar seconds."""
-        if "xgrammar" in self._engines and usable_cores() >= _CORES_TO_SPARE:
+        """Compile, in the background, the rules for bounded strings that all schemas share.
+
+        XGrammar takes seconds over them the first time.
+        """
+        if "xgrammar" in self._engines and usable_cores() >= _MIN_CORES_FOR_WARM_UP:
             schema = {"items": {"type": "string", "maxLength": PREFERRED.string_length}}
             constraint = Constraint("json_schema", json.dumps(schema | {"type": "array"}))
             source = Translation(constraint, self.vocabulary, False, False).ebnf(last_resort=False)
@@ -95,19 +108,27 @@ class Engines:
             threading.Thread(target=self.compile, args=[grammar_source], daemon=True).start()
 
     def choose(self, constraint: Constraint) -> tuple[GrammarSource, Grammar]:
-        """Compile for the engine that suits best. It may stall or crash: use a helper process."""
+        """Compile for the engine that suits the constraint best.
+
+        This may stall or crash, so call it only in a compiler process. If a lenient schema can't be
+        enforced, it is tried without the keywords at fault, and then as any JSON.
+        """
         try:
-            return self._first_exact(constraint, relaxed=False)
+            return self._compile_with_best_engine(constraint, relaxed=False)
         except Unenforceable:
             if not constraint.lenient or constraint.kind != "json_schema":
                 raise
         try:
-            return self._first_exact(constraint, relaxed=True)
+            return self._compile_with_best_engine(constraint, relaxed=True)
         except Unenforceable:
-            return self._first_exact(msgspec.structs.replace(constraint, text="{}"), relaxed=True)
+            return self._compile_with_best_engine(
+                msgspec.structs.replace(constraint, text="{}"), relaxed=True
+            )
 
-    def _first_exact(self, constraint: Constraint, relaxed: bool) -> tuple[GrammarSource, Grammar]:
-        """XGrammar where it compiles quickly, then llguidance, then XGrammar at any fair cost."""
+    def _compile_with_best_engine(
+        self, constraint: Constraint, relaxed: bool
+    ) -> tuple[GrammarSource, Grammar]:
+        """Try XGrammar on a small compile budget, then llguidance, then XGrammar on a large one."""
         translation = Translation(
             constraint, self.vocabulary, relaxed, self._must_think(constraint)
         )
@@ -121,7 +142,7 @@ class Engines:
             if engine in self._engines:
                 try:
                     grammar_source = GrammarSource(engine, write(), exact=not relaxed, large=large)
-                    return grammar_source, self._tried(self.compile(grammar_source))
+                    return grammar_source, self._check_first_masks(self.compile(grammar_source))
                 except EngineRefusal as refusal:
                     refusals[engine] = str(refusal)
                 except RecursionError:
@@ -129,19 +150,20 @@ class Engines:
         raise Unenforceable("; ".join(refusals.values()))
 
     def _must_think(self, constraint: Constraint) -> bool:
-        """An answer that starts as thinking does would be parsed as that, and lost.
+        """Whether the output must begin with thinking, because an answer could pass for thinking.
 
-        JSON never starts so, and a tag that does is taken to mean the thinking.
+        An answer that starts with the thinking marker would be parsed as thinking, and lost. JSON
+        never starts that way, and a structural tag that does is taken to describe the thinking.
         """
         if not constraint.think_start or constraint.kind in ("json_schema", "structural_tag"):
             return False
         _, answer = self.choose(Constraint(constraint.kind, constraint.text))
         return answer.matcher().advance(self.vocabulary.encode(constraint.think_start.encode()))
 
-    def _tried(self, grammar: Grammar) -> Grammar:
-        """Walk a few masks, so that a grammar that starts badly fails here and not in a batch."""
+    def _check_first_masks(self, grammar: Grammar) -> Grammar:
+        """Fill the first few masks, so that an early dead end fails here and not in a batch."""
         matcher, mask = grammar.matcher(), np.zeros((1, self.vocabulary.mask_words), np.int32)
-        for _ in range(FIRST_MASKS):
+        for _ in range(TRIAL_MASKS):
             if self._filler.fill([matcher], mask) or not mask.any():
                 raise EngineRefusal(f"{matcher.engine} found no way on: {matcher.error()}")
             word = int(np.flatnonzero(mask[0])[-1])
@@ -158,7 +180,10 @@ class Engines:
         return self._engines[grammar_source.engine].compile(grammar_source)
 
     def accepts(self, grammar: Grammar, text: str) -> bool:
-        """Special tokens that `text` names are spelled out, as every grammar also allows."""
+        """Whether the grammar accepts all of `text`.
+
+        The name of a special token in `text` is fed as plain text, which every grammar also allows.
+        """
         spelled = text.encode(errors="surrogatepass")
         token_ids = self.vocabulary.encode(spelled)
         whole = sum(len(self.vocabulary.tokens[token]) for token in token_ids) == len(spelled)

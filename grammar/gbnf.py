@@ -1,4 +1,4 @@
-"""Users' own grammars: GBNF is read into the common grammar, and Lark is checked and passed on."""
+"""Users' own grammars. GBNF is parsed into the common grammar; Lark is checked and passed on."""
 
 import re
 from typing import NoReturn
@@ -29,12 +29,13 @@ from .syntax import (
 NAME = r"[A-Za-z_][\w-]*"
 SPACE = r"(?:\s|#[^\n]*)*+"
 LARK_TEXT = re.compile(r'"(?:\\.|[^"\\])*"|//[^\n]*|#[^\n]*|/(?:\\.|[^/\\])+/')
-# These would let a special token into the text, or an end token out before the grammar is met.
+# These Lark features would let a special token into the text, or allow EOS before the grammar is
+# complete.
 LARK_REFUSED = re.compile(r"<[^<>\s]+>|\b(?:stop|max_tokens|temperature)\s*=")
 
 
 def parse_grammar(source: str, rules: Rules, greedy_lexer: bool) -> Expr:
-    """A lexeme if the grammar has no recursion, and otherwise a reference or a Lark grammar."""
+    """Return one lexeme for GBNF without recursion, a `Ref` for other GBNF, or a `UserLark`."""
     if not re.match(f"{SPACE}{NAME}{SPACE}::=", source):
         if found := LARK_REFUSED.search(LARK_TEXT.sub('""', source)):
             raise RequestError(f"a Lark grammar may not use {found[0][:40]!r}")
@@ -49,7 +50,7 @@ def parse_grammar(source: str, rules: Rules, greedy_lexer: bool) -> Expr:
 
 
 class _Inliner:
-    """Finds the parts without recursion, whose masks are far cheaper as lexemes."""
+    """Inlines the parts without recursion, whose masks are far cheaper as lexemes."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
@@ -58,7 +59,7 @@ class _Inliner:
     def regular(self, expr: Expr) -> Expr | None:
         if isinstance(expr, Ref):
             if expr.rule not in self._inlined:
-                self._inlined[expr.rule] = None  # for when it meets itself
+                self._inlined[expr.rule] = None  # a rule that reaches itself is not regular
                 self._inlined[expr.rule] = self.regular(self._rules.bodies[expr.rule])
             return self._inlined[expr.rule]
         parts = [found for part in children(expr) if (found := self.regular(part)) is not None]

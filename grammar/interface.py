@@ -14,17 +14,21 @@ Masks = NDArray[np.int32]  # [rows, ceil(vocab_size / 32)]; token t is bit t % 3
 
 
 class Matcher(abc.ABC):
-    """One request's place in its grammar. One thread at a time may use it."""
+    """One sequence's state in its grammar. Only one thread at a time may use it."""
 
     engine: str
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        # End tokens are only counted. After one, either engine may fail at the next call.
+        # The number of EOS tokens accepted. They are counted here and never reach the engine, since
+        # either engine may fail at its next call after one.
         self.ends = 0
 
     def advance(self, token_ids: list[int]) -> bool:
-        """False if a token is rejected or the engine gave up; the matcher is then spent."""
+        """Accept the tokens.
+
+        Returns False if one is rejected or the engine gives up. The matcher is then unusable.
+        """
         for is_end, run in itertools.groupby(token_ids, self.vocabulary.eos_ids.__contains__):
             if is_end and self._is_satisfied():
                 self.ends += len(list(run))
@@ -39,7 +43,7 @@ class Matcher(abc.ABC):
 
     @abc.abstractmethod
     def forced_text(self) -> bytes:
-        """The only text that can follow."""
+        """The only text that can come next, as used in jump-forward decoding."""
 
     @abc.abstractmethod
     def fork(self) -> "Matcher":
@@ -61,13 +65,16 @@ class Matcher(abc.ABC):
 class Grammar(Protocol):
     @property
     def size(self) -> int:
-        """Roughly how many bytes it keeps."""
+        """Roughly how many bytes of memory the compiled grammar holds."""
 
     def matcher(self) -> Matcher: ...
 
 
 class MatcherBatch(Protocol):
-    """An engine's native calls for many of its own matchers. All give the rows that failed."""
+    """An engine's native calls for many of its matchers at once.
+
+    Each returns the rows that failed.
+    """
 
     def fill(self, matchers: Sequence[Any], rows: list[int], out: Masks) -> list[int]: ...
 
@@ -78,4 +85,4 @@ class MatcherBatch(Protocol):
     def prepare(
         self, matchers: Sequence[Any], token_ids: list[int], out: Masks
     ) -> Callable[[], Iterable[int]]:
-        """`advance` and then `fill` for all, as a call that runs as little Python as it can."""
+        """Return one call that does `advance` and `fill` for all, running almost no Python."""

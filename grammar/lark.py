@@ -9,13 +9,13 @@ from .syntax import (
     NOTHING,
     Alt,
     AnyOrder,
-    Both,
     Chars,
     EngineRefusal,
     Expr,
     FreeText,
-    JsonMark,
+    Intersection,
     JsonMultiple,
+    JsonPunctuation,
     JsonString,
     Lexeme,
     Literal,
@@ -29,18 +29,18 @@ from .syntax import (
     seq,
 )
 
-# Forcing would allow only one tokenization of fixed text, by a tokenizer with its own idea of
-# which tokens are special.
+# llguidance's forced tokens would allow only one tokenization of fixed text, made by a tokenizer
+# that may disagree with ours on which tokens are special.
 HEADER = '%llguidance {"no_forcing": true}'
-# With no whitespace of its own, a %json part shares the lexer of the grammar round it.
+# A %json part without whitespace of its own shares the lexer of the enclosing grammar.
 JSON_OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
 SPACE = rf"(?: |\n[ \t]{{0,{MAX_INDENT}}})?"
-# One spelling a character, so that no escape can pass for an excluded key.
+# Each character has only one allowed encoding, so that an escape can't disguise an excluded key.
 KEY = r'/"(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(?:0[0-7bef]|1[0-9a-f]))*"/'
 
 
 def write_lark(rules: dict[int, Expr]) -> str:
-    """llguidance's list of grammars, as JSON. The first rule is the start."""
+    """Return llguidance's list of grammars, as JSON. The first of `rules` is the start rule."""
     printer = _LarkPrinter()
     lines = [f"r{rule}: {printer.rule(body)}" for rule, body in rules.items()]
     source = "\n".join([HEADER, f"start: r{next(iter(rules))}", *lines, *printer.lines])
@@ -81,10 +81,10 @@ class _LarkPrinter:
             case JsonString(unless=names) if names:
                 taken = alt(*(Literal(json.dumps(key, ensure_ascii=False)) for key in names))
                 line = f"{name}: {name.upper()}\n{name.upper()}: {KEY} & ~{_terminal(taken)}"
-            case JsonString(low, high):  # llguidance has shortcuts for its own strings
+            case JsonString(low, high):  # llguidance masks its own strings faster
                 lengths = {"minLength": low} | ({} if high is None else {"maxLength": high})
                 line = f"{name}: {_json({'type': 'string', **lengths})}"
-            case JsonMark(mark):
+            case JsonPunctuation(mark):
                 spaced = f"{SPACE}\\{mark}" if mark in "]}" else f"[\\{mark}]{SPACE}"
                 line = f"{name}: /{': ?' if mark == ':' else spaced}/"
             case JsonMultiple(schema):
@@ -101,7 +101,10 @@ class _LarkPrinter:
         self.lines.append(line)
 
     def _any_order(self, name: str, expr: AnyOrder) -> str:
-        """The parameter has a bit for each member seen. `_more` comes after any element."""
+        """Print parametric rules, whose parameter has a bit for each member seen so far.
+
+        The rule `_next` matches one element, and `_more` matches what may follow an element.
+        """
         span = f"[0:{max(len(expr.members), 1)}]"
         enough = f"bit_count_ge({span}, {expr.low})"
         if expr.required:
@@ -134,9 +137,13 @@ class _LarkPrinter:
 def _free_text(name: str, expr: FreeText) -> str:
     if not expr.delimited:
         raise EngineRefusal("llguidance can't tell where free text ends unless a string ends it")
-    lazy = expr.tail in expr.excludes  # which stops at the first tail by itself
+    lazy = expr.tail in expr.excludes  # a lazy lexeme stops at the first tail by itself
     others = alt(*(Literal(text) for text in expr.excludes if text != expr.tail))
-    text = ANY_TEXT if others == NOTHING else Both((ANY_TEXT,), (seq(ANY_TEXT, others, ANY_TEXT),))
+    text = (
+        ANY_TEXT
+        if others == NOTHING
+        else Intersection((ANY_TEXT,), (seq(ANY_TEXT, others, ANY_TEXT),))
+    )
     options = "[lazy]" if lazy else ""
     return f"{name}{options}: {name.upper()}\n{name.upper()}: {_terminal(seq(text, expr.tail))}"
 
@@ -144,10 +151,10 @@ def _free_text(name: str, expr: FreeText) -> str:
 def _terminal(expr: Expr) -> str:
     if isinstance(expr, Literal):
         return _quote(expr.text)
-    if not any(isinstance(part, Both) for part in descendants(expr)):
+    if not any(isinstance(part, Intersection) for part in descendants(expr)):
         return f"/{write_regex(expr)}/"
     match expr:
-        case Both(parts, without):
+        case Intersection(parts, without):
             terms = [*map(_terminal, parts), *(f"~{_terminal(part)}" for part in without)]
             return f"({' & '.join(terms)})"
         case Seq(parts):

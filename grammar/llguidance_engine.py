@@ -1,4 +1,4 @@
-"""The adapter for llguidance. A recipe's source is its JSON list of Lark grammars."""
+"""The adapter for llguidance, which compiles a JSON list of Lark grammars."""
 
 import collections
 import copy
@@ -17,23 +17,26 @@ from .interface import Masks, Matcher
 from .syntax import EngineRefusal
 from .vocabulary import Vocabulary
 
-# Above the defaults, at which ordinary patterns fail in mid-text. Verbose errors would quote it.
+# These limits are above llguidance's defaults, at which ordinary patterns fail in the middle of an
+# output. Verbose errors are off because they would quote the output.
 LIMITS = LLParserLimits(
     max_items_in_row=20_000, step_max_items=200_000, step_lexer_fuel=2_000_000, verbose_errors=False
 )
 MAX_LEXERS = 8
-MATCHERS_A_LEXER = 2
-TOKENS_A_MASK = 256
-_BYTES_A_CHARACTER = 32  # of source: measured on large grammars, since llguidance gives no size
+MATCHERS_PER_LEXER = 2
+TOKENS_PER_REFUEL = 256
+# Memory for each character of a grammar's source. It was measured on large grammars, since
+# llguidance reports no size.
+_BYTES_PER_CHARACTER = 32
 
 
 class _Tokens(SimpleNamespace):
     def __call__(self, text: bytes) -> list[int]:
-        return []  # only forcing needs a tokenizer, and every grammar turns forcing off
+        return []  # only forced tokens need tokenizing, and all our grammars turn them off
 
 
 def _tokenizer_of(tokens: list[bytes], eos_ids: list[int]) -> LLTokenizer:
-    # A leading 0xFF, which no UTF-8 text has, is how llguidance tells special tokens.
+    # llguidance recognises special tokens by a leading 0xFF, which no UTF-8 text has.
     spelled = [token or b"\xff<[%d]>" % index for index, token in enumerate(tokens)]
     source = _Tokens(tokens=spelled, eos_token_id=eos_ids[0], bos_token_id=None)
     return LLTokenizer(TokenizerWrapper(source), eos_token=eos_ids)
@@ -45,17 +48,18 @@ def _byte_tokenizer() -> LLTokenizer:
 
 
 def has_text(source: str) -> bool:
-    """Whether a grammar of one lexeme matches anything; True if that is too hard to tell."""
+    """Whether a grammar of one lexeme matches any text. Also True if llguidance can't tell."""
     matcher = LLMatcher(_byte_tokenizer(), source, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()
     return not matcher.get_error().startswith("NoExtension")
 
 
 class LlguidanceGrammar:
-    """Copies of a native matcher cost nothing, but share one lexer: its lock, and its limits.
+    """A compiled grammar, held as native matchers in their start state, which sequences copy.
 
-    So a grammar in demand is compiled several times over, for masks to be filled in parallel,
-    and a lexer that has hit a limit is replaced.
+    A copy costs nothing, but shares the original's lexer, with its lock and its limits. So a
+    grammar that many sequences use is compiled several times, to let their masks be filled in
+    parallel, and a lexer that has hit a limit is replaced.
     """
 
     def __init__(
@@ -64,31 +68,31 @@ class LlguidanceGrammar:
         self.compile = compile_
         self.size = size
         self.vocabulary = vocabulary
-        self._starts = collections.deque([compile_()])
+        self._prototypes = collections.deque([compile_()])
         self._matchers = weakref.WeakSet[LlguidanceMatcher]()
         self._growing = threading.Lock()
 
     def matcher(self) -> "LlguidanceMatcher":
-        self._starts.rotate()
-        matcher = LlguidanceMatcher(self, self._starts[0])
+        self._prototypes.rotate()
+        matcher = LlguidanceMatcher(self, self._prototypes[0])
         self._matchers.add(matcher)
-        if self._is_crowded() and self._growing.acquire(blocking=False):
+        if self._needs_more_lexers() and self._growing.acquire(blocking=False):
             threading.Thread(target=self._grow, name="grammar-copies", daemon=True).start()
         return matcher
 
-    def _is_crowded(self) -> bool:
-        return len(self._starts) < min(MAX_LEXERS, len(self._matchers) // MATCHERS_A_LEXER)
+    def _needs_more_lexers(self) -> bool:
+        return len(self._prototypes) < min(MAX_LEXERS, len(self._matchers) // MATCHERS_PER_LEXER)
 
     def _grow(self) -> None:
-        while self._is_crowded():
-            self._starts.append(self.compile())
+        while self._needs_more_lexers():
+            self._prototypes.append(self.compile())
         self._growing.release()
 
-    def retire(self, start: LLMatcher) -> None:
+    def replace_lexer(self, start: LLMatcher) -> None:
         with self._growing:
-            if start in list(self._starts):
-                self._starts = collections.deque(
-                    self.compile() if other is start else other for other in list(self._starts)
+            if start in list(self._prototypes):
+                self._prototypes = collections.deque(
+                    self.compile() if other is start else other for other in list(self._prototypes)
                 )
 
 
@@ -100,36 +104,39 @@ class LlguidanceMatcher(Matcher):
         self.native = start.deep_copy()
         self.history: list[int] = []
         self._grammar = grammar
-        self._shared_start: LLMatcher | None = start
+        self._prototype: LLMatcher | None = start
 
     def _consume(self, token_ids: list[int]) -> bool:
         self.history += token_ids
         return self._feed(token_ids) or self.recover()
 
     def _feed(self, token_ids: list[int]) -> bool:
-        for first in range(0, len(token_ids), TOKENS_A_MASK):
+        for first in range(0, len(token_ids), TOKENS_PER_REFUEL):
             if first:
-                self.native.compute_bitmask()  # only a mask renews the lexer's fuel
-            self.native.consume_tokens(token_ids[first : first + TOKENS_A_MASK])
+                self.native.compute_bitmask()  # only computing a mask resets the lexer's fuel limit
+            self.native.consume_tokens(token_ids[first : first + TOKENS_PER_REFUEL])
         return not self.native.is_error()
 
     def recover(self) -> bool:
-        """If the shared lexer is spent, perhaps by another request, start again on a new one."""
-        start, self._shared_start = self._shared_start, None
+        """If the shared lexer has hit a limit, replay the history on a new one.
+
+        Another request may have exhausted the lexer. Returns whether the matcher works again.
+        """
+        start, self._prototype = self._prototype, None
         if start is None:
             return False
         probe = start.deep_copy()
         probe.compute_bitmask()
         if not probe.is_error():
             return False
-        self._grammar.retire(start)
+        self._grammar.replace_lexer(start)
         self.native = self._grammar.compile()
         return self._feed(self.history)
 
     def fork(self) -> "LlguidanceMatcher":
-        twin = copy.copy(self)
-        twin.native, twin.history = self.native.deep_copy(), list(self.history)
-        return twin
+        clone = copy.copy(self)
+        clone.native, clone.history = self.native.deep_copy(), list(self.history)
+        return clone
 
     def error(self) -> str:
         return self.native.get_error().partition("\n")[0] or super().error()
@@ -142,7 +149,7 @@ class LlguidanceMatcher(Matcher):
         self.native.rollback(count)
 
     def forced_text(self) -> bytes:
-        # On a copy, since asking moves the parser. 0xFF starts a special token.
+        # Ask a copy, since this call advances the parser. 0xFF starts a special token.
         return self.native.deep_copy().compute_ff_bytes().partition(b"\xff")[0]
 
 
@@ -183,12 +190,12 @@ class Llguidance:
         self._tokenizer = _tokenizer_of(vocabulary.tokens, vocabulary.eos_ids)
 
     def compile(self, grammar_source: GrammarSource) -> LlguidanceGrammar:
-        start = functools.partial(self._start, grammar_source.text)
+        start = functools.partial(self._compile_matcher, grammar_source.text)
         return LlguidanceGrammar(
-            start, self._vocabulary, _BYTES_A_CHARACTER * len(grammar_source.text)
+            start, self._vocabulary, _BYTES_PER_CHARACTER * len(grammar_source.text)
         )
 
-    def _start(self, source: str) -> LLMatcher:
+    def _compile_matcher(self, source: str) -> LLMatcher:
         start = LLMatcher(self._tokenizer, source, log_level=0, limits=LIMITS)
         if start.is_error():
             raise EngineRefusal(f"llguidance can't compile the grammar: {start.get_error()[:300]}")

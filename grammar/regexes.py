@@ -1,4 +1,4 @@
-"""Regular expressions, with ECMAScript's syntax and classes, read into the common grammar."""
+"""Parses regular expressions, with ECMAScript's syntax and classes, into the common grammar."""
 
 import functools
 import itertools
@@ -14,9 +14,9 @@ from .syntax import (
     LAST_CHAR,
     NOTHING,
     Alt,
-    Both,
     Chars,
     Expr,
+    Intersection,
     Literal,
     Repeat,
     Seq,
@@ -47,7 +47,7 @@ class _Anchor(Expr, frozen=True):
 
 @functools.lru_cache(maxsize=1024)
 def parse_regex(pattern: str, search: bool = False) -> Expr:
-    """The texts that `pattern` matches whole or, with `search`, anywhere."""
+    """The texts that `pattern` matches in full or, with `search`, anywhere inside."""
     reader = _RegexParser(pattern)
     expr = reader.whole(ANY_TEXT if search else EMPTY)
     counts = [part.high or part.low for part in descendants(expr) if isinstance(part, Repeat)]
@@ -64,7 +64,10 @@ class _RegexParser:
         self._flags = flags[1] if flags else ""
 
     def whole(self, padding: Expr) -> Expr:
-        """Lookaheads straight after a leading ^ are conditions on the whole text."""
+        """Parse the whole pattern.
+
+        Lookaheads straight after a leading ^ become conditions on the whole text.
+        """
         branches: list[Expr] = []
         while not branches or self._take(r"\|"):
             wanted, unwanted = list[Expr](), list[Expr]()
@@ -73,7 +76,9 @@ class _RegexParser:
                 condition = _unanchor(self._group(), EMPTY, ANY_TEXT)
                 (wanted if look[1] == "=" else unwanted).append(condition)
             body = _unanchor(self._sequence(), EMPTY if anchored else padding, padding)
-            branches.append(Both((body, *wanted), tuple(unwanted)) if wanted or unwanted else body)
+            branches.append(
+                Intersection((body, *wanted), tuple(unwanted)) if wanted or unwanted else body
+            )
         if self._at < len(self._pattern):
             self._fail("unmatched )")
         return alt(*branches)
@@ -167,7 +172,7 @@ class _RegexParser:
 
 
 def read_count(count: re.Match[str]) -> tuple[int, int | None]:
-    """The groups are those of `([*+?])|{(low)(,(high))?}`."""
+    """The bounds of a quantifier, from a match with the groups `([*+?])|{(low)(,(high))?}`."""
     if count[1]:
         return {"*": (0, None), "+": (1, None), "?": (0, 1)}[count[1]]
     low = int(count[2])
@@ -206,7 +211,10 @@ def _unanchor(expr: Expr, before: Expr, after: Expr) -> Expr:
 
 
 def _pad(before: Expr, expr: Expr, after: Expr) -> Expr:
-    """Beside any text, a repeat needs only its fewest rounds, and then has far fewer states."""
+    """Join the three parts.
+
+    A repeat next to arbitrary text needs only its minimum count, and then has far fewer states.
+    """
     parts = list(expr.parts) if isinstance(expr, Seq) else [expr]
     for edge, padding in ((0, before), (-1, after)):
         if padding == ANY_TEXT and isinstance(part := parts[edge], Repeat):
@@ -215,14 +223,14 @@ def _pad(before: Expr, expr: Expr, after: Expr) -> Expr:
 
 
 def _by_anchors(expr: Expr) -> dict[tuple[bool, bool], Expr]:
-    """The matches of `expr`, by whether they must start the text and whether they must end it."""
+    """Split `expr` into cases, by whether a match is anchored at the start and at the end."""
     if not any(isinstance(part, _Anchor) for part in descendants(expr)):
         return {(False, False): expr}
     cases: list[tuple[tuple[bool, bool], Expr]] = []
     match expr:
         case _Anchor(at_start):
             return {(at_start, not at_start): EMPTY}
-        case Repeat(part, low, high):  # only the first and the last round can touch an end
+        case Repeat(part, low, high):  # only the first and last repetitions can hold an anchor
             middle = _by_anchors(part).get((False, False), NOTHING)
             middle = repeat(middle, max(low - 2, 0), None if high is None else high - 2)
             few = NOTHING if low > 1 else alt(part, NOTHING if low else EMPTY)
@@ -242,13 +250,14 @@ def _if_empty(expr: Expr) -> Expr:
 
 
 def write_regex(expr: Expr) -> str:
-    """A regular part without `Both`, in the syntax that Python and Rust share."""
+    """Print an expression without intersections, in the regex syntax that Python and Rust share."""
     match expr:
         case Literal(text):
             return "".join(_escape(ord(char)) for char in text)
         case Chars(ranges):
             spans = (
-                _escape(a) if a == z else f"{_escape(a)}-{_escape(z)}" for a, z in _wide(ranges)
+                _escape(a) if a == z else f"{_escape(a)}-{_escape(z)}"
+                for a, z in _span_surrogates(ranges)
             )
             return f"[{''.join(spans)}]"
         case Seq(parts):
@@ -260,8 +269,8 @@ def write_regex(expr: Expr) -> str:
     raise TypeError(expr)
 
 
-def _wide(ranges: tuple[tuple[int, int], ...]) -> Ranges:
-    """Closes the gap at the surrogates, so that llguidance recognises its fast classes."""
+def _span_surrogates(ranges: tuple[tuple[int, int], ...]) -> Ranges:
+    """Close the gap at the surrogates, so that llguidance recognises the classes it optimises."""
     closed: Ranges = []
     for low, high in ranges:
         bridged = low == 0xE000 and closed and closed[-1][1] == 0xD7FF
@@ -277,7 +286,7 @@ def _escape(code: int) -> str:
 
 def matches(expr: Expr, text: str) -> bool:
     match expr:
-        case Both(parts, without):
+        case Intersection(parts, without):
             return all(matches(p, text) for p in parts) and not any(
                 matches(p, text) for p in without
             )

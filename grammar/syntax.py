@@ -1,6 +1,7 @@
-"""The common grammar: every constraint is read into it, and printed from it for an engine.
+"""The common grammar: an AST into which every constraint is parsed, and printed for an engine.
 
-The engines' own translators are not used: they ignore or refuse too much, and differently.
+The engines' own front ends for schemas and regexes are not used. They ignore or refuse too much,
+and each does so differently.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ class EngineRefusal(Unenforceable):
 
 
 class Expr(msgspec.Struct, frozen=True, cache_hash=True):
-    """A set of texts."""
+    """A node of the common grammar. It stands for a set of texts."""
 
 
 class Literal(Expr, frozen=True):
@@ -27,7 +28,7 @@ class Literal(Expr, frozen=True):
 
 
 class Chars(Expr, frozen=True):
-    ranges: tuple[tuple[int, int], ...]  # code points; inclusive, sorted and apart
+    ranges: tuple[tuple[int, int], ...]  # of code points; inclusive, sorted and disjoint
 
 
 class Seq(Expr, frozen=True):
@@ -55,13 +56,13 @@ class Token(Expr, frozen=True):
 
 
 class Lexeme(Expr, frozen=True):
-    """A regular part. llguidance reads it in one piece, the longest it can, which is fast."""
+    """A regular part that llguidance lexes as one terminal, by longest match, which is fast."""
 
     part: Expr
 
 
-class Both(Expr, frozen=True):
-    """The texts in all of `parts` and in none of `without`. Only inside a lexeme."""
+class Intersection(Expr, frozen=True):
+    """The texts that match all of `parts` and none of `without`. Only valid inside a lexeme."""
 
     parts: tuple[Expr, ...]
     without: tuple[Expr, ...] = ()
@@ -73,25 +74,25 @@ class JsonString(Expr, frozen=True):
     low: int = 0
     high: int | None = None
     unless: tuple[str, ...] = ()
-    nested: bool = True  # in an array or an object, so what can follow it is known
+    nested: bool = True  # it is inside an array or an object, so what can follow it is known
 
 
-class JsonMark(Expr, frozen=True):
-    """One of [ ] { } , : with the whitespace that may come on its inner side, or after it."""
+class JsonPunctuation(Expr, frozen=True):
+    """One of [ ] { } , : with optional whitespace before a closing bracket, or after the rest."""
 
     mark: str
 
 
 class JsonMultiple(Expr, frozen=True):
-    schema: str  # of a number with `multipleOf`, for llguidance's own arithmetic
+    schema: str  # of a number with `multipleOf`, which llguidance's own JSON compiler enforces
 
 
 class FreeText(Expr, frozen=True):
-    """Text that has none of `excludes`, then `tail`."""
+    """Any text that contains none of `excludes`, followed by `tail`."""
 
     excludes: tuple[str, ...]
     tail: str = ""
-    delimited: bool = True  # False when ordinary text may follow, with nothing to mark the change
+    delimited: bool = True  # False if more text may follow with no string to mark where this ends
 
 
 class AnyOrder(Expr, frozen=True):
@@ -121,7 +122,7 @@ LAST_CHAR = 0x10FFFF
 
 
 def chars(ranges: Iterable[tuple[int, int]], negated: bool = False) -> Chars:
-    """Surrogates, which UTF-8 can't carry, are always left out."""
+    """A character class. Surrogates, which UTF-8 can't encode, are always left out."""
     outside = list(ranges) if negated else _gaps(ranges)
     return Chars(tuple(_gaps([*outside, (0xD800, 0xDFFF)])))
 
@@ -172,7 +173,8 @@ def repeat(part: Expr, low: int = 0, high: int | None = None) -> Expr:
     if high == 0 or part == EMPTY:
         return EMPTY
     if isinstance(part, Repeat) and (low == high or part.low <= 1):
-        # Nested counts stall both engines. They multiply out when they leave no gaps.
+        # Nested repeats stall both engines. They can be merged into one when the possible totals
+        # have no gaps.
         most = None if high is None or part.high is None else high * part.high
         return Repeat(part.part, part.low * low, most)
     return part if low == high == 1 else Repeat(part, low, high)
@@ -192,7 +194,7 @@ def children(expr: Expr) -> tuple[Expr, ...]:
             return parts
         case Repeat(part) | Lexeme(part):
             return (part,)
-        case Both(parts, without):
+        case Intersection(parts, without):
             return parts + without
         case AnyOrder(members, _, extra, separator):
             return (*members, extra, separator)
@@ -207,7 +209,10 @@ def descendants(expr: Expr) -> Iterator[Expr]:
 
 
 def shortest(expr: Expr) -> float:
-    """The length of a regular part's shortest text; a lower bound where it has `Both`."""
+    """The length of a regular expression's shortest text.
+
+    Only a lower bound for an intersection.
+    """
     match expr:
         case Literal(text):
             return len(text)
@@ -217,17 +222,17 @@ def shortest(expr: Expr) -> float:
             return min(map(shortest, parts), default=float("inf"))
         case Repeat(part, low):
             return low and low * shortest(part)
-        case Both(parts):
+        case Intersection(parts):
             return max(map(shortest, parts))
     return 1
 
 
 class Rules:
-    """The named parts of a grammar, which may refer to each other."""
+    """A grammar's rules, which may refer to each other by index."""
 
     def __init__(self) -> None:
         self.bodies: list[Expr] = []
-        self.places: list[str] = []  # the JSON pointer of each, if it has one
+        self.places: list[str] = []  # each rule's JSON pointer for error messages, if it has one
 
     def add(self, body: Expr = NOTHING, place: str = "") -> Ref:
         self.places.append(place)
@@ -235,9 +240,9 @@ class Rules:
         return Ref(len(self.bodies) - 1)
 
     def trimmed(self, root: Expr) -> dict[int, Expr]:
-        """The rules that `root` uses, with itself as the first, less every part that has no text.
+        """The rules reachable from `root`, starting with it, without the parts that match no text.
 
-        Left in, such a part would lead the model to where no token is allowed.
+        Such a part would lead the model to a dead end, where no token is allowed.
         """
         start = self.add(root).rule
         live: set[int] = set()

@@ -1,4 +1,4 @@
-"""Structural tags, in the old form and the new, read into the common grammar."""
+"""Parses structural tags into the common grammar, in the old form (`structures`) and the new."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -25,11 +25,12 @@ from .vocabulary import Vocabulary
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=100_000)]
 Marker = Annotated[str, msgspec.Meta(min_length=1)]
-Raw = dict[str, Any]  # a format, read when its turn comes so that errors have its pointer
-# The strings of which one comes next, and is part of what is read: "" is the end of the output.
-# None when something else follows.
-Ends = tuple[str, ...] | None
-THE_END: Ends = ("",)
+# A format that is validated only when it is reached, so that errors have its pointer.
+Raw = dict[str, Any]
+# The terminators of a part: one of these strings follows it, and is included in the part's
+# expression. "" stands for the end of the output. None means that something else follows.
+Terminators = tuple[str, ...] | None
+END_OF_OUTPUT: Terminators = ("",)
 
 
 class _TagFormat(msgspec.Struct, tag_field="type", forbid_unknown_fields=True):
@@ -43,7 +44,8 @@ class _Const(_TagFormat, tag="const_string"):
 class _Schema(_TagFormat, tag="json_schema"):
     json_schema: Raw | bool
     style: Annotated[str, msgspec.Meta(pattern="^json$")] = "json"
-    # Errors point here rather than into the tag, which the front may have made from tools.
+    # The pointer to use in errors instead of the place in the tag, since the front may have built
+    # the tag from the request's tools.
     x_origin: Annotated[str, msgspec.Meta(max_length=256)] = ""
 
 
@@ -155,7 +157,7 @@ class TagReader:
         if (root.format is None) == (not root.structures):
             raise RequestError("a structural tag takes either 'format' or 'structures'")
         if root.format is not None:
-            return self._part(root.format, "#/format", THE_END)
+            return self._part(root.format, "#/format", END_OF_OUTPUT)
         self._old_form = True
         tags = [
             {
@@ -166,10 +168,10 @@ class TagReader:
             for s in root.structures
         ]
         shared = {"triggers": root.triggers, "at_least_one": root.at_least_one}
-        return self._part({"type": "triggered_tags", "tags": tags, **shared}, "#", THE_END)
+        return self._part({"type": "triggered_tags", "tags": tags, **shared}, "#", END_OF_OUTPUT)
 
     def marker(self, text: str) -> Expr:
-        """Fixed text. A special token that it names may be that token, or be spelled out."""
+        """Fixed text. A special token named in it may come as that token, or as plain text."""
         names = {token_id: name for name, token_id in self._vocabulary.markers.items()}
         parts = self._vocabulary.split(text)
         return seq(*(p if isinstance(p, str) else alt(Token(p), Literal(names[p])) for p in parts))
@@ -185,15 +187,15 @@ class TagReader:
         after = self.marker((stop + then)[len(lead + name) :])
         return alt(spelled, seq(FreeText(excludes, lead), Token(int(parts[0])), after))
 
-    def _ends(self, ends: Ends) -> Expr:
+    def _ends(self, ends: Terminators) -> Expr:
         return EMPTY if ends is None else alt(*map(self.marker, ends))
 
-    def _free_text(self, excludes: tuple[str, ...], ends: Ends) -> Expr:
+    def _free_text(self, excludes: tuple[str, ...], ends: Terminators) -> Expr:
         if ends is None:
             return FreeText(excludes, delimited=False)
         return alt(*(self.text_until(end, excludes) if end else FreeText(excludes) for end in ends))
 
-    def _part(self, raw: Raw, at: str, ends: Ends) -> Expr:
+    def _part(self, raw: Raw, at: str, ends: Terminators) -> Expr:
         match part := _format(raw, at):
             case _Const(value):
                 body = self.marker(value)
@@ -204,7 +206,8 @@ class TagReader:
             case _GrammarFormat(source):
                 body = self._grammar(source)
             case _Regex(pattern):
-                # As one lexeme with its end, which a greedy lexer would otherwise swallow.
+                # The regex and its terminator form one lexeme, or a greedy lexer would swallow the
+                # terminator.
                 body = parse_regex(pattern)
                 joined = [lexeme(seq(body, end)) for end in ends or ()]
                 return alt(*joined, seq(lexeme(body), self._ends(ends)))
@@ -230,8 +233,8 @@ class TagReader:
                 return self._triggered(part, at, ends)
         return seq(body, self._ends(ends))
 
-    def _sequence(self, elements: list[Raw], at: str, ends: Ends) -> Expr:
-        """A fixed string after an element is its end, and so delimits any free text in it."""
+    def _sequence(self, elements: list[Raw], at: str, ends: Terminators) -> Expr:
+        """A fixed string after an element is its terminator, and so ends any free text in it."""
         parts: list[Expr] = []
         for index, raw in reversed(list(enumerate(elements))):
             place = f"{at}/elements/{index}"
@@ -247,9 +250,9 @@ class TagReader:
                     ends = None
         return seq(self._ends(ends), *reversed(parts))
 
-    def _after_begin(self, tag: _Tag, at: str, outer: Ends) -> Expr:
+    def _after_begin(self, tag: _Tag, at: str, outer: Terminators) -> Expr:
         ends = (tag.end,) if isinstance(tag.end, str) else tuple(tag.end)
-        if "" not in ends or outer == THE_END:
+        if "" not in ends or outer == END_OF_OUTPUT:
             return self._part(tag.content, f"{at}/content", ends)
         return seq(self._part(tag.content, f"{at}/content", None), self._ends(ends))
 
@@ -257,7 +260,7 @@ class TagReader:
         bodies = (self._after_begin(t, f"{at}/tags/{i}", None) for i, t in enumerate(part.tags))
         return [self._rules.add(body) for body in bodies]
 
-    def _triggered(self, part: _Triggered, at: str, ends: Ends) -> Expr:
+    def _triggered(self, part: _Triggered, at: str, ends: Terminators) -> Expr:
         excludes = (*part.triggers, *part.excludes, *filter(None, ends or ()))
         at_once, after_text = [], []
         for tag, rest in zip(part.tags, self._tag_bodies(part, at), strict=True):

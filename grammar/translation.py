@@ -7,11 +7,11 @@ import msgspec
 
 from ..protocol.errors import RequestError
 from ..protocol.options import Constraint
-from .ebnf import PREFERRED, UTMOST, write_ebnf
+from .ebnf import LAST_RESORT, PREFERRED, write_ebnf
 from .gbnf import parse_grammar
 from .lark import write_lark
 from .regexes import parse_regex
-from .schema.speller import Speller
+from .schema.builder import SchemaGrammarBuilder
 from .syntax import Expr, Literal, Rules, alt, lexeme, optional, seq
 from .tags import TagReader
 from .vocabulary import Vocabulary
@@ -25,7 +25,10 @@ def decode_json(constraint: Constraint, kind: Any = Any) -> Any:
 
 
 class Translation:
-    """With `relaxed`, the keywords of a schema that can't be enforced are left out."""
+    """Translates one constraint for either engine, by way of the common grammar.
+
+    With `relaxed`, a schema's keywords that can't be enforced are left out.
+    """
 
     def __init__(
         self, constraint: Constraint, vocabulary: Vocabulary, relaxed: bool, must_think: bool
@@ -34,29 +37,34 @@ class Translation:
         self._constraint = constraint
         self._vocabulary = vocabulary
         self._relaxed = relaxed
-        self._read = functools.cache(self._read_anew)
+        self._parse = functools.cache(self._parse_uncached)
 
     def ebnf(self, last_resort: bool) -> str:
-        """As a last resort, XGrammar may compile for longer, and fix the order of all keys."""
-        rules, places = self._read(not last_resort, False)
+        """The source for XGrammar.
+
+        With `last_resort`, the compile may take longer, and an object's keys have a fixed order.
+        """
+        rules, places = self._parse(not last_resort, False)
         # llguidance reads recursive GBNF a character at a time, so it is the worse choice.
         recursive = self._constraint.kind == "ebnf" and len(rules) > 1
-        return write_ebnf(rules, places, UTMOST if last_resort or recursive else PREFERRED)
+        return write_ebnf(rules, places, LAST_RESORT if last_resort or recursive else PREFERRED)
 
     def lark(self) -> str:
         may_hold_gbnf = self._constraint.kind in ("ebnf", "structural_tag")
-        return write_lark(self._read(True, may_hold_gbnf)[0])
+        return write_lark(self._parse(True, may_hold_gbnf)[0])
 
-    def _read_anew(self, any_order: bool, greedy_lexer: bool) -> tuple[dict[int, Expr], list[str]]:
+    def _parse_uncached(
+        self, any_order: bool, greedy_lexer: bool
+    ) -> tuple[dict[int, Expr], list[str]]:
         constraint, rules = self._constraint, Rules()
-        speller = Speller(
+        builder = SchemaGrammarBuilder(
             rules, compact=constraint.compact, lenient=self._relaxed, any_order=any_order
         )
         grammar = functools.partial(parse_grammar, rules=rules, greedy_lexer=greedy_lexer)
-        tags = TagReader(rules, self._vocabulary, speller.schema, grammar)
+        tags = TagReader(rules, self._vocabulary, builder.schema, grammar)
         match constraint.kind:
             case "json_schema":
-                body = speller.schema(decode_json(constraint))
+                body = builder.schema(decode_json(constraint))
             case "regex":
                 body = lexeme(parse_regex(constraint.text))
             case "choice":

@@ -1,4 +1,7 @@
-"""Checks a lenient constraint's finished text. A pattern can stall it: use a helper process."""
+"""Validates a lenient constraint's finished output against its whole schema.
+
+A pattern can stall the check, so it runs in a compiler process.
+"""
 
 import json
 import re
@@ -40,7 +43,7 @@ def validate(constraint: Constraint, text: str) -> None:
     checker = validator(schema, registry=referencing.Registry(), format_checker=_FORMATS)
     try:
         error = next(checker.iter_errors(instance), None)
-    except Exception as cause:  # a malformed schema fails in whatever way it likes
+    except Exception as cause:  # a malformed schema can raise any exception
         raise RequestError(f"the schema can't be checked: {str(cause)[:200]}") from None
     if error:
         raise RequestError(
@@ -54,7 +57,7 @@ def _not_json(name: str) -> NoReturn:
 
 
 def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[jsonschema.ValidationError]:
-    """As the grammar reads it, with ECMAScript's classes; by Python where the grammar can't."""
+    """Match as the grammar does, with ECMAScript's classes; use `re` where the grammar can't."""
     if isinstance(value, str):
         try:
             found = matches(parse_regex(pattern, search=True), value)
@@ -65,6 +68,6 @@ def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[jsonschema.V
 
 
 def _multiple(_: Any, step: float, value: Any, __: Any) -> Iterator[jsonschema.ValidationError]:
-    """In decimal: with floats, 0.07 is no multiple of 0.01."""
+    """Check multipleOf in decimal arithmetic: with floats, 0.07 is not a multiple of 0.01."""
     if type(value) in (int, float) and Fraction(repr(value)) % Fraction(repr(step)):
         yield jsonschema.ValidationError("multipleOf")

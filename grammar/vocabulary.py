@@ -1,4 +1,4 @@
-"""The bytes of every token, read from tokenizer.json, so that both engines see the same."""
+"""The bytes of every token, read from tokenizer.json, so that both engines see one vocabulary."""
 
 import functools
 import re
@@ -16,7 +16,7 @@ class Vocabulary:
         reader = TokenBytes(ids.decoder)
         texts = {token_id: reader.of_piece(piece) for piece, token_id in ids.by_piece.items()}
         self.eos_ids = list(model.eos_ids)
-        self.markers: dict[str, int] = {}  # the special tokens that a tag may name
+        self.markers: dict[str, int] = {}  # the special tokens that a structural tag may name
         for added in ids.added:
             token_id = ids.by_piece[added.content]
             texts[token_id] = b"" if added.special else reader.of_added(added.content)
@@ -30,12 +30,12 @@ class Vocabulary:
         self.end_mask = np.packbits(ends, bitorder="little").view(np.int32)
 
     def split(self, text: str) -> list[str | int]:
-        """Plain stretches of `text`, and the ids of the special tokens that it names."""
+        """Split `text` into plain strings and the ids of the special tokens that it names."""
         parts = self._marker_pattern.split(text)
         return [self.markers[part] if i % 2 else part for i, part in enumerate(parts) if part]
 
     def encode(self, text: bytes) -> list[int]:
-        """Longest match first. It stops short at a byte that no token spells."""
+        """Tokenize by longest match. Stops early at a byte that no token covers."""
         token_ids, start = [], 0
         while start < len(text):
             ends = range(min(len(text), start + 32), start, -1)
@@ -48,7 +48,8 @@ class Vocabulary:
 
     @functools.cached_property
     def _ids(self) -> dict[bytes, int]:
-        # The later of two equal spellings wins: byte fallbacks come first in a vocabulary.
+        # Of two tokens with the same bytes, the later wins, since byte-fallback tokens come first
+        # in a vocabulary.
         return {token: token_id for token_id, token in enumerate(self.tokens)}
 
     @functools.cached_property

@@ -20,16 +20,17 @@ from .interface import Masks, Matcher
 from .syntax import EngineRefusal
 from .vocabulary import Vocabulary
 
-CACHE_BYTES = 256 << 20  # of masks for each compiler, shared between grammars rule by rule
+CACHE_BYTES = 256 << 20  # each compiler's cache of masks, which grammars share rule by rule
 RAW_VOCABULARY = 0
-# XGrammar never allows a token without bytes, even by its id. So a special token is spelled 0xFF,
-# which no character matches, and then this, which all free text excludes.
+# XGrammar never allows a token that has no bytes, even if the grammar names its id. So a special
+# token gets the byte 0xFF, which matches no character, and then this mark, which all free text
+# excludes.
 SPECIAL_MARK = "\x00\x01\x02\x03"
 
 
 @contextlib.contextmanager
 def _without_torch() -> Iterator[None]:
-    """tvm_ffi imports torch if it can. A compiler process has no use for it."""
+    """Hide torch from tvm_ffi, which imports it if it can. A compiler process doesn't need it."""
     modules: dict[str, Any] = sys.modules
     hidden = modules.setdefault("torch", None) is None
     try:
@@ -67,9 +68,9 @@ class XGrammarMatcher(Matcher):
         self.native = native
 
     def fork(self) -> "XGrammarMatcher":
-        twin = copy.copy(self)
-        twin.native = self.native.fork()
-        return twin
+        clone = copy.copy(self)
+        clone.native = self.native.fork()
+        return clone
 
     def _consume(self, token_ids: list[int]) -> bool:
         return all(self.native.accept_token(token_id, False) for token_id in token_ids)
@@ -83,7 +84,7 @@ class XGrammarMatcher(Matcher):
     def forced_text(self) -> bytes:
         try:
             return str(self.native.find_jump_forward_string()).encode()
-        except UnicodeDecodeError:  # it starts or stops inside a character
+        except UnicodeDecodeError:  # the text starts or ends inside a UTF-8 character
             return b""
 
 
@@ -103,7 +104,8 @@ class XGrammarGrammar:
 
 class XGrammarBatch:
     def __init__(self, threads: int) -> None:
-        # Given more, it starts its threads anew for every call, and aborts if two calls overlap.
+        # One thread only: with more, XGrammar starts them anew for every call, and aborts the
+        # process if two calls overlap.
         self._batch = _bindings().BatchGrammarMatcher(1)
 
     def fill(self, matchers: Sequence[Any], rows: list[int], out: Masks) -> list[int]:
@@ -134,7 +136,7 @@ class XGrammarBatch:
 
 
 def _refused(accepted: Sequence[int]) -> Iterator[int]:
-    if 0 in accepted:  # one native call; reading the results is one for each
+    if 0 in accepted:  # this is one native call, while iterating is one for each matcher
         yield from (i for i, ok in enumerate(accepted) if not ok)
 
 
@@ -143,12 +145,13 @@ class XGrammar:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        # Whole words, or the bits past the last token would be left set.
+        # Pad the vocabulary to whole 32-bit words, or a mask's bits past the last token stay set.
         tokens, native = vocabulary.tokens + [b""] * (-len(vocabulary.tokens) % 32), _bindings()
         for token_id in vocabulary.markers.values():
             tokens[token_id] = b"\xff%b%d" % (SPECIAL_MARK.encode(), token_id)
         info = native.TokenizerInfo(tokens, RAW_VOCABULARY, len(tokens), vocabulary.eos_ids, False)
-        # Threads start anew for each grammar, which doubles the cost of a usual one.
+        # XGrammar starts its threads anew for each grammar, which doubles the compile time of a
+        # small one. So only large grammars use the threaded compiler.
         self._plain, self._threaded = (
             native.GrammarCompiler(info, threads, True, CACHE_BYTES, False)
             for threads in (1, min(8, usable_cores()))

@@ -1,1 +1,1 @@
-"""JSON Schema, rewritten into plain alternatives and then spelled as a grammar."""
+"""JSON Schema to grammar: a schema is rewritten as a union of shapes, and each becomes rules."""

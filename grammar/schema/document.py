@@ -65,12 +65,12 @@ class Keywords(msgspec.Struct, rename="camel"):
 ASSERTIONS = frozenset(Keywords.__struct_encode_fields__)
 NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions", "dependencies"}
 SIZES = {end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")}
-MAX_SIZE = 10**8  # beyond any reply, and within the engines' counters
+MAX_SIZE = 10**8  # larger than any reply, and small enough for the engines' counters
 DATA = {"enum", "const", "default", "examples"}
 
 
 def refusal(pointer: str, why: str) -> Unenforceable:
-    """`pointer` ends with the keyword."""
+    """The error for a keyword that can't be enforced. `pointer` ends with that keyword."""
     keyword = pointer.rpartition("/")[2]
     return Unenforceable(f"the keyword {keyword!r} at {pointer} can't be enforced: {why}")
 
@@ -80,7 +80,7 @@ def pointer_to(base: str, *path: str | int) -> str:
 
 
 class Node:
-    """One subschema. Nodes compare by identity, and a document has one for each place."""
+    """One subschema. Nodes compare by identity, and a document has one for each JSON pointer."""
 
     def __init__(self, document: "Document", value: Any, pointer: str) -> None:
         self.document = document
@@ -123,7 +123,7 @@ class Document:
         self._ref_hides_id = bool(re.search("draft-0[4-7]", draft))
         self._id = "id" if "draft-04" in draft else "$id"
         self._nodes: dict[str, Node] = {}
-        self._bases: dict[str, str] = {}  # by pointer, for each place that has a $ref
+        self._bases: dict[str, str] = {}  # the base URL of each subschema with a $ref, by pointer
         self.root = self.node(schema, pointer)
 
     def node(self, value: Any, pointer: str) -> Node:

@@ -1,4 +1,4 @@
-"""The shapes that a subschema's own keywords describe, leaving aside those that combine schemas."""
+"""Turns a subschema's own keywords into shapes. The solver handles those that combine schemas."""
 
 import math
 from fractions import Fraction
@@ -26,7 +26,10 @@ from .shapes import (
 
 
 def term_of(node: Node, *path: str | int) -> Term:
-    """The subschema at `path`, if there is one. Bare references are followed, to share terms."""
+    """The term for the subschema at `path`, or ANY if there is none.
+
+    A subschema that is only a $ref is replaced by its target, so that equal terms are shared.
+    """
     if path and path[0] not in node.asserted:
         return ANY
     node, seen = node.child(*path) if path else node, set()
@@ -160,7 +163,7 @@ def unnamed_conditions(node: Node) -> Object:
 
 
 def unevaluated_properties(node: Node) -> Object:
-    """As additionalProperties over all the parts, when the same parts apply to every instance."""
+    """Treat it as additionalProperties over all the parts, which must apply to every instance."""
     parts = _fixed_parts(node, "unevaluatedProperties", "additionalProperties")
     if parts is None:
         return Object()
@@ -179,7 +182,7 @@ def unevaluated_items(node: Node) -> Array:
 
 
 def _fixed_parts(node: Node, keyword: str, catch_all: str) -> list[Node] | None:
-    """`node` and what it takes in by allOf and $ref; None if they leave nothing unevaluated."""
+    """`node` and what it includes by allOf and $ref; None if they leave nothing unevaluated."""
     varying = {"anyOf", "oneOf", "if", "dependentSchemas", "dependencies", "contains"}
     parts = [node]
     for part in parts:

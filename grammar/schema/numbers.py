@@ -1,4 +1,4 @@
-"""Spells a number shape as JSON."""
+"""Builds the grammar of the JSON numbers in a `Number` shape."""
 
 import json
 import math
@@ -9,9 +9,9 @@ from ..regexes import parse_regex
 from ..syntax import (
     EMPTY,
     NOTHING,
-    Both,
     Chars,
     Expr,
+    Intersection,
     JsonMultiple,
     Lexeme,
     Literal,
@@ -24,8 +24,8 @@ from .document import refusal
 from .shapes import Bound, Number
 from .solver import TooComplex
 
-PLACES = 40  # bounds are pulled in to this many digits on either side of the point
-MAX_LISTED = 200  # multiples that are simply written out
+PLACES = 40  # bounds are rounded inwards to this many digits on each side of the point
+MAX_LISTED = 200  # up to this many multiples are listed as alternatives
 MAX_DIVISOR = 20_000  # llguidance's compile time grows with it
 DIGIT = Chars(((0x30, 0x39),))
 DIGITS = repeat(DIGIT)
@@ -37,22 +37,22 @@ TINY = parse_regex(r"[1-9](\.\d+)?[eE]-(0?[1-9]|[1-9]\d)")  # above 0 and below 
 SCIENTIFIC = parse_regex(r"[1-9](\.\d+)?[eE][+-]?\d?\d")
 
 
-def spell_number(shape: Number) -> Expr:
+def number_grammar(shape: Number) -> Expr:
     low, high, step = shape.low, shape.high, shape.step
     whole = step is not None and step.denominator == 1
     if low and high and low.value == high.value:
         return Lexeme(_constant(low.value, whole))
     if step in (None, 1):
-        spelled = ANY_NUMBER if shape == Number() else _between(shape, whole)
+        grammar = ANY_NUMBER if shape == Number() else _between(shape, whole)
         if shape.fractional:
-            spelled = Both((spelled, NOT_WHOLE), (ROUNDS_UP,))
-        return NOTHING if spelled == NOTHING else Lexeme(spelled)
+            grammar = Intersection((grammar, NOT_WHOLE), (ROUNDS_UP,))
+        return NOTHING if grammar == NOTHING else Lexeme(grammar)
     assert step is not None
     if (values := listed_numbers(shape, MAX_LISTED)) is not None:
         return Lexeme(alt(*(_constant(value, whole) for value in values)))
     if step.numerator == 1 and (decimals := _decimals_of(step, shape.fractional)) is not None:
-        spelled = seq(optional(Literal("-")), _integers(0, None), decimals)
-        return Lexeme(Both((spelled, _between(shape, False))) if low or high else spelled)
+        grammar = seq(optional(Literal("-")), _integers(0, None), decimals)
+        return Lexeme(Intersection((grammar, _between(shape, False))) if low or high else grammar)
     digits = _decimal(step).replace(".", "")
     if int(digits) > MAX_DIVISOR or len(digits) > 9 or shape.fractional:
         raise refusal(
@@ -67,7 +67,7 @@ def spell_number(shape: Number) -> Expr:
 
 
 def _decimals_of(step: Fraction, fractional: bool) -> Expr | None:
-    """What may follow the whole part, when `step` divides 1."""
+    """The fractional digits of the multiples of `step`, which divides 1. None if too many."""
     if step.denominator <= MAX_LISTED:
         multiples = (index * step for index in range(1, step.denominator))
         digits = alt(*(Literal(_decimal(value)[2:]) for value in multiples))
@@ -116,7 +116,7 @@ def _between(shape: Number, whole: bool) -> Expr:
 
 
 def _closed(bound: Bound | None, inward: int) -> Fraction | None:
-    """An open bound becomes the next float, since readers round what they parse."""
+    """Make a bound inclusive. An exclusive one moves to the next float, since parsers round."""
     if bound is None:
         return None
     scale = 10**PLACES
@@ -168,7 +168,7 @@ def _same_width(low: str, high: str) -> Expr:
 
 
 def _fraction(low: str, high: str | None) -> Expr:
-    """A point and digits from 0.`low` to 0.`high`, or nothing where that is in range."""
+    """A point and the digits from 0.`low` to 0.`high`. It is optional if the range includes 0."""
     return alt(NOTHING if low else EMPTY, seq(".", _decimals(low, high)))
 
 

@@ -1,7 +1,9 @@
 """Shapes: sets of JSON values of one type, closed under intersection and complement.
 
-A schema is a union of shapes. What a shape holds (an item, a property) is a `Term`, which is
-left unevaluated until it is needed, so recursive schemas stay finite.
+A schema is a union of shapes. The schema of a shape's items or properties is a `Term`, which is
+evaluated only when needed, so that recursive schemas stay finite. A witness is an existential
+condition, as in `contains`: some item or property must satisfy it. Fields named `*_at` hold the
+JSON pointer of a keyword, for error messages.
 """
 
 import functools
@@ -22,7 +24,7 @@ class Not(msgspec.Struct, frozen=True, cache_hash=True):
     term: "Term"
 
 
-Term = tuple[Node | Not, ...]  # the values that satisfy all of these
+Term = tuple[Node | Not, ...]  # a conjunction: the values that satisfy all of its parts
 ANY: Term = ()
 NEVER: Term = (Not(ANY),)
 
@@ -36,8 +38,8 @@ def negated(term: Term) -> Term:
 
 
 class Shape(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
-    def meet(self, other: Any) -> "Shape | None":
-        """The intersection with a shape of the same type; None if plainly empty."""
+    def intersect(self, other: Any) -> "Shape | None":
+        """The intersection with a shape of the same type, or None if it is obviously empty."""
         return self if self == other else None
 
     def complement(self) -> list[Any]:
@@ -64,11 +66,11 @@ class Bound(msgspec.Struct, frozen=True):
 class Number(Shape, frozen=True):
     low: Bound | None = None
     high: Bound | None = None
-    step: Fraction | None = None  # 1 for an integer
+    step: Fraction | None = None  # the value is a multiple of this; 1 for an integer
     step_at: str = ""  # the keyword's pointer
-    fractional: bool = False
+    fractional: bool = False  # the value is not a whole number
 
-    def meet(self, other: "Number") -> "Number | None":
+    def intersect(self, other: "Number") -> "Number | None":
         lows = filter(None, (self.low, other.low))
         highs = filter(None, (self.high, other.high))
         low = max(lows, key=lambda bound: (bound.value, bound.open), default=None)
@@ -78,7 +80,7 @@ class Number(Shape, frozen=True):
             step = Fraction(
                 math.lcm(a.numerator, b.numerator), math.gcd(a.denominator, b.denominator)
             )
-        if step:  # pull the bounds in to the first and the last multiple
+        if step:  # tighten the bounds to the first and the last multiple
             low = low and Bound(step * _ceiling(low.value / step, low.open))
             high = high and Bound(-step * _ceiling(-high.value / step, high.open))
         if low and high and low.value >= high.value:
@@ -107,7 +109,7 @@ def _ceiling(value: Fraction, strictly: bool) -> int:
 
 
 class Sized(Shape, frozen=True, kw_only=True):
-    """With bounds on its characters, items or properties."""
+    """A shape with bounds on its number of characters, items or properties."""
 
     low: int = 0
     high: int | None = None
@@ -123,8 +125,9 @@ class Sized(Shape, frozen=True, kw_only=True):
 
 
 class String(Sized, frozen=True):
-    values: tuple[str, ...] | None = None  # when set, these exactly, and nothing else is
-    unless: tuple[str, ...] = ()
+    # If set, exactly these strings, and no other field is set.
+    values: tuple[str, ...] | None = None
+    unless: tuple[str, ...] = ()  # excluded strings
     patterns: tuple[Expr, ...] = ()
     without: tuple[Expr, ...] = ()  # patterns that must not match
 
@@ -138,7 +141,7 @@ class String(Sized, frozen=True):
             and not any(matches(pattern, text) for pattern in self.without)
         )
 
-    def meet(self, other: "String") -> "String | None":
+    def intersect(self, other: "String") -> "String | None":
         for listed, test in ((self, other), (other, self)):
             if listed.values is not None:
                 values = tuple(value for value in listed.values if value in test)
@@ -171,13 +174,14 @@ def _as_set(shape: String) -> frozenset[str]:
 class Array(Sized, frozen=True):
     prefix: tuple[Term, ...] = ()
     rest: Term = ANY
-    witnesses: tuple[tuple[int, Term], ...] = ()  # some item from this index on satisfies this
+    # (index, term): some item from the index on satisfies the term.
+    witnesses: tuple[tuple[int, Term], ...] = ()
     unique_at: str = ""  # the pointer of a uniqueItems in force
 
     def item(self, index: int) -> Term:
         return self.prefix[index] if index < len(self.prefix) else self.rest
 
-    def meet(self, other: "Array") -> "Array | None":
+    def intersect(self, other: "Array") -> "Array | None":
         count = max(len(self.prefix), len(other.prefix))
         prefix = tuple(joined(self.item(index), other.item(index)) for index in range(count))
         rest, witnesses = joined(self.rest, other.rest), joined(self.witnesses, other.witnesses)
@@ -200,8 +204,10 @@ class Array(Sized, frozen=True):
 class Object(Sized, frozen=True):
     properties: tuple[tuple[str, Term], ...] = ()  # in order, and with every required name
     required: frozenset[str] = frozenset()
-    rules: tuple[tuple[String, Term], ...] = ()  # every such key has such a value
-    witnesses: tuple[tuple[String, Term], ...] = ()  # some such key has such a value
+    # (keys, term): the value of every such key satisfies the term.
+    rules: tuple[tuple[String, Term], ...] = ()
+    # (keys, term): the value of some such key satisfies the term.
+    witnesses: tuple[tuple[String, Term], ...] = ()
     any_order: bool = False  # merged from several lists of properties, so none sets the order
     low_at: str = ""  # the pointer of a minProperties in force
 
@@ -212,7 +218,7 @@ class Object(Sized, frozen=True):
             values.update({name: joined(v, term) for name, v in values.items() if name in keys})
         return values
 
-    def meet(self, other: "Object") -> "Object | None":
+    def intersect(self, other: "Object") -> "Object | None":
         properties = dict(self.properties)
         adds = any(name not in properties and term != NEVER for name, term in other.properties)
         adds = adds or not other.required <= self.required
@@ -229,7 +235,7 @@ class Object(Sized, frozen=True):
         )
 
     def complement(self) -> list["Object"]:
-        """Each piece meets the conditions before the one it fails, so that few pieces overlap."""
+        """Each piece fails one condition and meets the earlier ones, so that few pieces overlap."""
         pieces, met = [], dict[str, Term]()
         for name in (name for name, _ in self.properties if name in self.required):
             pieces.append(Object((*met.items(), (name, NEVER)), frozenset(met)))

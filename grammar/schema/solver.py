@@ -1,4 +1,4 @@
-"""Rewrites a term as a union of shapes, doing away with the keywords that combine schemas."""
+"""Rewrites a term as a union of shapes, eliminating allOf, anyOf, oneOf, not, if and $ref."""
 
 import contextlib
 import functools
@@ -28,9 +28,9 @@ from .shapes import (
 )
 from .strings import has_strings
 
-MAX_CONTAINERS = 512  # alternatives for one object or array, which a parser follows side by side
-MAX_MEETS = 60_000  # about two seconds
-LOOK_AHEAD = 16  # terms deep, when asking whether one is empty
+MAX_CONTAINERS = 512  # alternatives of one object or array, which the parser tracks in parallel
+MAX_INTERSECTIONS = 60_000  # about two seconds of work
+MAX_EMPTINESS_DEPTH = 16  # how many nested terms `is_empty` evaluates
 
 Shapes = list[Shape]
 Rewrite = Callable[[Shapes], Shapes]
@@ -52,31 +52,31 @@ def pointer_of(term: Term) -> str:
 
 
 class Solver:
-    """A lenient solver leaves out what it can't enforce, and so describes more values."""
+    """A lenient solver leaves out what it can't enforce, so its shapes allow more values."""
 
     def __init__(self, lenient: bool = False) -> None:
         self.lenient = lenient
-        self._exact = Solver() if lenient else self  # what is subtracted must not be widened
+        self._exact = Solver() if lenient else self  # a negated schema must never be widened
         self._solved: dict[Term, Shapes] = {ANY: EVERYTHING, NEVER: []}
-        self._open: set[Term] = set()
-        self._meets = 0
+        self._in_progress: set[Term] = set()
+        self._intersections = 0
 
     def shapes(self, term: Term) -> Shapes:
-        if term in self._open:
+        if term in self._in_progress:
             raise _Circular(f"invalid schema at {pointer_of(term)}: its '$ref' leads back to it")
         if term not in self._solved:
-            self._open.add(term)
+            self._in_progress.add(term)
             try:
                 self._solved[term] = self._solve(term)
             finally:
-                self._open.remove(term)
+                self._in_progress.remove(term)
         return self._solved[term]
 
     def is_empty(self, term: Term) -> bool:
-        """True only when that is certain."""
+        """True only if it is certain that no value satisfies the term."""
         if _contradicts(term):
             return True
-        if term in self._solved or len(self._open) < LOOK_AHEAD:
+        if term in self._solved or len(self._in_progress) < MAX_EMPTINESS_DEPTH:
             with contextlib.suppress(_Circular, Unenforceable):
                 return not self.shapes(term)
         return False
@@ -96,16 +96,19 @@ class Solver:
         return shapes
 
     def _rewrites(self, term: Term) -> Iterator[tuple[str, Rewrite]]:
-        """Each keyword's pointer and effect: first those that narrow, then those that branch."""
+        """Yield each keyword's pointer and effect. Those that narrow precede those that branch."""
         if len(term) == 1 and isinstance(node := term[0], Node):
             for keyword, rewrite in (*self._plain(node), *self._combining(node)):
                 yield f"{node.pointer}/{keyword}", rewrite
             return
         for part in sorted(term, key=lambda part: isinstance(part, Not)):
             if isinstance(part, Not):
-                yield f"{pointer_of(part.term)}/not", functools.partial(self._outside, part.term)
+                yield (
+                    f"{pointer_of(part.term)}/not",
+                    functools.partial(self._subtract_term, part.term),
+                )
             else:
-                yield f"{part.pointer}/allOf", functools.partial(self._inside, (part,))
+                yield f"{part.pointer}/allOf", functools.partial(self._intersect_term, (part,))
 
     def _plain(self, node: Node) -> Iterator[tuple[str, Rewrite]]:
         own, present = node.keywords, node.asserted.keys()
@@ -116,9 +119,12 @@ class Solver:
         if own.type is not None:
             yield "type", lambda _: keywords.of_types(node)
         if (listed := own.enum) is not None:
-            yield "enum", lambda shapes: self.meet(shapes, keywords.of_values(node, listed))
+            yield "enum", lambda shapes: self.intersect(shapes, keywords.of_values(node, listed))
         if own.const is not msgspec.UNSET:
-            yield "const", lambda shapes: self.meet(shapes, keywords.of_values(node, [own.const]))
+            yield (
+                "const",
+                lambda shapes: self.intersect(shapes, keywords.of_values(node, [own.const])),
+            )
         for bound in keywords.number_conditions(node):
             yield "minimum", narrowing(Number, functools.partial(lambda b, _: b, bound))
         if present & {"minLength", "maxLength", "format"}:
@@ -145,11 +151,11 @@ class Solver:
         for keyword in sorted(node.asserted.keys() & {"$dynamicRef", "$recursiveRef"}):
             yield keyword, partial(_refuse_dynamic, f"{node.pointer}/{keyword}")
         if own.ref is not None:
-            yield "$ref", partial(self._inside, (node.target(),))
+            yield "$ref", partial(self._intersect_term, (node.target(),))
         for index in range(len(own.all_of)):
-            yield "allOf", partial(self._inside, term_of(node, "allOf", index))
+            yield "allOf", partial(self._intersect_term, term_of(node, "allOf", index))
         if own.not_ is not None:
-            yield "not", partial(self._outside, term_of(node, "not"))
+            yield "not", partial(self._subtract_term, term_of(node, "not"))
         if own.any_of is not None:
             branches = [term_of(node, "anyOf", index) for index in range(len(own.any_of))]
             yield "anyOf", partial(self._any_of, branches)
@@ -162,23 +168,25 @@ class Solver:
             for name in node.asserted.get(keyword, ()):
                 yield keyword, partial(self._dependency, node, keyword, name)
 
-    def _inside(self, term: Term, shapes: Shapes) -> Shapes:
-        return self.meet(shapes, self.shapes(term))
+    def _intersect_term(self, term: Term, shapes: Shapes) -> Shapes:
+        return self.intersect(shapes, self.shapes(term))
 
-    def _outside(self, term: Term, shapes: Shapes) -> Shapes:
+    def _subtract_term(self, term: Term, shapes: Shapes) -> Shapes:
         return self._subtract(shapes, self._exact.shapes(term))
 
     def _any_of(self, branches: list[Term], shapes: Shapes) -> Shapes:
-        return _union([shape for branch in branches for shape in self._inside(branch, shapes)])
+        return _union(
+            [shape for branch in branches for shape in self._intersect_term(branch, shapes)]
+        )
 
     def _one_of(self, branches: list[Term], shapes: Shapes) -> Shapes:
-        """Each branch less all the others, which changes nothing where they are disjoint."""
+        """Each branch minus all the others, which changes nothing where they are disjoint."""
         found = []
         try:
             for index, branch in enumerate(branches):
-                only = self._inside(branch, shapes)
+                only = self._intersect_term(branch, shapes)
                 for other in branches[:index] + branches[index + 1 :]:
-                    only = self._outside(other, only)
+                    only = self._subtract_term(other, only)
                 found += only
             return _union(found)
         except Unenforceable:
@@ -188,47 +196,47 @@ class Solver:
 
     def _conditional(self, node: Node, shapes: Shapes) -> Shapes:
         condition, then, otherwise = (term_of(node, keyword) for keyword in ("if", "then", "else"))
-        met = self._inside(then, self._inside(condition, shapes))
-        return _union(met + self._inside(otherwise, self._outside(condition, shapes)))
+        met = self._intersect_term(then, self._intersect_term(condition, shapes))
+        return _union(met + self._intersect_term(otherwise, self._subtract_term(condition, shapes)))
 
     def _dependency(self, node: Node, keyword: str, name: str, shapes: Shapes) -> Shapes:
-        """The property is absent, or it is present with what it depends on."""
+        """Either the property is absent, or it is present together with what it depends on."""
         needs = node.asserted[keyword][name]
         present: Shapes
         if isinstance(needs, list):
             names = dict.fromkeys([name, *needs], ANY)
             present = [Object(tuple(names.items()), frozenset(names), any_order=True)]
         else:
-            present = self._inside(term_of(node, keyword, name), [having(name)])
+            present = self._intersect_term(term_of(node, keyword, name), [having(name)])
         return self._narrow(shapes, Object, lambda: [lacking(name), *present])
 
     def _property_names(self, node: Node) -> Object:
-        banned = self._outside(term_of(node, "propertyNames"), [String()])
+        banned = self._subtract_term(term_of(node, "propertyNames"), [String()])
         return Object(rules=tuple((keys, NEVER) for keys in banned if isinstance(keys, String)))
 
     def _narrow(self, shapes: Shapes, kind: type[Shape], condition: Callable[[], Shapes]) -> Shapes:
-        """A keyword for one type says nothing of the others."""
+        """Apply a condition to the shapes of one type. Shapes of other types pass unchanged."""
         if not any(type(shape) is kind for shape in shapes):
             return shapes
-        return self.meet(shapes, condition()) + [s for s in shapes if type(s) is not kind]
+        return self.intersect(shapes, condition()) + [s for s in shapes if type(s) is not kind]
 
-    def meet(self, first: Shapes, second: Shapes) -> Shapes:
-        met = (self._meet(a, b) for a in first for b in second if type(a) is type(b))
+    def intersect(self, first: Shapes, second: Shapes) -> Shapes:
+        met = (self._intersect_pair(a, b) for a in first for b in second if type(a) is type(b))
         return _union([shape for shape in met if shape])
 
-    def _meet(self, first: Shape, second: Shape) -> Shape | None:
-        self._meets += 1
-        if self._meets > MAX_MEETS:
+    def _intersect_pair(self, first: Shape, second: Shape) -> Shape | None:
+        self._intersections += 1
+        if self._intersections > MAX_INTERSECTIONS:
             raise TooComplex
-        shape = first.meet(second)
+        shape = first.intersect(second)
         return shape if shape and self._is_possible(shape) else None
 
     def _subtract(self, shapes: Shapes, removed: Shapes) -> Shapes:
         for other in removed:
             left = []
             for shape in shapes:
-                overlaps = type(shape) is type(other) and self._meet(shape, other)
-                left += self.meet([shape], other.complement()) if overlaps else [shape]
+                overlaps = type(shape) is type(other) and self._intersect_pair(shape, other)
+                left += self.intersect([shape], other.complement()) if overlaps else [shape]
             shapes = _union(left)
         return shapes
 
@@ -259,7 +267,7 @@ class Solver:
         return not all(self.is_empty(joined(shape.item(index), term)) for index in places)
 
     def other_keys(self, shape: Object, keys: String, term: Term) -> list[tuple[String, Term]]:
-        """Those of `keys` that `shape` doesn't name, in groups whose values satisfy the same."""
+        """Those of `keys` that `shape` doesn't name, grouped by the term their values satisfy."""
         unnamed = String(unless=tuple(name for name, _ in shape.properties))
         groups = [(group, term) for group in self._keys(unnamed, [keys])]
         for ruled, demand in shape.rules:
@@ -275,7 +283,7 @@ class Solver:
         return [(group, value) for group, value in groups if not self.is_empty(value)]
 
     def _keys(self, group: String, others: list[String]) -> list[String]:
-        return [keys for keys in self.meet([group], [*others]) if isinstance(keys, String)]
+        return [keys for keys in self.intersect([group], [*others]) if isinstance(keys, String)]
 
 
 def _contradicts(term: Term) -> bool:

@@ -1,4 +1,4 @@
-"""Spells a string shape as JSON."""
+"""Builds the grammar of the JSON strings in a `String` shape."""
 
 import functools
 import json
@@ -9,9 +9,9 @@ from ..syntax import (
     ANY_CHAR,
     NOTHING,
     Alt,
-    Both,
     Chars,
     Expr,
+    Intersection,
     JsonString,
     Lexeme,
     Literal,
@@ -28,7 +28,7 @@ from .shapes import String
 MUST_ESCAPE = [(0, 0x1F), *points('"\\')]
 
 
-def spell_string(shape: String, nested: bool = True) -> Expr:
+def string_grammar(shape: String, nested: bool = True) -> Expr:
     if shape.values is not None:
         return Lexeme(alt(*(_quoted(Literal(value)) for value in shape.values)))
     sized = bool(shape.low) or shape.high is not None
@@ -40,7 +40,7 @@ def spell_string(shape: String, nested: bool = True) -> Expr:
     unwanted = [*shape.without, *([alt(*map(Literal, shape.unless))] if shape.unless else [])]
     if len(wanted) == 1 and not unwanted:
         return NOTHING if wanted[0] == NOTHING else Lexeme(_quoted(wanted[0]))
-    return Lexeme(Both(tuple(map(_quoted, wanted)), tuple(map(_quoted, unwanted))))
+    return Lexeme(Intersection(tuple(map(_quoted, wanted)), tuple(map(_quoted, unwanted))))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -48,7 +48,7 @@ def has_strings(shape: String) -> bool:
     """False only when the shape is certainly empty."""
     if shape.values is not None or not (shape.patterns or shape.without):
         return shape.high != 0 or "" not in shape.unless
-    spelled = spell_string(shape)
+    spelled = string_grammar(shape)
     return spelled != NOTHING and has_text(write_lark({0: spelled}))
 
 
@@ -58,7 +58,11 @@ def _quoted(expr: Expr) -> Expr:
 
 @functools.lru_cache(maxsize=4096)
 def _escaped(expr: Expr) -> Expr:
-    """Each character has one spelling, so excluding a spelling excludes the string."""
+    """JSON-escape an expression.
+
+    Each character gets only one encoding, so excluding an encoded string excludes the string
+    itself.
+    """
     match expr:
         case Literal(text):
             return Literal(json.dumps(text, ensure_ascii=False)[1:-1])
@@ -78,6 +82,6 @@ def _escaped(expr: Expr) -> Expr:
             return alt(*map(_escaped, parts))
         case Repeat(part, low, high):
             return repeat(_escaped(part), low, high)
-        case Both(parts, without):
-            return Both(tuple(map(_escaped, parts)), tuple(map(_escaped, without)))
+        case Intersection(parts, without):
+            return Intersection(tuple(map(_escaped, parts)), tuple(map(_escaped, without)))
     raise TypeError(expr)

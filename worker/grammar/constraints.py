@@ -1,4 +1,4 @@
-"""Puts this rank's grammar store and mask maker together."""
+"""Builds this rank's grammar store and mask maker, and keeps both in step with the scheduler."""
 
 import torch
 
@@ -28,7 +28,8 @@ class Constraints:
             process_config, "admission", process_config.rank, settings.tensor_parallel_size + 1
         )
         on_gpu = settings.device == "cuda"
-        cores = torch.get_num_threads()  # on a CPU, already this worker's share
+        # On a CPU, this is already this worker's share of the cores.
+        cores = torch.get_num_threads()
         if on_gpu:
             cores //= settings.tensor_parallel_size * settings.data_parallel_size
         threads = min(max(cores * 3 // 4, 1), 32)

@@ -1,4 +1,7 @@
-"""Threads for matcher work. A native call can't be interrupted, so a slow one is left behind."""
+"""Threads that advance matchers and fill their masks.
+
+A native call can't be interrupted, so a thread that is stuck in a slow one is abandoned.
+"""
 
 import contextlib
 import ctypes
@@ -21,26 +24,28 @@ import torch
 from ...grammar.engines import Engines, Filler, Grammar, Matcher
 
 MASK_TIMEOUT = 0.02  # seconds that one mask may hold up other rows
-_TIMEOUT_PER_MASK = 0.001  # seconds, shared among the threads
-ROWS_PER_THREAD = 24  # waking one more costs as much as several masks
+_TIMEOUT_PER_MASK = 0.001  # seconds more for each mask that a thread has to fill
+ROWS_PER_THREAD = 24  # waking another thread costs as much as several masks
 _current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambda: -1
 
 
-class Runs(NamedTuple):
-    """One entry for each matcher."""
+class MatcherInputs(NamedTuple):
+    """Matchers and the tokens to feed them. Each list has one entry for each matcher."""
 
     matchers: list[Matcher]
-    unfed: list[list[int]]  # committed tokens that it has yet to take
-    drafts: list[list[int]]  # empty if none has a draft
+    pending: list[list[int]]  # committed tokens that the matcher has not yet accepted
+    drafts: list[list[int]]  # an empty list if no row has a draft
 
-    def part(self, start: int, stop: int) -> "Runs":
-        return Runs(self.matchers[start:stop], self.unfed[start:stop], self.drafts[start:stop])
+    def part(self, start: int, stop: int) -> "MatcherInputs":
+        return MatcherInputs(
+            self.matchers[start:stop], self.pending[start:stop], self.drafts[start:stop]
+        )
 
 
 class DraftMask(NamedTuple):
-    run: int
-    depth: int  # how many of its draft tokens come before
-    line: int  # of `BatchedMaskFiller.bits`
+    matcher: int  # its index in the `MatcherInputs`
+    depth: int  # the number of draft tokens before this mask
+    line: int  # the mask's line in `BatchedMaskFiller.bits`
 
 
 @dataclass
@@ -51,12 +56,12 @@ class RowMask:
 
 
 def _allows(mask: np.ndarray, token_ids: list[int]) -> bool:
-    """Whether there is a first token, and the mask has it."""
+    """Whether `token_ids` has a first token, and the mask allows it."""
     return bool(token_ids and mask[token_ids[0] // 32] >> token_ids[0] % 32 & 1)
 
 
 class _MaskThread:
-    """A thread that stays. An executor's futures would cost more than its share of the masks."""
+    """A long-lived thread. An executor's futures would cost more than a thread's share of masks."""
 
     def __init__(self) -> None:
         self.jobs = SimpleQueue[Callable[[], Any] | None]()
@@ -66,7 +71,10 @@ class _MaskThread:
         self._core = -1
 
     def pin_to_current_core(self) -> None:
-        """To the core of the caller, who is about to wait. An idle one takes 0.1 ms to wake."""
+        """Move to the core of the caller, who is about to wait.
+
+        An idle core takes 0.1 ms to wake.
+        """
         if (core := _current_core()) != self._core and self._thread.native_id:
             self._core = core
             with contextlib.suppress(OSError):
@@ -78,14 +86,14 @@ class _MaskThread:
                 result = job()
             except BaseException as error:  # a Rust panic is no Exception
                 result = error
-            del job  # or freeing its arguments would hold up the next
+            del job  # free its arguments now, or that would delay the next job
             self.results.put(result)
 
 
 class BatchedMaskFiller:
-    """Advances many matchers and fills their masks, a share on each thread.
+    """Advances many matchers and fills their masks, with the rows split among threads.
 
-    Its methods raise if a share is late or breaks. The lane must then be abandoned.
+    Its methods raise if a thread is late or fails. The filler must then be abandoned.
     """
 
     def __init__(self, engines: Engines, threads: int, size: tuple[int, int], pinned: bool) -> None:
@@ -94,38 +102,49 @@ class BatchedMaskFiller:
         self._filler = engines.filler(threads)
         self._threads = [_MaskThread() for _ in range(threads)]
 
-    def fill(self, runs: Runs) -> tuple[list[int], list[DraftMask]]:
-        """Line i of `bits` is for run i. Returns the runs that failed, and the masks of drafts.
+    def fill(self, inputs: MatcherInputs) -> tuple[list[int], list[DraftMask]]:
+        """Write matcher i's mask to line i of `bits`, and the masks of drafts to later lines.
 
-        A draft has masks for as long as the grammar allows its tokens.
+        Returns the indices of the matchers that failed, and where the drafts' masks are. A draft
+        gets masks up to its first token that the grammar rejects.
         """
-        jobs, parts, spare, masks = [], self._parts(runs), len(runs.matchers), list[DraftMask]()
+        jobs, parts, next_line, masks = (
+            [],
+            self._parts(inputs),
+            len(inputs.matchers),
+            list[DraftMask](),
+        )
         for start, part in parts:
-            job = functools.partial(self._fill, part, start, spare, masks)
-            jobs.append(self._prepared(part, start) or job)
-            spare += sum(map(len, part.drafts))
-        results = zip(parts, self._run(jobs, spare), strict=True)
+            job = functools.partial(self._fill, part, start, next_line, masks)
+            jobs.append(self._prepare_native_call(part, start) or job)
+            next_line += sum(map(len, part.drafts))
+        results = zip(parts, self._run(jobs, next_line), strict=True)
         return [start + i for (start, _), failed in results for i in failed], masks
 
-    def forced_text(self, runs: Runs) -> list[bytes]:
-        jobs = [functools.partial(self._force, part) for _, part in self._parts(runs)]
-        return [text for texts in self._run(jobs, len(runs.matchers)) for text in texts]
+    def forced_text(self, inputs: MatcherInputs) -> list[bytes]:
+        jobs = [functools.partial(self._forced_text, part) for _, part in self._parts(inputs)]
+        return [text for texts in self._run(jobs, len(inputs.matchers)) for text in texts]
 
     def abandon(self) -> None:
         for thread in self._threads:
             thread.jobs.put(None)
 
-    def _parts(self, runs: Runs) -> list[tuple[int, Runs]]:
-        count = len(runs.matchers)
+    def _parts(self, inputs: MatcherInputs) -> list[tuple[int, MatcherInputs]]:
+        count = len(inputs.matchers)
         size = -(-count // min(-(-count // ROWS_PER_THREAD), len(self._threads)))
-        return [(start, runs.part(start, start + size)) for start in range(0, count, size)]
+        return [(start, inputs.part(start, start + size)) for start in range(0, count, size)]
 
-    def _prepared(self, runs: Runs, first: int) -> Callable[[], Iterable[int]] | None:
-        """The usual share, with its Python done here. Threads that run any queue for the GIL."""
-        if any(runs.drafts) or set(map(len, runs.unfed)) != {1}:
+    def _prepare_native_call(
+        self, inputs: MatcherInputs, first: int
+    ) -> Callable[[], Iterable[int]] | None:
+        """For the usual case of one new token a row and no drafts, do a thread's Python work here.
+
+        Threads that ran Python would have to queue for the GIL.
+        """
+        if any(inputs.drafts) or set(map(len, inputs.pending)) != {1}:
             return None
-        token_ids = [token_id for (token_id,) in runs.unfed]
-        return self._filler.prepare(runs.matchers, token_ids, self.lines[first:])
+        token_ids = [token_id for (token_id,) in inputs.pending]
+        return self._filler.prepare(inputs.matchers, token_ids, self.lines[first:])
 
     def _run(self, jobs: Sequence[Callable[[], Any]], masks: int) -> list[Any]:
         deadline = time.monotonic() + MASK_TIMEOUT + _TIMEOUT_PER_MASK * masks / len(jobs)
@@ -139,45 +158,58 @@ class BatchedMaskFiller:
                 raise results[-1]
         return results
 
-    def _feed(self, matchers: list[Matcher], unfed: list[list[int]]) -> set[int]:
-        single = [i for i, token_ids in enumerate(unfed) if len(token_ids) == 1]
-        failed = {i for i, ids in enumerate(unfed) if len(ids) > 1 and not matchers[i].advance(ids)}
-        refused = self._filler.advance([matchers[i] for i in single], [unfed[i][0] for i in single])
+    def _feed(self, matchers: list[Matcher], pending: list[list[int]]) -> set[int]:
+        single = [i for i, token_ids in enumerate(pending) if len(token_ids) == 1]
+        failed = {
+            i for i, ids in enumerate(pending) if len(ids) > 1 and not matchers[i].advance(ids)
+        }
+        refused = self._filler.advance(
+            [matchers[i] for i in single], [pending[i][0] for i in single]
+        )
         return failed | {single[i] for i in refused}
 
-    def _force(self, runs: Runs) -> list[bytes]:
-        failed = self._feed(runs.matchers, runs.unfed)
-        return [b"" if i in failed else m.forced_text() for i, m in enumerate(runs.matchers)]
+    def _forced_text(self, inputs: MatcherInputs) -> list[bytes]:
+        failed = self._feed(inputs.matchers, inputs.pending)
+        return [b"" if i in failed else m.forced_text() for i, m in enumerate(inputs.matchers)]
 
-    def _fill(self, runs: Runs, first: int, spare: int, masks: list[DraftMask]) -> set[int]:
-        """The runs are numbered from `first`. Their drafts add `masks`, in lines from `spare`."""
-        (matchers, unfed, drafts), lines = runs, self.lines
-        failed = self._feed(matchers, unfed).union(self._filler.fill(matchers, lines[first:]))
+    def _fill(
+        self, inputs: MatcherInputs, first: int, next_line: int, masks: list[DraftMask]
+    ) -> set[int]:
+        """Fill one thread's share, whose masks start at line `first`.
+
+        The masks of drafts start at `next_line`, and are appended to `masks`.
+        """
+        (matchers, pending, drafts), lines = inputs, self.lines
+        failed = self._feed(matchers, pending).union(self._filler.fill(matchers, lines[first:]))
         depths = dict[int, int]()
-        going = {i: first + i for i, draft in enumerate(drafts) if draft}  # with their last lines
+        # The line of each draft's latest mask.
+        last_lines = {i: first + i for i, draft in enumerate(drafts) if draft}
         for depth in itertools.count():
-            walking = [
+            continuing = [
                 i
-                for i, line in going.items()
+                for i, line in last_lines.items()
                 if i not in failed and _allows(lines[line], drafts[i][depth:])
             ]
-            if not walking:
+            if not continuing:
                 break
-            walkers = [matchers[i] for i in walking]
-            broken = self._filler.advance(walkers, [drafts[i][depth] for i in walking])
-            broken += self._filler.fill(walkers, lines[spare:])
-            failed |= {walking[number] for number in broken}
-            going = {i: spare + number for number, i in enumerate(walking)}
-            masks += [DraftMask(first + i, depth + 1, line) for i, line in going.items()]
-            depths |= dict.fromkeys(walking, depth + 1)
-            spare += len(walking)
+            active = [matchers[i] for i in continuing]
+            broken = self._filler.advance(active, [drafts[i][depth] for i in continuing])
+            broken += self._filler.fill(active, lines[next_line:])
+            failed |= {continuing[number] for number in broken}
+            last_lines = {i: next_line + number for number, i in enumerate(continuing)}
+            masks += [DraftMask(first + i, depth + 1, line) for i, line in last_lines.items()]
+            depths |= dict.fromkeys(continuing, depth + 1)
+            next_line += len(continuing)
         for i in depths.keys() - failed:
             matchers[i].rollback(depths[i])
         return failed
 
 
 class PerRowMaskFiller:
-    """Works on one row at a time. A row that keeps the thread too long may keep it for good."""
+    """Fills one row's mask at a time, in the background.
+
+    If a row occupies the thread for too long, the other rows get a new thread.
+    """
 
     def __init__(self, engines: Engines, words: int) -> None:
         self._engines = engines
@@ -194,7 +226,7 @@ class PerRowMaskFiller:
         self._queue.append((future, grammar, matcher, token_ids))
         return future
 
-    def keep_moving(self) -> None:
+    def ensure_thread(self) -> None:
         now = time.monotonic()
         working = self._newest and self._newest.is_alive() and now - self._last_start < MASK_TIMEOUT
         if self._queue and not working:

@@ -15,26 +15,30 @@ from ...protocol.steps import NewRequest
 from ..host_tokens import HostTokenTable
 from ..sampling.drafts import Drafts
 from ..sampling.masks import Masks
-from .fillers import MASK_TIMEOUT, BatchedMaskFiller, PerRowMaskFiller, RowMask, Runs
+from .fillers import MASK_TIMEOUT, BatchedMaskFiller, MatcherInputs, PerRowMaskFiller, RowMask
 
 Result = TypeVar("Result")
 
-_MOST_UNFED = 64  # more than any draft
-_PER_ROW_TOKENS = 64  # after a slow mask, its row stays in the slow lane for so many
+_MAX_PENDING_TOKENS = 64  # for the batched filler; more than any draft
+_PER_ROW_TOKENS = 64  # after a slow mask, its row uses the per-row filler for this many tokens
 _NEVER = np.iinfo(np.int32).max
 
 
 @dataclass
 class StepMasks:
-    """The masks of one draw."""
+    """The masks for one call of the sampler."""
 
     masks: Masks
-    satisfied: np.ndarray  # bool, for each of the draw's rows: it may stop here
+    satisfied: np.ndarray  # bool, for each logit row: its grammar allows it to stop here
     failures: dict[int, Failure] = field(default_factory=dict)  # by row
 
 
 class MaskMaker:
-    """Rows share one parallel fill. If it is late, they are rebuilt singly to find the slow one."""
+    """Fills the masks of all rows in one parallel batch.
+
+    If the batch is late, its matchers are rebuilt and filled one row at a time, which isolates the
+    slow one. A row whose mask isn't ready is marked late, and samples no token in that step.
+    """
 
     def __init__(
         self,
@@ -54,13 +58,14 @@ class MaskMaker:
         self._batched = self._new_batched_filler()
         self._per_row = PerRowMaskFiller(engines, words)
         self._grammars: dict[int, Grammar] = {}
-        # A row's next mask from the slow lane, and the length that it is for.
+        # Each row's next mask from the per-row filler, and the sequence length that it is for.
         self._row_masks: dict[int, tuple[futures.Future[RowMask], int]] = {}
 
         self._constrained = np.zeros(rows, bool)
         self._matchers = np.full(rows, None)  # None when it has to be rebuilt from the output
-        self._fed = np.zeros(rows, np.int32)  # the length up to which its matcher has the tokens
-        self._batched_from = np.full(rows, _NEVER)  # the length from which it takes the fast lane
+        self._fed = np.zeros(rows, np.int32)  # the sequence length that its matcher has reached
+        # The length from which it uses the batched filler.
+        self._batched_from = np.full(rows, _NEVER)
 
     def update_rows(
         self, removed_rows: list[int], new_requests: list[tuple[NewRequest, Grammar]]
@@ -89,27 +94,31 @@ class MaskMaker:
                 self._matchers[row], self._batched_from[row] = grammar.matcher(), 0
 
     def forced_text(self, rows: np.ndarray) -> dict[int, bytes]:
-        """By row, for those whose matchers are at hand. None of the rows may have drawn EOS."""
-        rows = rows[self._may_share(rows)]
+        """The text that each row's grammar forces next, for the rows that use the batched filler.
+
+        None of the rows may have sampled EOS.
+        """
+        rows = rows[self._can_batch(rows)]
         forced = self._in_batched_filler(self._batched.forced_text, rows, [])
         return dict(zip(rows.tolist(), forced or (), strict=False))
 
     def make(self, rows: np.ndarray, drafts: Drafts | None = None) -> StepMasks | None:
-        """None if no logit row is constrained. The masks are valid until the next call."""
+        """Return None if no logit row is constrained. The masks are valid until the next call."""
         if not self._grammars or not np.count_nonzero(constrained := self._constrained[rows]):
             return None
-        # A row sits out the step that was launched while it drew EOS.
+        # A row that sampled EOS is still in the next step, which was launched before that was
+        # known. It gets no mask.
         leads = constrained & ~self._finished(rows)
         if drafts:
             leads &= drafts.offsets == 0
         index = np.full(len(rows), -1, np.int32)
         failures: dict[int, Failure] = {}
-        self._fill_together(
-            rows, (leads & self._may_share(rows)).nonzero()[0], drafts, index, failures
+        self._fill_batched(
+            rows, (leads & self._can_batch(rows)).nonzero()[0], drafts, index, failures
         )
         if len(others := (leads & (index < 0)).nonzero()[0]):
             nothing_else_runs = np.isin(rows, rows[others]).all()
-            self._fill_singly(
+            self._fill_per_row(
                 rows, others, index, failures, MASK_TIMEOUT if nothing_else_runs else 0
             )
         if failures:
@@ -126,25 +135,29 @@ class MaskMaker:
         finished &= lengths > host_tokens.prompt_lens[rows]
         return finished
 
-    def _may_share(self, rows: np.ndarray) -> np.ndarray:
+    def _can_batch(self, rows: np.ndarray) -> np.ndarray:
         lengths = self._host_tokens.lengths[rows]
-        shares: np.ndarray = lengths >= self._batched_from[rows]
-        shares &= lengths - self._fed[rows] <= _MOST_UNFED
-        return shares
+        can_batch: np.ndarray = lengths >= self._batched_from[rows]
+        can_batch &= lengths - self._fed[rows] <= _MAX_PENDING_TOKENS
+        return can_batch
 
     def _in_batched_filler(
-        self, work: Callable[[Runs], Result], rows: np.ndarray, drafts: list[list[int]]
+        self, work: Callable[[MatcherInputs], Result], rows: np.ndarray, drafts: list[list[int]]
     ) -> Result | None:
-        """None if it is late, or if one matcher breaks the call for all. They are then rebuilt."""
+        """Run `work` on the rows' matchers.
+
+        Returns None if it is late, or if one matcher breaks the whole call. All of these matchers
+        are then rebuilt from their outputs.
+        """
         if not len(rows):
             return None
         fed, lengths = self._fed[rows], self._host_tokens.lengths[rows]
-        unfed = self._host_tokens.tokens[rows, fed, None].tolist()
+        pending = self._host_tokens.tokens[rows, fed, None].tolist()
         for i in (lengths - fed != 1).nonzero()[0].tolist():
-            unfed[i] = self._host_tokens.since(rows[i], fed[i])
+            pending[i] = self._host_tokens.since(rows[i], fed[i])
         self._fed[rows] = lengths
         try:
-            return work(Runs(self._matchers[rows].tolist(), unfed, drafts))
+            return work(MatcherInputs(self._matchers[rows].tolist(), pending, drafts))
         except BaseException:  # a Rust panic is no Exception
             self._batched.abandon()
             self._batched = self._new_batched_filler()
@@ -152,63 +165,63 @@ class MaskMaker:
             self._fed[rows] = self._host_tokens.prompt_lens[rows]
             return None
 
-    def _fill_together(
+    def _fill_batched(
         self,
         rows: np.ndarray,
-        places: np.ndarray,
+        indices: np.ndarray,
         drafts: Drafts | None,
         index: np.ndarray,
         failures: dict[int, Failure],
     ) -> None:
-        """For the runs that start at these `places` among the logit rows."""
-        drafted = drafts.of_runs(places) if drafts else []
-        if (filled := self._in_batched_filler(self._batched.fill, rows[places], drafted)) is None:
+        """Fill the masks of the logit rows at `indices`, and of the drafts that follow them."""
+        drafted = drafts.of_runs(indices) if drafts else []
+        if (filled := self._in_batched_filler(self._batched.fill, rows[indices], drafted)) is None:
             return
-        index[places] = np.arange(len(places))
+        index[indices] = np.arange(len(indices))
         failed, draft_masks = filled
-        for run, depth, line in draft_masks:
-            index[places[run] + depth] = line
-        for row in rows[places[failed]].tolist() if failed else ():
-            failures[row] = _gave_up(self._matchers[row].error())
+        for i, depth, line in draft_masks:
+            index[indices[i] + depth] = line
+        for row in rows[indices[failed]].tolist() if failed else ():
+            failures[row] = _engine_failure(self._matchers[row].error())
 
-    def _fill_singly(
+    def _fill_per_row(
         self,
         rows: np.ndarray,
-        places: np.ndarray,
+        indices: np.ndarray,
         index: np.ndarray,
         failures: dict[int, Failure],
         wait: float,
     ) -> None:
         """Add the masks that are ready to the buffer and to `index`. Drafts get none."""
-        jobs, used = [self._row_mask(row) for row in rows[places].tolist()], index.max() + 1
-        self._per_row.keep_moving()
+        jobs, used = [self._row_mask(row) for row in rows[indices].tolist()], index.max() + 1
+        self._per_row.ensure_thread()
         futures.wait(jobs, wait, futures.FIRST_COMPLETED)
-        for place, row, job in zip(places, rows[places].tolist(), jobs, strict=True):
+        for logit_row, row, job in zip(indices, rows[indices].tolist(), jobs, strict=True):
             if not job.done():
                 continue
             if error := job.exception():
-                failures[row] = _gave_up(type(error).__name__)
+                failures[row] = _engine_failure(type(error).__name__)
             elif (row_mask := job.result()).bits is None:
-                failures[row] = _gave_up(row_mask.matcher.error())
+                failures[row] = _engine_failure(row_mask.matcher.error())
             else:
                 self._matchers[row] = row_mask.matcher
                 if row_mask.seconds > MASK_TIMEOUT / 2:
                     self._batched_from[row] = self._fed[row] + _PER_ROW_TOKENS
                 elif self._batched_from[row] == _NEVER:
                     self._batched_from[row] = self._fed[row] + 1
-                self._batched.lines[used], index[place] = row_mask.bits, used
+                self._batched.lines[used], index[logit_row] = row_mask.bits, used
                 used += 1
 
     def _row_mask(self, row: int) -> futures.Future[RowMask]:
-        """Its matcher belongs to the slow lane until the row has drawn with this mask."""
+        """The per-row filler's job for the row. It owns the matcher until this mask is used."""
         length = int(self._host_tokens.lengths[row])
         if row not in self._row_masks or self._row_masks[row][1] != length:
-            unfed = self._host_tokens.since(row, self._fed[row])
-            job = self._per_row.submit(self._grammars[row], self._matchers[row], unfed)
+            pending = self._host_tokens.since(row, self._fed[row])
+            job = self._per_row.submit(self._grammars[row], self._matchers[row], pending)
             self._row_masks[row], self._fed[row] = (job, length), length
             self._batched_from[row] = max(self._batched_from[row], length + 1)
         return self._row_masks[row][0]
 
 
-def _gave_up(cause: str) -> Failure:
+def _engine_failure(cause: str) -> Failure:
     return Failure(400, f"the grammar engine gave up on this output: {cause}")

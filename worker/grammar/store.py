@@ -1,4 +1,4 @@
-"""This rank's compiled grammars, and its side of the consensus that admits them."""
+"""This rank's compiled grammars, and its side of the consensus rounds that admit them."""
 
 import os
 import sys
@@ -14,14 +14,17 @@ from ...protocol.grammars import Compile, GrammarSource, Round
 from ...protocol.mailbox import Mailbox
 
 
-def _give_way() -> None:
-    """Steps and masks come before compiles. Only on Linux has a thread a priority of its own."""
+def _lower_priority() -> None:
+    """Let steps and masks run before compiles. Only Linux gives each thread its own priority."""
     if sys.platform == "linux":
         os.nice(5)
 
 
 class GrammarStore:
-    """Its thread only reports what is ready. The rounds decide, and the scheduler evicts."""
+    """Compiles grammars in the background, and reports their status in each consensus round.
+
+    It decides nothing itself: the rounds admit or reject a grammar, and the scheduler evicts it.
+    """
 
     def __init__(
         self,
@@ -33,13 +36,13 @@ class GrammarStore:
         self._compile = compile_grammar
         self._group = group
         self._mailbox = Mailbox[Compile | Round](address, Compile | Round)
-        self._threads = ThreadPoolExecutor(threads, "compile", _give_way)
+        self._threads = ThreadPoolExecutor(threads, "compile", _lower_priority)
         self._compiles: dict[int, Future[Grammar]] = {}
         self.address = self._mailbox.address
         threading.Thread(target=self._run, name="admission", daemon=True).start()
 
     def __getitem__(self, grammar_id: int) -> Grammar:
-        """For a grammar that has been admitted."""
+        """The compiled grammar, which must have been admitted."""
         return self._compiles[grammar_id].result(timeout=0)
 
     def evict(self, grammar_id: int) -> None:
@@ -51,13 +54,13 @@ class GrammarStore:
                 case Compile(grammar_id, grammar_source):
                     self._compiles[grammar_id] = self._threads.submit(self._compile, grammar_source)
                 case Round(number, grammar_ids):
-                    self._take_part(number, grammar_ids)
+                    self._run_round(number, grammar_ids)
 
-    def _take_part(self, number: int, grammar_ids: list[int]) -> None:
+    def _run_round(self, number: int, grammar_ids: list[int]) -> None:
         verdicts = agree(self._group, number, [self._status(i) for i in grammar_ids])
         for grammar_id, verdict in zip(grammar_ids, verdicts, strict=True):
             if verdict >= Status.FAILED:
-                self.evict(grammar_id)  # even if it finishes here a moment later
+                self.evict(grammar_id)  # even if its compile succeeds here a moment later
 
     def _status(self, grammar_id: int) -> Status:
         compiling = self._compiles[grammar_id]

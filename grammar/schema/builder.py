@@ -1,4 +1,4 @@
-"""Spells a schema as a grammar of JSON texts."""
+"""Builds the grammar of the JSON texts that satisfy a schema."""
 
 import itertools
 from collections.abc import Callable, Hashable
@@ -13,7 +13,7 @@ from ..syntax import (
     NOTHING,
     AnyOrder,
     Expr,
-    JsonMark,
+    JsonPunctuation,
     Lexeme,
     Literal,
     Ref,
@@ -26,7 +26,7 @@ from ..syntax import (
 )
 from .document import Document, refusal
 from .keywords import term_of
-from .numbers import listed_numbers, spell_number
+from .numbers import listed_numbers, number_grammar
 from .shapes import (
     ANY,
     Array,
@@ -42,51 +42,57 @@ from .shapes import (
     joined,
 )
 from .solver import MAX_CONTAINERS, Solver, TooComplex, pointer_of
-from .strings import spell_string
+from .strings import string_grammar
 
 MAX_RULES = 60_000
 Witnesses = tuple[tuple[int, Term], ...]
 
 
-class Speller:
+class SchemaGrammarBuilder:
     def __init__(self, rules: Rules, *, compact: bool, lenient: bool, any_order: bool) -> None:
         self._rules = rules
         self._solver = Solver(lenient)
         self._any_order = any_order  # whether the engine can take keys in any order
-        self._marks = {m: Lexeme(Literal(m)) if compact else JsonMark(m) for m in "[]{},:"}
+        self._punctuation = {
+            m: Lexeme(Literal(m)) if compact else JsonPunctuation(m) for m in "[]{},:"
+        }
         self._refs: dict[Hashable, Ref] = {}
         self._pending: list[tuple[Ref, Callable[[], Expr], str]] = []
         self._pointer = "#"
 
     def schema(self, schema: Any, pointer: str = "#") -> Expr:
-        """`pointer` is where the schema lies in what the user sent."""
+        """`pointer` is the schema's JSON pointer within the user's constraint, for errors."""
         root = self._value(term_of(Document(schema, pointer).root), nested=False)
         while self._pending:
-            ref, spell, self._pointer = self._pending.pop()
+            ref, build, self._pointer = self._pending.pop()
             try:
-                self._rules.bodies[ref.rule] = spell()
+                self._rules.bodies[ref.rule] = build()
             except TooComplex as error:
                 raise Unenforceable(
                     f"the schema at {self._pointer} can't be enforced: {error}"
                 ) from None
         return root
 
-    def _later(self, key: Hashable, spell: Callable[[], Expr], pointer: str) -> Ref:
+    def _deferred_rule(self, key: Hashable, build: Callable[[], Expr], pointer: str) -> Ref:
         if key not in self._refs:
             if len(self._refs) > MAX_RULES:
                 raise TooComplex
             self._refs[key] = self._rules.add(place=pointer)
-            self._pending.append((self._refs[key], spell, pointer))
+            self._pending.append((self._refs[key], build, pointer))
         return self._refs[key]
 
     def _shared(self, body: Expr) -> Expr:
-        return body if body in (EMPTY, NOTHING) else self._later(body, lambda: body, self._pointer)
+        return (
+            body
+            if body in (EMPTY, NOTHING)
+            else self._deferred_rule(body, lambda: body, self._pointer)
+        )
 
     def _value(self, term: Term, nested: bool = True) -> Expr:
-        def spell() -> Expr:
+        def build() -> Expr:
             return alt(*(self._shape(shape, nested) for shape in self._solver.shapes(term)))
 
-        return self._later((term, nested), spell, pointer_of(term))
+        return self._deferred_rule((term, nested), build, pointer_of(term))
 
     def _shape(self, shape: Shape, nested: bool = True) -> Expr:
         match shape:
@@ -95,7 +101,7 @@ class Speller:
             case Number():
                 return self._number(shape)
             case String():
-                return spell_string(shape, nested)
+                return string_grammar(shape, nested)
             case Array():
                 return self._enclosed("[]", self._array(shape))
             case Object():
@@ -103,7 +109,7 @@ class Speller:
         return Lexeme(Literal("null"))
 
     def _enclosed(self, brackets: str, inside: Expr) -> Expr:
-        return seq(self._marks[brackets[0]], inside, self._marks[brackets[1]])
+        return seq(self._punctuation[brackets[0]], inside, self._punctuation[brackets[1]])
 
     def _refuse(self, pointer: str, why: str) -> None:
         if not self._solver.lenient:
@@ -111,29 +117,29 @@ class Speller:
 
     def _number(self, shape: Number) -> Expr:
         try:
-            return spell_number(shape)
+            return number_grammar(shape)
         except Unenforceable:
             if not self._solver.lenient:
                 raise
-            return spell_number(Number())
+            return number_grammar(Number())
 
-    def _run(self, element: Expr, before: int, low: int, high: int | None) -> Expr:
-        """More elements, to a total of `low` to `high`, after `before` of them."""
+    def _more_elements(self, element: Expr, before: int, low: int, high: int | None) -> Expr:
+        """The elements that follow the first `before`, up to a total of `low` to `high`."""
         if before:
             most = None if high is None else high - before
-            return repeat(seq(self._marks[","], element), max(low - before, 0), most)
-        some = seq(element, self._run(element, 1, low, high))  # nothing, if `high` is 0
+            return repeat(seq(self._punctuation[","], element), max(low - before, 0), most)
+        some = seq(element, self._more_elements(element, 1, low, high))  # nothing, if `high` is 0
         return some if low else optional(some)
 
     def _comma(self, before: int) -> Expr:
-        return self._marks[","] if before else EMPTY
+        return self._punctuation[","] if before else EMPTY
 
     def _array(self, shape: Array) -> Expr:
         if shape.unique_at and (shape.high is None or shape.high > 1):
             if (values := self._listed(shape)) is not None:
                 members = tuple(self._shape(value) for value in values)
                 high = shape.high if shape.high is not None and shape.high < len(members) else None
-                return AnyOrder(members, 0, NOTHING, self._marks[","], shape.low, high)
+                return AnyOrder(members, 0, NOTHING, self._punctuation[","], shape.low, high)
             self._refuse(shape.unique_at, f"its items are not a list of up to {MAX_MEMBERS} values")
         return self._items(shape, 0, shape.witnesses)
 
@@ -153,13 +159,13 @@ class Speller:
         return None if shape.prefix or shape.witnesses or len(found) > MAX_MEMBERS else found
 
     def _items(self, shape: Array, index: int, unmet: Witnesses) -> Expr:
-        """The items from `index` on, among which are witnesses for all of `unmet`."""
+        """The items from `index` on, which must satisfy every witness in `unmet`."""
         if not unmet and index >= len(shape.prefix):
-            return self._run(self._value(shape.rest), index, shape.low, shape.high)
-        if shape.high is None:  # past every index that matters, all are alike
+            return self._more_elements(self._value(shape.rest), index, shape.low, shape.high)
+        if shape.high is None:  # past the last index that matters, all indices share one rule
             index = min(index, max(1, shape.low, len(shape.prefix), *(at for at, _ in unmet)))
 
-        def spell() -> Expr:
+        def build() -> Expr:
             branches = [EMPTY if index >= shape.low and not unmet else NOTHING]
             due = [witness for witness in unmet if witness[0] <= index]
             for count in range(len(due) + 1 if index != shape.high else 0):
@@ -169,20 +175,20 @@ class Speller:
                     branches.append(seq(self._comma(index), self._value(term), rest))
             return alt(*branches)
 
-        return self._later((shape, index, unmet), spell, self._pointer)
+        return self._deferred_rule((shape, index, unmet), build, self._pointer)
 
     def _place_witnesses(self, shape: Object) -> list[Object]:
-        """Each witness is one of the named properties, or is left to the other keys."""
+        """Split into cases: each witness is satisfied by a named property, or by an unnamed key."""
         placed: list[Shape] = [msgspec.structs.replace(shape, witnesses=())]
         for keys, term in shape.witnesses:
             named = [having(name, term) for name, _ in shape.properties if name in keys]
-            placed = self._solver.meet(placed, [*named, Object(witnesses=((keys, term),))])
+            placed = self._solver.intersect(placed, [*named, Object(witnesses=((keys, term),))])
         return [shape for shape in placed if isinstance(shape, Object)]
 
     def _member(self, keys: String, term: Term) -> Expr:
         if self._solver.is_empty(term):
             return NOTHING
-        return seq(spell_string(keys), self._marks[":"], self._value(term))
+        return seq(string_grammar(keys), self._punctuation[":"], self._value(term))
 
     def _others(self, shape: Object, keys: String | None, term: Term) -> Expr:
         groups = self._solver.other_keys(shape, keys, term) if keys else []
@@ -216,7 +222,7 @@ class Speller:
                 listed[:MAX_MEMBERS],
                 len(shape.required),
                 extra,
-                self._marks[","],
+                self._punctuation[","],
                 required_in_order=not shape.any_order,
             )
         return self._in_order(shape, members, other, low)
@@ -225,7 +231,7 @@ class Speller:
         high = shape.high
         if high is not None and other == NOTHING and high >= len(members):
             high = None
-        # rest[n] is what may follow n members, and counts stop where they cease to matter.
+        # rest[n] is the grammar of what may follow n members. Counts above `top` all behave alike.
         top = min(max(1, low, high or 0), len(members))
         if top > MAX_CONTAINERS:
             raise TooComplex
@@ -241,16 +247,16 @@ class Speller:
         return rest[0]
 
     def _ending(self, shape: Object, other: Expr, count: int, low: int, high: int | None) -> Expr:
-        """The unnamed keys. A witness comes last, so that no repeat of its key can replace it."""
-        if count < low - 1:  # they might all be one key, so together they count as one
+        """The unnamed keys. A witness comes last, so that a duplicate key can't override it."""
+        if count < low - 1:  # the unnamed keys might all be equal, so together they count as one
             return NOTHING
         if not shape.witnesses:
-            return self._run(other, count, low, high)
+            return self._more_elements(other, count, low, high)
         keys: String | None = String()
         term = ANY
         for wanted, value in shape.witnesses:
-            keys, term = keys and keys.meet(wanted), joined(term, value)
+            keys, term = keys and keys.intersect(wanted), joined(term, value)
         witness = self._others(shape, keys, term)
         most = None if high is None else high - count - 1
-        before = repeat(seq(other, self._marks[","]), 0, most)
+        before = repeat(seq(other, self._punctuation[","]), 0, most)
         return seq(self._comma(count), before, witness)
