@@ -1,4 +1,4 @@
-"""The mask maker's lanes, with an engine that stalls or fails on cue."""
+"""The mask maker's batched and per-row fillers, with an engine that stalls or fails on cue."""
 
 import random
 import threading
@@ -10,7 +10,7 @@ from fake_engine import FAKE_EOS, FAKE_MODEL
 
 from stretto.protocol.options import Sampling
 from stretto.protocol.steps import NewRequest
-from stretto.worker.grammar.fillers import ROWS_PER_THREAD, BatchedMaskFiller, Runs
+from stretto.worker.grammar.fillers import ROWS_PER_THREAD, BatchedMaskFiller, MatcherInputs
 from stretto.worker.grammar.masks import MaskMaker
 from stretto.worker.host_tokens import HostTokenTable
 
@@ -136,16 +136,16 @@ def test_threads_share_out_runs_and_their_drafts(monkeypatch):
     legal = [rng.randrange(4) for _ in range(count)]  # tokens of each draft, before a wrong one
     drafts = [[*range(n + 1, n + 1 + k), 29] for n, k in zip(lasts, legal, strict=True)]
     matchers = [Counting().matcher() for _ in range(count)]
-    unfed, broken = [count_to(last) for last in lasts], count - 2
-    unfed[broken] = [5]
-    lane = BatchedMaskFiller(Engines(), 3, (6 * count, 2), pinned=False)
-    failed, draft_masks = lane.fill(Runs(matchers, unfed, drafts))
-    lane.abandon()
+    pending, broken = [count_to(last) for last in lasts], count - 2
+    pending[broken] = [5]
+    filler = BatchedMaskFiller(Engines(), 3, (6 * count, 2), pinned=False)
+    failed, draft_masks = filler.fill(MatcherInputs(matchers, pending, drafts))
+    filler.abandon()
 
     assert failed == [broken]
     lines = {(run, 0): run for run in range(count) if run != broken}
     lines |= {(run, depth): line for run, depth, line in draft_masks}
-    allowed = {key: int(lane.lines[line, 0]).bit_length() - 1 for key, line in lines.items()}
+    allowed = {key: int(filler.lines[line, 0]).bit_length() - 1 for key, line in lines.items()}
     sound = [run for run in range(count) if run != broken]
     assert allowed == {(r, d): lasts[r] + 1 + d for r in sound for d in range(legal[r] + 1)}
     assert [matchers[run].last for run in sound] == [lasts[run] for run in sound]
