@@ -1,4 +1,4 @@
-"""Plug-ins that see the sampler. The names exported here are public."""
+"""Observers: plug-ins that compute a value for each token. The names exported here are public."""
 
 from ..sampling import Batch
 from .contract import Commit, DeviceOutput, HostOutput, Observer, PerToken

@@ -7,12 +7,13 @@ import torch
 from ..sampling import Batch
 from .contract import Observer, PerToken
 
-# Their graphs hold scratch memory whether or not anyone asks, so they work on a few rows at a time.
+# A graph keeps its scratch memory even if no request uses the observer. To keep that small, these
+# observers work on a few rows at a time.
 ROWS_AT_ONCE = 64
 
 
 class Statistic(Observer):
-    """One number about the model's own distribution."""
+    """An observer that computes one number from the model's unmodified distribution."""
 
     def before_grammar(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         parts = [slice(row, row + ROWS_AT_ONCE) for row in range(0, len(logits), ROWS_AT_ONCE)]
@@ -28,17 +29,17 @@ class Statistic(Observer):
 
 
 class Entropy(Statistic):
-    """In nats."""
+    """The entropy, in nats."""
 
     name = "entropy"
 
     def measure(self, probs: torch.Tensor, batch: Batch, part: slice) -> torch.Tensor:
-        # Not `torch.special.entr`, which compiles at its first use on a GPU.
+        # `torch.special.entr` is avoided because it compiles at its first use on a GPU.
         return -torch.xlogy(probs, probs).sum(1)
 
 
 class MaskedMass(Statistic):
-    """The probability that the grammar and `allowed_token_ids` took away."""
+    """The total probability of the tokens that the grammar and `allowed_token_ids` mask."""
 
     name = "masked_mass"
 

@@ -11,36 +11,37 @@ from ..sampling import Batch
 
 
 class Commit(NamedTuple):
-    """The tokens that one sequence has just gained for good."""
+    """The tokens that have just been accepted into one sequence's output."""
 
     sequence_id: int
-    output_index: int  # of the first of them
+    output_index: int  # the first token's index in the output
     token_ids: list[int]
 
 
 class HostOutput(Protocol):
     def consume(self, commits: list[Commit | None]) -> Sequence[Sequence[Any] | None]:
-        """Give one JSON value a token for each logit row that has a commit.
+        """For each logit row that has a commit, return a list with one JSON value for each token.
 
-        A row has None if it committed nothing, or if its request didn't ask for this observer.
+        A row's commit is None if it committed nothing, or its request didn't ask for this observer.
         """
 
 
 class DeviceOutput(Protocol):
     def copy_to_host(self, copy: Callable[[torch.Tensor], torch.Tensor]) -> HostOutput:
-        """Pass each tensor through `copy`, whose results are readable from `consume` on."""
+        """Pass each tensor through `copy`. The copies may be read once `consume` is called."""
 
 
 class Observer(ABC):
-    """`before_grammar` and `after_sample` are captured in CUDA graphs, once for each batch size.
+    """A plug-in that sees the logits and the sampled tokens.
 
-    So they must not wait for the device, and their Python doesn't run on later steps.
+    `before_grammar` and `after_sample` are captured in CUDA graphs, once for each batch size. So
+    they must not wait for the device, and their Python doesn't run on later steps.
     """
 
-    name: str  # what requests call it
+    name: str  # the name by which requests ask for it
 
     def is_active(self, batch: Batch) -> bool:
-        """Asked on every step in which a request wants this observer. False gives it nulls."""
+        """Called in each step where a request wants this observer. False makes its values null."""
         return True
 
     @abstractmethod

@@ -25,7 +25,8 @@ ENTRY_POINT_GROUP = "stretto.observers"
 
 logger = logging.getLogger(__name__)
 
-# An observer's two graphs for one batch size; None if it skips.
+# An observer's graphs of `before_grammar` and `after_sample` for one batch size, or None if it
+# skips that size.
 Replays = tuple[Callable[[], Any], Callable[[], DeviceOutput]] | None
 
 
@@ -47,8 +48,8 @@ def load(paths: tuple[str, ...]) -> dict[str, Observer]:
 
 
 @dataclass
-class ObserverRun:
-    """One observer's part in one step."""
+class ObserverCall:
+    """One observer's work in one step."""
 
     observer: Observer
     asked: np.ndarray  # bool, by logit row
@@ -72,7 +73,7 @@ class ObserverRun:
             self.output = output.copy_to_host(to_host)
 
     def consume(self, commits: list[Commit | None]) -> list[Any]:
-        """One value a logit row."""
+        """Returns one value for each logit row."""
         if self.output is None:
             return [None] * len(commits)
         values: list[Any] = []
@@ -80,7 +81,7 @@ class ObserverRun:
             if commit is not None and (given is None or len(given) != len(commit.token_ids)):
                 raise ValueError("consume() must give one value for each committed token")
             values.append(given[0] if commit and given else None)
-        # Whatever the wire or the response can't carry must fail here, where it harms no others.
+        # A value that msgpack or JSON can't encode must fail here, where it harms no other request.
         msgspec.json.encode(msgspec.msgpack.decode(msgspec.msgpack.encode(values)))
         return values
 
@@ -101,17 +102,17 @@ class StepObservers:
 
     rows: np.ndarray
     sequence_ids: list[int]
-    runs: list[ObserverRun]
+    calls: list[ObserverCall]
 
     def before(self, logits: torch.Tensor, batch: Batch) -> None:
-        for run in self.runs:
-            with run.guarded():
-                run.before(logits, batch)
+        for call in self.calls:
+            with call.guarded():
+                call.before(logits, batch)
 
     def after(self, token_ids: torch.Tensor) -> None:
-        for run in self.runs:
-            with run.guarded():
-                run.after(token_ids)
+        for call in self.calls:
+            with call.guarded():
+                call.after(token_ids)
 
     def consume(
         self,
@@ -120,50 +121,54 @@ class StepObservers:
         kept: np.ndarray,
         failures: dict[int, Failure],
     ) -> dict[str, list[Any]]:
-        """Values for the `kept` rows. A failed observer moves its rows from there to `failures`."""
+        """Return each observer's values for the `kept` rows.
+
+        The rows of an observer that failed are removed from `kept`, and added to `failures`.
+        """
         columns = zip(self.sequence_ids, indices.tolist(), token_ids[:, None].tolist(), strict=True)
         commits = [Commit(*column) for column in columns]
         values = {}
-        # Those that have already failed go first, so that no other sees their rows' tokens.
-        for run in sorted(self.runs, key=lambda run: run.failure is None):
-            shown = run.asked & kept
-            with run.guarded():
+        # Failed observers go first, so that no other observer sees the tokens of their rows.
+        for call in sorted(self.calls, key=lambda call: call.failure is None):
+            shown = call.asked & kept
+            with call.guarded():
                 own = [
                     commit if show else None for commit, show in zip(commits, shown, strict=True)
                 ]
-                values[run.observer.name] = run.consume(own)
-            if run.failure is not None:
-                values.pop(run.observer.name, None)
-                failures.update(dict.fromkeys(self.rows[shown].tolist(), run.failure))
+                values[call.observer.name] = call.consume(own)
+            if call.failure is not None:
+                values.pop(call.observer.name, None)
+                failures.update(dict.fromkeys(self.rows[shown].tolist(), call.failure))
                 kept &= ~shown
         index = np.flatnonzero(kept).tolist()
         return {name: [column[i] for i in index] for name, column in values.items()}
 
 
 class ObserverRunner:
-    """Every TP rank loads the observers and knows their names; only one that `runs` calls them."""
+    """Every TP rank loads the observers for their names, but only an `enabled` one calls them."""
 
     def __init__(
-        self, paths: tuple[str, ...], graphs: CudaGraphs, max_rows: int, runs: bool
+        self, paths: tuple[str, ...], graphs: CudaGraphs, max_rows: int, enabled: bool
     ) -> None:
         observers = load(paths)
         self.names = tuple(observers)
-        self._observers = list(observers.values()) if runs else []
+        self._observers = list(observers.values()) if enabled else []
         self._graphs = graphs
         self._replays: list[dict[int, Replays]] = [{} for _ in self._observers]
         self._asked = np.zeros((len(self._observers), max_rows + 1), bool)  # with the padding row
         self._sequence_ids = np.zeros(max_rows + 1, np.int64)
-        self._watched: dict[int, list[Observer]] = {}  # by sequence id, until it ends
+        self._by_sequence: dict[int, list[Observer]] = {}  # by sequence id, until it ends
 
     def capture(self, logits: torch.Tensor, batch: Batch, token_ids: torch.Tensor) -> None:
-        """Call it before capturing the sampler for this size.
+        """Capture the observers' graphs for one batch size, before the sampler's are captured.
 
-        Graphs may overwrite what later ones allocated, so all are captured in the order of replay.
+        Graphs share a memory pool, so one may overwrite what a graph captured later allocated. All
+        must therefore be captured in the order in which they are replayed.
         """
         original = logits.clone()
         states = []
         for observer in self._observers:
-            with _refusing(observer, logits, original):
+            with _trial_run(observer, logits, original):
                 before = self._graphs.capture(partial(observer.before_grammar, logits, batch))
                 states.append((before, before()))
         for observer, replays, (before, state) in zip(
@@ -171,7 +176,7 @@ class ObserverRunner:
         ):
             replays[len(logits)] = None
             if state is not None:
-                with _refusing(observer, logits, original):
+                with _trial_run(observer, logits, original):
                     after = self._graphs.capture(partial(_after, observer, state, token_ids))
                     after()
                 replays[len(logits)] = before, after
@@ -183,29 +188,29 @@ class ObserverRunner:
             if request.observers:
                 asked = [observer.name in request.observers for observer in self._observers]
                 self._asked[:, request.row] = asked
-                self._watched[request.sequence_id] = [
+                self._by_sequence[request.sequence_id] = [
                     self._observers[i] for i in np.flatnonzero(asked)
                 ]
 
     def end(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:
-            for observer in self._watched.pop(sequence_id, ()):
+            for observer in self._by_sequence.pop(sequence_id, ()):
                 try:
                     observer.on_end(sequence_id)
                 except Exception:  # there is no request left to fail
                     logger.exception("The observer %r failed in on_end", observer.name)
 
-    def watch(self, rows: np.ndarray) -> StepObservers | None:
-        """None if none of these table rows is observed."""
-        if not self._watched or not (asked := self._asked[:, rows]).any():
+    def for_step(self, rows: np.ndarray) -> StepObservers | None:
+        """The observers that these table rows ask for, or None if there are none."""
+        if not self._by_sequence or not (asked := self._asked[:, rows]).any():
             return None
-        runs = [
-            ObserverRun(
+        calls = [
+            ObserverCall(
                 self._observers[i], asked[i], self._replays[i] if self._graphs.enabled else None
             )
             for i in np.flatnonzero(asked.any(1))
         ]
-        return StepObservers(rows, self._sequence_ids[rows].tolist(), runs)
+        return StepObservers(rows, self._sequence_ids[rows].tolist(), calls)
 
 
 def _after(observer: Observer, state: Any, token_ids: torch.Tensor) -> DeviceOutput:
@@ -213,7 +218,7 @@ def _after(observer: Observer, state: Any, token_ids: torch.Tensor) -> DeviceOut
 
 
 @contextmanager
-def _refusing(observer: Observer, logits: torch.Tensor, original: torch.Tensor) -> Iterator[None]:
+def _trial_run(observer: Observer, logits: torch.Tensor, original: torch.Tensor) -> Iterator[None]:
     try:
         yield
     except Exception as error:

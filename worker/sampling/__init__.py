@@ -1,4 +1,4 @@
-"""Sampling: one facade, several providers. The names exported here are public."""
+"""Sampling: one `Sampler`, with interchangeable providers. The names exported here are public."""
 
 from .provider import NO_LEGAL_TOKEN, NOT_FINITE, Batch, Provider, Scores
 from .registry import register_backend

@@ -7,12 +7,16 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Drafts:
-    """A sequence's run is the row of its last token, then one for each draft. All are int32."""
+    """A sequence's run is the logit row of its last token, and then one for each draft token.
+
+    All fields are int32, with one entry for each logit row.
+    """
 
     rows: np.ndarray  # the table row
-    offsets: np.ndarray  # how many drafts lead up to this logit row, its own included
-    token_ids: np.ndarray  # the draft that it runs; -1 at offset 0
-    # Where the distribution is kept from which a draft model drew the next token; -1 if none did.
+    offsets: np.ndarray  # the index within its run: the number of draft tokens up to it
+    token_ids: np.ndarray  # the draft token that is this row's input; -1 at offset 0
+    # For rejection sampling: the row that stores the draft model's distribution of the next draft
+    # token, or -1 if no draft model sampled it.
     sources: np.ndarray
 
     @staticmethod
@@ -25,13 +29,14 @@ class Drafts:
         return Drafts(rows[lines], offsets.astype(np.int32), token_ids[used], sources[used])
 
     def reached(self, drawn: np.ndarray, valid: np.ndarray) -> np.ndarray:
-        """The logit rows before which every row of their run is valid and drew the next draft."""
+        """The logit rows whose earlier rows in the run are all valid and sampled their drafts."""
         breaks = np.zeros(len(drawn), np.int32)
         (~valid[:-1] | (drawn[:-1] != self.token_ids[1:])).cumsum(out=breaks[1:])
         reached: np.ndarray = breaks == breaks[np.arange(len(breaks)) - self.offsets]
         return reached
 
     def per_run(self, flags: np.ndarray) -> np.ndarray:
+        """The number of set flags in each run."""
         return np.add.reduceat(flags, (self.offsets == 0).nonzero()[0], dtype=np.int32)
 
     def of_runs(self, starts: np.ndarray) -> list[list[int]]:

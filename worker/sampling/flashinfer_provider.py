@@ -1,6 +1,6 @@
 """The torch provider with FlashInfer's sort-free top-k and top-p.
 
-FlashInfer's own draws read one seed for the whole batch, so only its filters are used.
+FlashInfer's own sampling takes one seed for the whole batch, so only its filters are used.
 """
 
 import re
@@ -34,7 +34,7 @@ class FlashInferProvider(TorchProvider):
         self._filters = flashinfer.sampling
 
     def thresholds(self, values: torch.Tensor, batch: Batch) -> torch.Tensor:
-        # Only the lowest survivor of each filter is used, so that every tie with it is kept.
+        # Each filter gives only a threshold, its lowest kept value, so that all ties are kept.
         tables, rows = self.tables, batch.rows
         top_k, top_p = tables.top_k[rows], tables.top_p[rows]
         values = values.contiguous()

@@ -1,4 +1,4 @@
-"""What the grammars allow in one step."""
+"""One step's grammar masks, on the host and on the device."""
 
 import functools
 from dataclasses import dataclass
@@ -6,20 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-_FEW_MASKS = 16  # they take the device less time than changing streams takes the host
+_FEW_MASKS = 16  # up to this many, the copy takes less time than switching streams
 
 
 @dataclass(frozen=True)
 class Masks:
-    # int32 [masks, ceil(vocab_size / 32)] on the host, pinned on a GPU; a set bit allows its
-    # token. At most `max_num_seqs` masks, not to be rewritten until the draw is settled.
+    # int32 [masks, ceil(vocab_size / 32)] on the host, in pinned memory if there is a GPU. A set
+    # bit allows its token. There are at most `max_num_seqs` masks, and they must not be overwritten
+    # until the sample has been collected.
     bits: torch.Tensor
     index: np.ndarray  # int32 [rows]: the row of `bits`, which rows may share, or -1 for none
-    late: np.ndarray  # bool [rows]: the mask isn't ready, so the row sits this step out
+    late: np.ndarray  # bool [rows]: the mask isn't ready, so the row gets no token in this step
 
 
 class DeviceMasks:
-    """Masks are megabytes a step, so they travel on a stream of their own, beside the model."""
+    """Masks are megabytes a step, so they are copied on a side stream, during the forward pass."""
 
     def __init__(self, bits: torch.Tensor) -> None:
         self.bits = bits
@@ -28,7 +29,7 @@ class DeviceMasks:
         self._arrived = torch.Event(bits.device) if bits.is_cuda else None
 
     def send(self, bits: torch.Tensor, count: int) -> None:
-        """Overwrite the first `count` masks. Their last reader, a settled draw, is done."""
+        """Overwrite the first `count` masks. The sample that last read them has been collected."""
         source, target = bits[:count], self._target(count, bits.shape[1])
         if self._stream is None or self._arrived is None or count <= _FEW_MASKS:
             target.copy_(source, non_blocking=True)

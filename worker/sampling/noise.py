@@ -1,42 +1,49 @@
-"""The noise of every draw: a pure function of seed, position and token id.
+"""The sampling noise: a pure function of seed, position and token id.
 
-A draw is a race. Each token gets an independent Exp(1) time, and the lowest time divided by
-probability wins; this is Gumbel-max with the logarithm taken late. Times are made top down: each
-group of 64 ids first gets its lowest time and the id that holds it, and the other 63 add a time of
-their own, which leaves them independent because Exp(1) has no memory. A provider can therefore
-rule out a whole group from its best logit and one random word. Words come from SplitMix64.
+Sampling uses the Gumbel-max trick in its exponential form. Each token gets independent Exp(1)
+noise, and the token with the highest probability divided by noise is chosen.
+
+The noise is generated top down. Each group of 64 ids first gets its minimum, and the id that has
+it. The other 63 ids each add Exp(1) noise of their own to that minimum. Because the exponential
+distribution is memoryless, the result is still independent Exp(1) noise. A provider can therefore
+rule out a whole group from its best logit and one random word.
+
+Random words come from SplitMix64, used as a counter-based generator.
 """
 
 import torch
 
 GROUP = 64
-# The purposes of a position's streams. Times take two: the groups', and then the tokens'.
-GROUP_NOISE, TOKEN_NOISE, RESIDUAL_NOISE, ACCEPTANCE, PURPOSES = 0, 1, 2, 4, 16
+# Each position has several random streams. Exponential noise takes two adjacent ones, for the
+# groups and for the tokens. RESIDUAL_NOISE (two streams) and ACCEPTANCE serve rejection sampling.
+GROUP_NOISE, TOKEN_NOISE, RESIDUAL_NOISE, ACCEPTANCE, STREAMS_PER_POSITION = 0, 1, 2, 4, 16
 # SplitMix64's constants, as signed numbers.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
 MIX_2 = 0x94D049BB133111EB - 2**64
-UNIFORM_BITS = 23  # with the half that is added, as many as float32 holds exactly
+UNIFORM_BITS = 23  # with 0.5 added, the most that float32 holds exactly
 
 
 def exponential_noise(
-    seeds: torch.Tensor, positions: torch.Tensor, token_count: int, purpose: int = GROUP_NOISE
+    seeds: torch.Tensor, positions: torch.Tensor, token_count: int, stream: int = GROUP_NOISE
 ) -> torch.Tensor:
     """float32 [rows, token_count], all positive and finite."""
     groups = -(-token_count // GROUP)
     ids = torch.arange(groups * GROUP, device=seeds.device)
-    streams = positions.long() * PURPOSES + purpose
+    streams = positions.long() * STREAMS_PER_POSITION + stream
     keys = random_words(seeds, 0)
-    heads = random_words(random_words(keys, streams + GROUP_NOISE)[:, None], ids[:groups])
-    tails = random_words(random_words(keys, streams + TOKEN_NOISE)[:, None], ids)
-    extra = exponential(tails).view(-1, groups, GROUP)
-    extra.scatter_(2, heads[:, :, None] & (GROUP - 1), 0.0)
-    return extra.add_(exponential(heads)[:, :, None] / GROUP).flatten(1)[:, :token_count]
+    group_words = random_words(random_words(keys, streams + GROUP_NOISE)[:, None], ids[:groups])
+    token_words = random_words(random_words(keys, streams + TOKEN_NOISE)[:, None], ids)
+    extra = exponential(token_words).view(-1, groups, GROUP)
+    extra.scatter_(2, group_words[:, :, None] & (GROUP - 1), 0.0)
+    return extra.add_(exponential(group_words)[:, :, None] / GROUP).flatten(1)[:, :token_count]
 
 
 def acceptance(seeds: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     """float32 [rows], uniform inside (0, 1)."""
-    words = random_words(random_words(seeds, 0), positions.long() * PURPOSES + ACCEPTANCE)
+    words = random_words(
+        random_words(seeds, 0), positions.long() * STREAMS_PER_POSITION + ACCEPTANCE
+    )
     return exponential(words).neg_().exp_()
 
 
@@ -54,4 +61,4 @@ def exponential(words: torch.Tensor) -> torch.Tensor:
 
 
 def _high_bits(words: torch.Tensor, count: int) -> torch.Tensor:
-    return (words >> (64 - count)).bitwise_and_(2**count - 1)  # torch shifts the sign in
+    return (words >> (64 - count)).bitwise_and_(2**count - 1)  # torch's shift is arithmetic

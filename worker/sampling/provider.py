@@ -1,4 +1,4 @@
-"""The contract between the sampling facade and its providers."""
+"""The interface between the sampler and its providers."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -16,22 +16,23 @@ NOT_FINITE = -2  # a logit is NaN or +inf
 
 @dataclass(frozen=True)
 class Batch:
-    """Says whose each row of the logits is. Its tensors are on the device."""
+    """Maps each logit row to its sequence and its mask. All tensors are on the device."""
 
     tables: Tables
     rows: torch.Tensor  # int32 [logit rows]: the table row of each
     mask_index: torch.Tensor  # int32 [logit rows]: its row of `masks`, or -1
-    # int32 [logit rows]: how many drafts, written behind the row's last token, come before it
+    # int32 [logit rows]: the number of draft tokens before it. They are in `tables.tokens`, after
+    # the sequence's last token.
     offsets: torch.Tensor
     masks: torch.Tensor  # int32 bits, as wide as `tables.allowed`
     needs: Needs  # no row needs more than this
-    padding_row: int  # stands in where there is no sequence; nothing is committed for it
-    token_count: int
-    max_offset: int = 0
+    padding_row: int  # the table row of padding; nothing is committed for it
+    token_count: int  # the tokenizer's vocabulary size, which is the width of the logits
+    max_offset: int = 0  # an upper bound on `offsets`
 
     @property
     def positions(self) -> torch.Tensor:
-        """int32 [logit rows]: where in its sequence each drawn token will stand."""
+        """int32 [logit rows]: the position in its sequence of each token being sampled."""
         return self.tables.lengths[self.rows] + self.offsets
 
     def counts(self) -> torch.Tensor:
@@ -50,7 +51,7 @@ class Batch:
         return self.tables.needs[self.rows] & need.value != 0
 
     def allowed(self, part: slice = slice(None)) -> torch.Tensor:
-        """bool [logit rows, token_count]: what the grammar and `allowed_token_ids` leave."""
+        """bool [logit rows, token_count]: the tokens that grammar and `allowed_token_ids` allow."""
         index, listed = self.mask_index[part], self.asks(Needs.ALLOWED)[part]
         words = torch.where(index[:, None] >= 0, self.masks[index], -1)
         words &= torch.where(listed[:, None], self.tables.allowed[self.rows[part]], -1)
@@ -59,7 +60,7 @@ class Batch:
 
 
 class Scores(NamedTuple):
-    """Contiguous buffers for the columns of `protocol.sequences.Logprobs`, one line a logit row."""
+    """Contiguous buffers for the columns of `protocol.sequences.Logprobs`, by logit row."""
 
     chosen: torch.Tensor
     ranks: torch.Tensor
@@ -75,9 +76,9 @@ class Provider(ABC):
     its values. They never change the logits.
     """
 
-    features: frozenset[str] = FEATURES  # the front refuses the rest
-    # Values of `Batch.needs` that get graphs of their own, beside the one for all needs. A step
-    # replays the first that covers it.
+    features: frozenset[str] = FEATURES  # the front refuses requests that use others
+    # Values of `Batch.needs` that get CUDA graphs of their own, besides the graph for all needs. A
+    # step replays the first variant that covers its needs.
     variants: tuple[Needs, ...] = ()
 
     def __init__(self, tables: Tables) -> None:
@@ -98,7 +99,11 @@ class Provider(ABC):
         raise NotImplementedError(f"{type(self).__name__} declares logprobs but has no score()")
 
     def commit(self, batch: Batch, token_ids: torch.Tensor) -> None:
-        """Append each token to its sequence and count it, as long as it is the next draft."""
+        """Append each token to its sequence, and count it for the penalties.
+
+        A sequence with drafts gets its tokens up to and including the first that differs from its
+        draft.
+        """
         tables, rows, positions = self.tables, batch.rows.long(), batch.positions.long()
         drew = (token_ids >= 0) & (rows != batch.padding_row)
         # A sequence that fills its row has ended, and its token is dropped anyway.

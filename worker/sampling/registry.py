@@ -9,7 +9,7 @@ from .provider import Provider
 
 ENTRY_POINT_GROUP = "stretto.sampling_backends"
 ALIASES = {"flashinfer_full": "flashinfer", "triton_full": "triton"}
-# Paths, so that a provider's libraries are imported only if it is chosen.
+# These are import paths, so that a provider's libraries are imported only if it is chosen.
 BUILT_IN = {
     "torch": f"{__package__}.torch_provider:TorchProvider",
     "greedy": f"{__package__}.torch_provider:GreedyProvider",
@@ -42,7 +42,7 @@ def import_path(name: str) -> str | None:
 
 
 def resolve(name: str, on_gpu: bool) -> tuple[str, type[Provider]]:
-    """The backend's proper name, and its class."""
+    """The backend's canonical name, and its class."""
     name = ("triton" if on_gpu else "torch") if name == "auto" else ALIASES.get(name, name)
     if name in _registered:
         return name, _registered[name]

@@ -1,4 +1,4 @@
-"""Where providers leave tokens and logprobs, laid out so that one copy brings them to the host."""
+"""The output buffer for tokens and logprobs, laid out so that one copy brings them to the host."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ class Results(NamedTuple):
 
     token_ids: torch.Tensor
     scores: Scores
-    # The parts worth copying: the tokens, those with all scores but the picked ones, and it all.
+    # The prefixes of the buffer that a step may copy: the tokens; the tokens and all scores but
+    # `picked`; and everything.
     prefixes: tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
     @staticmethod
@@ -23,7 +24,7 @@ class Results(NamedTuple):
         return _aligned(rows) * sum(_widths(max_top))
 
     @classmethod
-    def carve(cls, flat: torch.Tensor, rows: int, max_top: int) -> "Results":
+    def from_buffer(cls, flat: torch.Tensor, rows: int, max_top: int) -> "Results":
         """`flat` is int32. Every column is contiguous and starts at an aligned address."""
         widths = _widths(max_top)
         ends = (_aligned(rows) * np.cumsum(widths)).tolist()

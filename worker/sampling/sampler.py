@@ -1,4 +1,4 @@
-"""The sampling facade: what the worker calls, whichever provider does the arithmetic."""
+"""The sampler that the worker calls. It leaves the arithmetic to a provider."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ from . import registry
 from .drafts import Drafts
 from .masks import DeviceMasks, Masks
 from .provider import NO_LEGAL_TOKEN, NOT_FINITE, Batch
-from .rejection import Rejection
+from .rejection import RejectionSampler
 from .results import Results
 from .tables import EVERYTHING, Needs, TableWriter
 
-GRAMMAR, LOGPROBS = Needs.GRAMMAR.value, Needs.LOGPROBS.value  # plain ints are much quicker
+GRAMMAR, LOGPROBS = Needs.GRAMMAR.value, Needs.LOGPROBS.value  # ints are much faster than flags
 NO_MASKS = np.zeros(0, np.int32)
 FAILURES = {
     NO_LEGAL_TOKEN: Failure(
@@ -39,7 +39,7 @@ FAILURES = {
 
 @dataclass(frozen=True)
 class CollectedSample:
-    counts: np.ndarray  # int32, one for each sequence: 0 if it was late, failed or was vacated
+    counts: np.ndarray  # int32: each sequence's new tokens; 0 if it was late, failed or removed
     drawn: SamplerOutput
     failures: dict[int, Failure]  # by table row
     kept: np.ndarray  # bool: the logit rows whose tokens are in `drawn`
@@ -47,19 +47,19 @@ class CollectedSample:
 
 @dataclass
 class PendingSample:
-    """A step's tokens, on their way from the device."""
+    """A step's sampled tokens, while they are being copied from the device."""
 
     rows: np.ndarray
-    wanted: np.ndarray  # bool: neither late nor vacated since
+    wanted: np.ndarray  # bool, by logit row: its mask was on time, and it is not removed
     token_ids: np.ndarray  # like `logprobs`, a view of the buffer that the device is filling
     logprobs: Logprobs | None
-    watch: StepObservers | None
+    observers: StepObservers | None
     event: Event
     drafts: Drafts | None
     committed: np.ndarray  # the sampler's count of each table row's output tokens
 
     def collect(self) -> CollectedSample:
-        """Wait for the tokens. Call it once, before the next draw."""
+        """Wait for the tokens. Call this once, before the next `Sampler.draw`."""
         self.event.wait()
         token_ids = self.token_ids
         drafts, wanted, indices = self.drafts, self.wanted, self.committed[self.rows]
@@ -70,8 +70,8 @@ class PendingSample:
         failed = (kept != wanted).nonzero()[0].tolist()
         failures = {int(self.rows[i]): FAILURES[token_ids[i]] for i in failed}
         observations = {}
-        if self.watch is not None:
-            observations = self.watch.consume(token_ids, indices, kept, failures)
+        if self.observers is not None:
+            observations = self.observers.consume(token_ids, indices, kept, failures)
         np.add.at(self.committed, self.rows[kept], 1)
         logprobs = None if self.logprobs is None else self.logprobs.take(kept.nonzero()[0])
         drawn = SamplerOutput(token_ids[kept], logprobs, observations)
@@ -80,7 +80,11 @@ class PendingSample:
 
 
 class Sampler:
-    """Draws from `logits`, the buffer that the forward pass fills. Only TP rank 0 `reports`."""
+    """Samples from `logits`, the buffer that the forward pass fills.
+
+    A row of `logits` is a logit row, and a sequence's place in the row tables is its table row.
+    `reports` is true only on TP rank 0, which alone runs the observers.
+    """
 
     def __init__(
         self,
@@ -109,33 +113,38 @@ class Sampler:
             return torch.full(shape, fill, dtype=torch.int32, device=self._device)
 
         rows, self._max_top = len(logits), settings.max_logprobs
-        # Table rows, mask indices, offsets and `Drafts.sources`: aligned, and sent in one copy.
+        # Four aligned lines, uploaded in one copy: each logit row's table row, mask index, draft
+        # offset and entry of `Drafts.sources`.
         self._inputs = buffer(4, -(-rows // 4) * 4)
-        self._sent: list[bytes] = []  # what `_inputs` was made from
+        self._uploaded: list[bytes] = []  # the contents of `_inputs`, to skip an unchanged upload
         self._prompt_inputs = [buffer(rows, fill=fill) for fill in (self._writer.prompt_row, -1, 0)]
         self._max_offset = settings.speculative_tokens if settings.proposers else 0
         self._drafting_rows = settings.drafting_rows if "draft" in settings.proposers else 0
         self._rejection = None
         if settings.uses_rejection_sampling:
-            kept_rows = self._drafting_rows + 1  # the last takes the padding
-            self._rejection = Rejection(self._writer.tables, self._writer.token_count, kept_rows)
-        self._proposals: dict[int, Callable[[], None]] = {}  # graphs, by size
-        self._corrections: dict[int, Callable[[], None]] = {}
+            kept_rows = self._drafting_rows + 1  # padding rows write to the last one
+            self._rejection = RejectionSampler(
+                self._writer.tables, self._writer.token_count, kept_rows
+            )
+        self._proposal_graphs: dict[int, Callable[[], None]] = {}  # by batch size
+        self._rejection_graphs: dict[int, Callable[[], None]] = {}
         self._masks = DeviceMasks(buffer(rows, self._writer.tables.allowed.shape[1]))
         self._flat = buffer(Results.cells(rows, self._max_top))
         host = torch.zeros(len(self._flat), dtype=torch.int32, pin_memory=logits.is_cuda)
-        # By batch size, and kept, because making views costs more than the rest of a step.
-        self._results = cache(partial(Results.carve, self._flat, max_top=self._max_top))
-        self._host_results = cache(partial(Results.carve, host, max_top=self._max_top))
+        # The views for each batch size are cached, because making them costs more than the rest of
+        # the sampler's step.
+        self._results = cache(partial(Results.from_buffer, self._flat, max_top=self._max_top))
+        self._host_results = cache(partial(Results.from_buffer, host, max_top=self._max_top))
         self._committed = np.zeros(rows, np.int64)
-        self._replays: dict[int, list[tuple[int, Callable[[], None]]]] = {}  # by size, variant
+        # The graphs for each batch size, cheapest variant first, with the needs that each lacks.
+        self._replays: dict[int, list[tuple[int, Callable[[], None]]]] = {}
         self._last: PendingSample | None = None
 
     def warm_up(self) -> None:
-        """Compile and capture all that a step can need."""
-        self._send(np.array([self._padding_row], np.int32), NO_MASKS)
+        """Compile every kernel and capture every graph that a step can need."""
+        self._upload_inputs(np.array([self._padding_row], np.int32), NO_MASKS)
         self._logits.normal_(generator=torch.Generator(self._device))
-        # The largest first: smaller graphs then fit in its scratch memory.
+        # Capture the largest size first, so that smaller graphs fit in its scratch memory.
         for size in reversed(self._graphs.sizes if self._graphs.enabled else [1]):
             batch = self._batch(size, EVERYTHING)
             self._observers.capture(self._logits[:size], batch, self._results(size).token_ids)
@@ -144,14 +153,14 @@ class Sampler:
                 for needs in (*self._provider.variants, EVERYTHING)
             ]
             if self._drafting_rows and size <= self._graphs.padded(self._drafting_rows):
-                self._proposals[size] = self._graphs.capture(
+                self._proposal_graphs[size] = self._graphs.capture(
                     partial(self._propose, size, EVERYTHING)
                 )
                 if self._rejection:
-                    corrected = partial(self.compute, size, EVERYTHING, self._rejection)
-                    self._corrections[size] = self._graphs.capture(corrected)
+                    with_rejection = partial(self.compute, size, EVERYTHING, self._rejection)
+                    self._rejection_graphs[size] = self._graphs.capture(with_rejection)
         for _, replay in self._replays[size]:
-            replay()  # without graphs, the first run
+            replay()  # with graphs off, this is the run that compiles the kernels
         if "logprobs" in self.features:
             self.score(self._logits[:1], self._flat.new_zeros(1), LogprobOptions())
         Event(self._device).wait()
@@ -164,11 +173,11 @@ class Sampler:
             self._committed[request.row] = len(request.token_ids) - request.prompt_len
 
     def remove(self, rows: list[int]) -> None:
-        """Drop these rows' tokens from the draw that is not yet settled."""
+        """Drop these rows' tokens from the sample that has not been collected yet."""
         if rows and self._last is not None:
-            gone = np.zeros(len(self._committed), bool)
-            gone[rows] = True
-            self._last.wanted &= ~gone[self._last.rows]
+            removed = np.zeros(len(self._committed), bool)
+            removed[rows] = True
+            self._last.wanted &= ~removed[self._last.rows]
 
     def end(self, sequence_ids: list[int]) -> None:
         self._observers.end(sequence_ids)
@@ -176,7 +185,7 @@ class Sampler:
     def draw(
         self, rows: np.ndarray, masks: Masks | None, drafts: Drafts | None = None
     ) -> PendingSample:
-        """Start drawing a token for each of `rows`, from the logits at the same index."""
+        """Launch the sampling of one token for each of `rows`, from the same line of the logits."""
         count, size = len(rows), self._graphs.padded(len(rows))
         if masks is None:
             wanted, live, mask_index = np.ones(count, bool), rows, NO_MASKS
@@ -186,27 +195,27 @@ class Sampler:
             mask_index = np.where(wanted, masks.index, -1)
             self._masks.send(masks.bits, int(mask_index.max()) + 1)
         if drafts is None:
-            self._send(live, mask_index)
+            self._upload_inputs(live, mask_index)
         else:
-            self._send(
+            self._upload_inputs(
                 live, mask_index, drafts.offsets * wanted, np.where(wanted, drafts.sources, -1)
             )
         needs = int(np.bitwise_or.reduce(self._writer.needs[live]))
         if masks is not None:
             needs |= GRAMMAR
 
-        watch, results = self._observers.watch(live), self._results(size)
-        if watch is not None:
-            watch.before(self._logits[:size], self._batch(size, Needs(needs)))
+        observers, results = self._observers.for_step(live), self._results(size)
+        if observers is not None:
+            observers.before(self._logits[:size], self._batch(size, Needs(needs)))
         rejection = self._rejection if drafts is not None else None
         if not self._graphs.enabled:
             self.compute(size, Needs(needs), rejection)
         elif rejection:
-            self._corrections[size]()
+            self._rejection_graphs[size]()
         else:
-            next(replay for lacks, replay in self._replays[size] if not needs & lacks)()
-        if watch is not None:
-            watch.after(results.token_ids)
+            next(replay for missing, replay in self._replays[size] if not needs & missing)()
+        if observers is not None:
+            observers.after(results.token_ids)
 
         host, logprobs, prefix = self._host_results(size), None, 0
         if needs & LOGPROBS:
@@ -217,20 +226,20 @@ class Sampler:
         token_ids = host.token_ids.numpy()[:count]
         event = Event(self._device)
         self._last = PendingSample(
-            rows, wanted, token_ids, logprobs, watch, event, drafts, self._committed
+            rows, wanted, token_ids, logprobs, observers, event, drafts, self._committed
         )
         return self._last
 
     def propose(self, rows: np.ndarray, offset: int, first_source: int) -> torch.Tensor:
-        """Draw drafts from a draft model's logits, with the noise of the positions they are for.
+        """Sample draft tokens from a draft model's logits, with the noise of their positions.
 
-        They are written behind the rows' tokens, and returned in a buffer that is reused.
+        They are written after each row's last token, and also returned in a buffer that is reused.
         """
         count, size = len(rows), self._graphs.padded(len(rows))
         sources = np.arange(first_source, first_source + count)
-        self._send(rows, NO_MASKS, np.full(count, offset), sources)
+        self._upload_inputs(rows, NO_MASKS, np.full(count, offset), sources)
         if self._graphs.enabled:
-            self._proposals[size]()
+            self._proposal_graphs[size]()
         else:
             self._propose(size, Needs(int(np.bitwise_or.reduce(self._writer.needs[rows]))))
         return self._results(size).token_ids[:count]
@@ -238,19 +247,22 @@ class Sampler:
     def score(
         self, logits: torch.Tensor, targets: torch.Tensor, options: LogprobOptions
     ) -> Callable[[], Logprobs]:
-        """Start scoring prompt positions. Call the result once a later `Event` is passed."""
+        """Launch the computation of prompt logprobs.
+
+        Returns a function that reads them. Call it only after an `Event` recorded later has passed.
+        """
         count = len(logits)
         self._writer.write_prompt_row(options)
         batch = self._batch(count, Needs.LOGPROBS, self._prompt_inputs)
         token_ids = targets.to(torch.int32, copy=True)
         results = self._results(count)
         self._provider.score(logits[:, : batch.token_count], batch, token_ids, results.scores)
-        host = Results.carve(to_host(results.prefixes[-1]), count, self._max_top)
+        host = Results.from_buffer(to_host(results.prefixes[-1]), count, self._max_top)
         views = host.logprobs(count, options.prompt_top, len(options.token_ids))
         return partial(views.take, np.arange(count))
 
-    def compute(self, size: int, needs: Needs, rejection: Rejection | None = None) -> None:
-        """The provider's work for the rows last sent: what a graph holds, and benchmarks time."""
+    def compute(self, size: int, needs: Needs, rejection: RejectionSampler | None = None) -> None:
+        """Run the provider on the rows last uploaded. Graphs capture this; benchmarks time it."""
         logits, batch = self._logits[:size], self._batch(size, needs)
         token_ids, scores, _ = self._results(size)
         self._provider.draw(logits, batch, token_ids)
@@ -282,12 +294,12 @@ class Sampler:
             self._max_offset,
         )
 
-    def _send(self, *columns: np.ndarray) -> None:
-        """The first so many of `_inputs`; the rest, and what is short, is padded."""
-        if (content := [column.tobytes() for column in columns]) != self._sent:
+    def _upload_inputs(self, *columns: np.ndarray) -> None:
+        """Set the first lines of `_inputs` to `columns`, and pad everything else."""
+        if (content := [column.tobytes() for column in columns]) != self._uploaded:
             inputs = np.empty(self._inputs.shape, np.int32)
             inputs.T[:] = self._padding_row, -1, 0, -1
             for line, column in zip(inputs, columns, strict=False):
                 line[: len(column)] = column
             upload(self._inputs, inputs)
-            self._sent = content
+            self._uploaded = content

@@ -31,11 +31,11 @@ class Needs(enum.IntFlag):
     GRAMMAR = enum.auto()
     ALLOWED = enum.auto()
     BIAS = enum.auto()
-    HOLD = enum.auto()  # EOS or stop ids are held back
+    HOLD = enum.auto()  # EOS or stop ids are suppressed, by min_tokens or ignore_eos
     PENALTIES = enum.auto()
     BAD_WORDS = enum.auto()
-    NOISE = enum.auto()  # not greedy
-    FILTERS = enum.auto()
+    NOISE = enum.auto()  # it samples at a temperature above 0
+    FILTERS = enum.auto()  # top_k, top_p or min_p
     LOGPROBS = enum.auto()
     ADJUSTED_LOGPROBS = enum.auto()  # in the mode `tempered` or `sampled`
 
@@ -44,34 +44,38 @@ EVERYTHING = ~Needs(0)
 
 
 class Tables(NamedTuple):
-    """Indexed by table row. A wide table's row is valid only if `needs` has its flag."""
+    """The sampling state, indexed by table row.
+
+    A row of a two-dimensional option table is valid only if the row's `needs` has its flag.
+    """
 
     # int64 [rows]
     needs: torch.Tensor
     seed: torch.Tensor
     top_k: torch.Tensor  # 0 keeps all
     prompt_len: torch.Tensor
-    held_until: torch.Tensor  # the first position that `held_ids` may take
-    mode: torch.Tensor  # of the logprobs: an index into MODES
-    top: torch.Tensor  # how many alternatives the logprobs list
+    held_until: torch.Tensor  # `held_ids` are suppressed before this position
+    mode: torch.Tensor  # the logprobs mode: an index into MODES
+    top: torch.Tensor  # the number of top logprobs to return
     # float32 [rows]
     scale: torch.Tensor  # 1 / temperature, positive and finite; 1 for a greedy row
     top_p: torch.Tensor
-    min_p_gap: torch.Tensor  # temperature * log(min_p): how far under the best logit min_p cuts
+    min_p_gap: torch.Tensor  # temperature * log(min_p): min_p's cutoff below the best logit
     repetition: torch.Tensor
     frequency: torch.Tensor
     presence: torch.Tensor
     # int32 [rows, a few], padded with -1
     held_ids: torch.Tensor
-    bad_ids: torch.Tensor  # the bad words, end to end
-    # For a word's last token, minus the number of tokens before it; for another, how many follow.
+    bad_ids: torch.Tensor  # the tokens of all bad words, concatenated
+    # For each entry of `bad_ids`: how many tokens of its word follow it or, for a word's last
+    # token, minus the number that precede it.
     bad_spans: torch.Tensor
-    picked_ids: torch.Tensor
-    # As wide as the vocabulary, rounded up to whole groups
+    picked_ids: torch.Tensor  # the ids whose logprobs the request asked for
+    # As wide as the vocabulary, rounded up to whole groups of 64 ids
     allowed: torch.Tensor  # int32 bits
     bias: torch.Tensor  # float32
     counts: torch.Tensor  # int32: twice the occurrences in the output, plus 1 if in the prompt
-    # The worker's own
+    # Shared with the worker's `RowTables`
     tokens: torch.Tensor  # int32 [rows, max_model_len]
     lengths: torch.Tensor  # int32 [rows]
 
@@ -81,7 +85,7 @@ FLOATS = Tables._fields[len(INTEGERS) : Tables._fields.index("held_ids")]
 
 
 class TableWriter:
-    """Owns the tables. `needs`, `top` and `picks` are the host's copies."""
+    """Owns and writes the tables. `needs`, `top` and `picks` are copies on the host."""
 
     def __init__(self, model: ModelInfo, rows: RowTables) -> None:
         self._device = rows.device
@@ -210,7 +214,7 @@ class TableWriter:
     def _scatter(
         self, table: torch.Tensor, cells: dict[int, tuple[np.ndarray, np.ndarray]]
     ) -> None:
-        """Zero each row, and then give its (distinct columns, values)."""
+        """Zero each row of `cells`, and then write its (distinct columns, values)."""
         if cells:
             table.index_fill_(0, to_device(np.array(list(cells), np.int64), self._device), 0)
             at = np.concatenate([row * table.shape[1] + ids for row, (ids, _) in cells.items()])

@@ -12,7 +12,10 @@ from .tables import MASKED, SAMPLED, TEMPERED, Needs, Tables
 
 
 class TorchProvider(Provider):
-    """Temperature is applied last, to differences from the best logit, so it can't overflow."""
+    """The reference provider.
+
+    Temperature is applied last, to differences from the best logit, so that it can't overflow.
+    """
 
     variants: tuple[Needs, ...] = (Needs(0), Needs.NOISE, Needs.NOISE | Needs.FILTERS)
 
@@ -34,19 +37,20 @@ class TorchProvider(Provider):
             exp_noise = noise.exponential_noise(
                 self.tables.seed[batch.rows], batch.positions, batch.token_count
             )
-            winners = self._tempered(values, batch).sub_(exp_noise.log_()).argmax(1)
-            token_ids = torch.where(batch.asks(Needs.NOISE), winners, token_ids)
+            # Gumbel-max: minus the log of exponential noise is Gumbel noise.
+            sampled = self._tempered(values, batch).sub_(exp_noise.log_()).argmax(1)
+            token_ids = torch.where(batch.asks(Needs.NOISE), sampled, token_ids)
         out.copy_(token_ids).masked_fill_(empty, NO_LEGAL_TOKEN).masked_fill_(broken, NOT_FINITE)
 
     def probabilities(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """What `draw` draws from. For a greedy row, all is on one token."""
+        """The distribution that `draw` samples from. It is one-hot for a greedy row."""
         values = self._adjusted(self._masked(logits.float(), batch), batch)
         values = values.masked_fill(~values.amax(1, keepdim=True).isfinite(), 0.0)
         if batch.needs & Needs.FILTERS:
             values.masked_fill_(values < self.thresholds(values, batch)[:, None], -torch.inf)
-        certain = torch.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1.0)
-        spread = self._tempered(values, batch).softmax(1)
-        return torch.where(batch.asks(Needs.NOISE)[:, None], spread, certain)
+        one_hot = torch.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1.0)
+        softmax = self._tempered(values, batch).softmax(1)
+        return torch.where(batch.asks(Needs.NOISE)[:, None], softmax, one_hot)
 
     def thresholds(self, values: torch.Tensor, batch: Batch) -> torch.Tensor:
         """The lowest value that min_p, top_k and top_p keep in each row."""
@@ -74,7 +78,7 @@ class TorchProvider(Provider):
         chosen = token_ids[:, None]
         out.chosen.copy_(_look_up(logprobs, chosen)[:, 0])
         out.ranks.copy_(1 + (values > _look_up(values, chosen)).sum(1))
-        top_ids = _best_ids(values, min(out.top.shape[1], batch.token_count))
+        top_ids = _top_ids(values, min(out.top.shape[1], batch.token_count))
         out.top_ids[:, : top_ids.shape[1]] = top_ids
         out.top[:, : top_ids.shape[1]] = logprobs.gather(1, top_ids)
         out.picked.copy_(_look_up(logprobs, self.tables.picked_ids[batch.rows]))
@@ -85,7 +89,7 @@ class TorchProvider(Provider):
         return values
 
     def _adjusted(self, values: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """After bias, penalties, bad words and held ids."""
+        """Apply the logit bias and penalties, and remove bad words and suppressed stop ids."""
         tables, rows, width = self.tables, batch.rows, batch.token_count
         if batch.needs & Needs.BIAS:
             biased = values + tables.bias[rows, :width]
@@ -93,10 +97,10 @@ class TorchProvider(Provider):
         if batch.needs & Needs.PENALTIES:
             counts = batch.counts() * batch.asks(Needs.PENALTIES)[:, None]
             repetition, outputs = tables.repetition[rows, None], counts >> 1
-            lowered = torch.where(values > 0, values / repetition, values * repetition)
-            lowered -= tables.frequency[rows, None] * outputs
-            lowered -= tables.presence[rows, None] * (outputs > 0)
-            values = torch.where(counts > 0, lowered, values)
+            penalised = torch.where(values > 0, values / repetition, values * repetition)
+            penalised -= tables.frequency[rows, None] * outputs
+            penalised -= tables.presence[rows, None] * (outputs > 0)
+            values = torch.where(counts > 0, penalised, values)
         if batch.needs & (Needs.BAD_WORDS | Needs.HOLD):
             values = values.masked_fill(self._banned(batch), -torch.inf)
         return values
@@ -115,8 +119,9 @@ class TorchProvider(Provider):
 
         early = batch.asks(Needs.HOLD)[:, None] & (positions < tables.held_until[rows, None])
         both = bad | _marked(tables.held_ids[rows], early, batch.token_count)
-        cornered = batch.asks(Needs.GRAMMAR) & ~(batch.allowed() & ~both).any(1)
-        return torch.where(cornered[:, None], bad, both)
+        # If the grammar allows only suppressed ids, the grammar wins.
+        nothing_left = batch.asks(Needs.GRAMMAR) & ~(batch.allowed() & ~both).any(1)
+        return torch.where(nothing_left[:, None], bad, both)
 
     def _tempered(self, values: torch.Tensor, batch: Batch) -> torch.Tensor:
         return (values - values.amax(1, keepdim=True)).mul_(self.tables.scale[batch.rows, None])
@@ -141,7 +146,7 @@ def _descending(values: torch.Tensor) -> torch.Tensor:
 
 
 def _look_up(values: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """-inf for an id outside the vocabulary."""
+    """Gather `ids` from each row, with -inf for an id outside the vocabulary."""
     inside = (ids >= 0) & (ids < values.shape[1])
     return values.gather(1, (ids * inside).long()).masked_fill_(~inside, -torch.inf)
 
@@ -152,8 +157,8 @@ def _marked(ids: torch.Tensor, wanted: torch.Tensor, width: int) -> torch.Tensor
     return marks.scatter_(1, columns.long(), True)[:, :width]
 
 
-def _best_ids(values: torch.Tensor, count: int) -> torch.Tensor:
-    """As `topk`, which orders ties at random, but with the lower id first."""
-    bits = (values + 0.0).view(torch.int32)  # adding turns -0.0 into 0.0
+def _top_ids(values: torch.Tensor, count: int) -> torch.Tensor:
+    """The indices of `topk`, but with ties in order of id, which `topk` doesn't promise."""
+    bits = (values + 0.0).view(torch.int32)  # adding 0.0 turns -0.0 into 0.0
     keys = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long() << 32
     return keys.sub_(torch.arange(values.shape[1], device=values.device)).topk(count).indices

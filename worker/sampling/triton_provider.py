@@ -1,4 +1,4 @@
-"""Our own kernels: one pass over the logits to draw, and one more for logprobs."""
+"""The provider with our Triton kernels: one pass over the logits to sample, one for logprobs."""
 
 import torch
 import triton
@@ -13,8 +13,8 @@ from .tables import Needs, Tables
 
 BANS = Needs.BAD_WORDS | Needs.HOLD
 SCORES = Needs.LOGPROBS | Needs.ADJUSTED_LOGPROBS
-# Groups that a program reads at once, and how it is launched. None of it may depend on the batch
-# size, or a row's sums would.
+# For the scan kernel and for the per-row kernels: how many groups of 64 ids a program reads at
+# once, and the launch options. None may depend on the batch size, to keep sums batch-invariant.
 PART, SCAN_LAUNCH = 32, {"num_warps": 4, "enable_fp_fusion": False}
 TILE, ROW_LAUNCH = 64, {"num_warps": 8, "enable_fp_fusion": False, "maxnreg": 128}
 
@@ -45,18 +45,18 @@ class TritonProvider(Provider):
         self._scratch.parts[:, self._groups // PART :] = 0  # the mass of parts past the end
 
     def draw(self, logits: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
-        step, rows = self._step(logits, batch, out), len(logits)
+        args, rows = self._args(logits, batch, out), len(logits)
         if batch.needs & BANS:
-            history.ban[(rows,)](step, self.tables.held_ids.shape[1], **ROW_LAUNCH)
-        scan.scan[triton.cdiv(batch.token_count, PART * GROUP), rows](step, False, **SCAN_LAUNCH)
-        draw.draw[(rows,)](step, **ROW_LAUNCH)
+            history.ban[(rows,)](args, self.tables.held_ids.shape[1], **ROW_LAUNCH)
+        scan.scan[triton.cdiv(batch.token_count, PART * GROUP), rows](args, False, **SCAN_LAUNCH)
+        draw.draw[(rows,)](args, **ROW_LAUNCH)
 
     def score(
         self, logits: torch.Tensor, batch: Batch, token_ids: torch.Tensor, out: Scores
     ) -> None:
-        step, rows = self._step(logits, batch, token_ids), len(logits)
-        scan.scan[triton.cdiv(batch.token_count, PART * GROUP), rows](step, True, **SCAN_LAUNCH)
-        score.score[(rows,)](step, out, out.top.shape[1], **ROW_LAUNCH)
+        args, rows = self._args(logits, batch, token_ids), len(logits)
+        scan.scan[triton.cdiv(batch.token_count, PART * GROUP), rows](args, True, **SCAN_LAUNCH)
+        score.score[(rows,)](args, out, out.top.shape[1], **ROW_LAUNCH)
 
     def commit(self, batch: Batch, token_ids: torch.Tensor) -> None:
         sizes = batch.padding_row, self.tables.tokens.shape[1], self._width
@@ -64,7 +64,7 @@ class TritonProvider(Provider):
             self.tables, batch.rows, batch.offsets, token_ids, *sizes, num_warps=1
         )
 
-    def _step(self, logits: torch.Tensor, batch: Batch, token_ids: torch.Tensor) -> SamplerArgs:
+    def _args(self, logits: torch.Tensor, batch: Batch, token_ids: torch.Tensor) -> SamplerArgs:
         sizes = logits.stride(0), batch.token_count, self.tables.tokens.shape[1], self._width
         constants = *sizes, self._groups, PART, TILE
         return SamplerArgs(

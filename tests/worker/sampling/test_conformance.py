@@ -68,7 +68,7 @@ def check_scores(scores, index, weights, token, top, picked_ids):
 
 
 def check_step(rig, new_requests, logits, masks=None):
-    """Draw once for rows that are seated, compare all with the reference, and give the tokens."""
+    """Sample once for rows already added, compare with the reference, and return the tokens."""
     before = [rig.tokens(request.row) for request in new_requests]
     collected = rig.draw([request.row for request in new_requests], logits, masks).collect()
     assert collected.failures == {}
@@ -174,7 +174,7 @@ def test_extreme_temperatures_and_seeds(sampling_rig):
     assert check(sampling_rig, new_requests, logits, [None, mask, mask])[0] == 1234
 
 
-def random_seat(rng, rig, row, likely):
+def random_request(rng, rig, row, likely):
     """Options that bear on the `likely` ids, so that each of them matters."""
 
     def some(count):
@@ -206,7 +206,7 @@ def test_any_mix_of_options_in_one_batch_over_several_steps(rig, seed):
     rng = np.random.default_rng(seed)
     likely = np.array([*EOS_IDS, *rng.choice(rig.token_count, 10), rig.token_count - 1])
     new_requests = [
-        random_seat(rng, rig, int(row), likely) for row in rng.permutation(rig.rows)[:11]
+        random_request(rng, rig, int(row), likely) for row in rng.permutation(rig.rows)[:11]
     ]
     rig.add(new_requests)
     for spread in (3.0, 1.0, 2.0):
@@ -284,7 +284,7 @@ def test_broken_and_fully_masked_rows_fail_alone(rig, noisy):
     assert [len(rig.tokens(row)) for row in range(7)] == [2] * 6 + [3]
 
 
-def test_late_and_vacated_rows_commit_nothing(rig):
+def test_late_and_removed_rows_commit_nothing(rig):
     logits = np.zeros((3, rig.token_count), np.float32)
     logits[[0, 1, 2], [10, 11, 12]] = 1
     rig.add([make_request(row, presence_penalty=2.0) for row in range(3)])
@@ -357,7 +357,7 @@ def test_triton_gives_a_row_the_same_bits_alone_and_in_a_full_batch():
     rig, rng = Rig("triton", rows=256, **LARGE), np.random.default_rng(7)
     logits = np.concatenate([rig.random_logits(rng, 128, spread) for spread in (4.0, 0.5)])
     likely = rng.choice(rig.token_count, 12)
-    new_requests = [random_seat(rng, rig, row, likely) for row in range(256)]
+    new_requests = [random_request(rng, rig, row, likely) for row in range(256)]
     rig.add(new_requests)
     crowd = rig.draw(range(256), logits).collect().drawn
     for row in range(0, 256, 3):

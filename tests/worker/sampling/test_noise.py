@@ -25,7 +25,7 @@ def exponentials(words, out):
     tl.store(out + at, exponential(tl.load(words + at).to(tl.uint64)))
 
 
-def test_extreme_words_give_positive_finite_times():
+def test_extreme_words_give_positive_finite_noise():
     words = torch.tensor([0, -1, 2**63 - 1, -(2**63)], device="cuda" if ON_GPU else "cpu")
     from_kernel = torch.zeros(4, device=words.device)
     exponentials[(1,)](words, from_kernel)
@@ -34,13 +34,13 @@ def test_extreme_words_give_positive_finite_times():
     assert from_kernel.tolist() == expected
 
 
-def test_times_are_independent_and_exponential():
+def test_the_noise_is_independent_and_exponential():
     seeds, positions = torch.arange(4000) % 50, torch.arange(4000) // 50
-    times = noise.exponential_noise(seeds, positions, 130).double().numpy()
-    assert stats.kstest(times.ravel(), "expon").pvalue > 1e-3
-    assert stats.kstest(128 * times[:, :128].min(1), "expon").pvalue > 1e-3
-    assert stats.chisquare(np.bincount(times.argmin(1))).pvalue > 1e-3
+    values = noise.exponential_noise(seeds, positions, 130).double().numpy()
+    assert stats.kstest(values.ravel(), "expon").pvalue > 1e-3
+    assert stats.kstest(128 * values[:, :128].min(1), "expon").pvalue > 1e-3
+    assert stats.chisquare(np.bincount(values.argmin(1))).pvalue > 1e-3
     # Along positions, seeds and ids.
-    cube = times.reshape(80, 50, 130)
+    cube = values.reshape(80, 50, 130)
     for axis in range(3):
         assert abs(np.corrcoef(cube.ravel(), np.roll(cube, 1, axis).ravel())[0, 1]) < 0.005

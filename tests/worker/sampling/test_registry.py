@@ -89,7 +89,7 @@ def test_flashinfer_must_be_there_and_new_enough(module, cause, monkeypatch):
         FlashInferProvider(SimpleNamespace(needs=SimpleNamespace(is_cuda=True), scale=None))
 
 
-def test_importing_the_facade_imports_no_gpu_library():
+def test_importing_the_sampler_imports_no_gpu_library():
     code = (
         "import sys, stretto.worker.sampling.sampler;"
         "print({'triton', 'flashinfer'} & set(sys.modules))"

@@ -1,7 +1,8 @@
-"""Reading a row of logits with its masks, bias and penalties applied on the way.
+"""Reads a row of logits, applying its masks, bias and penalties on the fly.
 
-No kernel stores adjusted logits. Each recomputes the groups of 64 ids that it cares about, so
-they must be launched without fused multiply-adds, to get the same bits every time.
+The vocabulary is handled in groups of 64 ids. No kernel stores adjusted logits: each recomputes the
+groups that it needs. So all must be launched without fused multiply-add (FMA), to get the same bits
+every time.
 """
 
 from typing import Any, NamedTuple
@@ -14,8 +15,8 @@ from ..tables import Needs
 
 GROUP = tl.constexpr(noise.GROUP)
 INF = tl.constexpr(float("inf"))
-CAPACITY = tl.constexpr(2048)  # of a row's candidates; at least the highest `max_logprobs`
-THREADS = tl.constexpr(256)  # of a program that has a row to itself
+CAPACITY = tl.constexpr(2048)  # candidate tokens for each row; at least the highest `max_logprobs`
+THREADS = tl.constexpr(256)  # in a program of the per-row kernels
 
 GRAMMAR = tl.constexpr(Needs.GRAMMAR.value)
 ALLOWED = tl.constexpr(Needs.ALLOWED.value)
@@ -32,19 +33,20 @@ SAMPLED = tl.constexpr(tables.SAMPLED)
 
 
 class Scratch(NamedTuple):
-    """By logit row."""
+    """Scratch buffers, indexed by logit row."""
 
-    maxima: Any  # float32 [GROUPS]: each group's best value; +inf if broken, -inf past the end
-    parts: Any  # float32 [2, PARTS]: each scanned part's best value, and its mass relative to that
-    banned: Any  # int64 [GROUPS]: bad words' last tokens and held ids, as bits
-    floor: Any  # float32: the filters of the last draw kept what is above it
-    listed: Any  # int32 [GROUPS]: the groups being visited
+    maxima: Any  # float32 [GROUPS]: each group's maximum; +inf for NaN, and -inf past the end
+    # Float32 [2, PARTS]: the maximum of each scanned part, and its sum of exp(value - maximum).
+    parts: Any
+    banned: Any  # int64 [GROUPS]: a bitmask of bad words' last tokens and suppressed stop ids
+    floor: Any  # float32: the last draw's top-k, top-p and min-p kept the values above this
+    listed: Any  # int32 [GROUPS]: the indices of the groups that a pass has to read
     candidates: Any  # float32 [CAPACITY]
     candidate_ids: Any  # int32 [CAPACITY]
 
 
 class SamplerArgs(NamedTuple):
-    """The argument of every kernel. Bits are in int64 words, one a group."""
+    """The argument of every kernel. Bitmasks have one int64 word for each group."""
 
     logits: Any
     rows: Any
@@ -55,19 +57,19 @@ class SamplerArgs(NamedTuple):
     tables: Any
     scratch: Any
     # Constants
-    STRIDE: Any  # of the logits
+    STRIDE: Any  # the row stride of the logits
     TOKEN_COUNT: Any
     MAX_LEN: Any
-    WIDTH: Any  # of the wide tables
+    WIDTH: Any  # the width of the vocabulary-wide tables
     GROUPS: Any  # a power of two, and at least THREADS
     PART: Any  # groups that one program scans
     TILE: Any  # groups that a row's program reads at once
 
 
 class Row(NamedTuple):
-    """One logit row under one distribution."""
+    """One logit row's options, for sampling or for its logprobs mode."""
 
-    number: Any  # among the logit rows
+    number: Any  # its index among the logit rows
     table: Any  # its row of the tables
     length: Any  # of its sequence, without drafts
     offset: Any
@@ -82,11 +84,11 @@ class Row(NamedTuple):
 
 
 @triton.jit
-def open_row(step, number, SCORING: tl.constexpr):
-    """The row as it is drawn from before the filters, or else as its logprobs mode sees it."""
-    tables = step.tables
-    table = tl.load(step.rows + number).to(tl.int64)
-    mask = tl.load(step.mask_index + number)
+def load_row(args, number, SCORING: tl.constexpr):
+    """Load a row for sampling, without the filters, or with SCORING for its logprobs mode."""
+    tables = args.tables
+    table = tl.load(args.rows + number).to(tl.int64)
+    mask = tl.load(args.mask_index + number)
     needs = tl.load(tables.needs + table).to(tl.int32)
     stages = tl.where(mask >= 0, needs | GRAMMAR, needs & ~GRAMMAR)
     scale = tl.load(tables.scale + table)
@@ -101,7 +103,7 @@ def open_row(step, number, SCORING: tl.constexpr):
         number.to(tl.int64),
         table,
         tl.load(tables.lengths + table),
-        tl.load(step.offsets + number),
+        tl.load(args.offsets + number),
         needs,
         stages,
         mask,
@@ -109,47 +111,47 @@ def open_row(step, number, SCORING: tl.constexpr):
         tl.load(tables.repetition + table),
         tl.load(tables.frequency + table),
         tl.load(tables.presence + table),
-        tl.load(step.scratch.floor + number),
+        tl.load(args.scratch.floor + number),
     )
 
 
 @triton.jit
-def allowed_bits(step, row, groups, live):
-    words: tl.constexpr = step.WIDTH // GROUP
+def allowed_bits(args, row, groups, live):
+    words: tl.constexpr = args.WIDTH // GROUP
     masked, listed = (row.stages & GRAMMAR) != 0, (row.stages & ALLOWED) != 0
-    bits = tl.load(step.masks + row.mask * words + groups, live & masked, other=-1)
-    return bits & tl.load(step.tables.allowed + row.table * words + groups, live & listed, other=-1)
+    bits = tl.load(args.masks + row.mask * words + groups, live & masked, other=-1)
+    return bits & tl.load(args.tables.allowed + row.table * words + groups, live & listed, other=-1)
 
 
 @triton.jit
-def read(step, row, groups, live):
-    """(values, ids), both [groups, GROUP]. Removed tokens have -inf, and broken ones +inf."""
+def read(args, row, groups, live):
+    """Return (values, ids), both [groups, GROUP]. A masked logit is -inf, and a NaN is +inf."""
     lanes = tl.arange(0, GROUP)[None, :]
     ids = groups[:, None] * GROUP + lanes
-    live &= groups * GROUP < step.TOKEN_COUNT
-    # Bounded by the stride, which unlike the token count is round enough for wide loads.
-    inside = live[:, None] & (ids < step.STRIDE)
-    raw = tl.load(step.logits + row.number * step.STRIDE + ids, inside, other=-INF).to(tl.float32)
+    live &= groups * GROUP < args.TOKEN_COUNT
+    # The bound is the stride, which unlike the token count is aligned for vectorised loads.
+    inside = live[:, None] & (ids < args.STRIDE)
+    raw = tl.load(args.logits + row.number * args.STRIDE + ids, inside, other=-INF).to(tl.float32)
     values = raw
     if (row.stages & BIAS) != 0:
-        values += tl.load(step.tables.bias + row.table * step.WIDTH + ids, live[:, None], other=0.0)
+        values += tl.load(args.tables.bias + row.table * args.WIDTH + ids, live[:, None], other=0.0)
     if (row.stages & PENALTIES) != 0:
-        counts = tl.load(step.tables.counts + row.table * step.WIDTH + ids, live[:, None], other=0)
+        counts = tl.load(args.tables.counts + row.table * args.WIDTH + ids, live[:, None], other=0)
         for draft in range(row.offset):
-            drafted = tl.load(step.tables.tokens + row.table * step.MAX_LEN + row.length + draft)
+            drafted = tl.load(args.tables.tokens + row.table * args.MAX_LEN + row.length + draft)
             counts += tl.where(ids == drafted, 2, 0)
-        lowered = values * tl.where(values > 0, 1 / row.repetition, row.repetition)
-        lowered -= tl.where(counts > 1, row.frequency * (counts >> 1) + row.presence, 0.0)
-        values = tl.where(counts > 0, lowered, values)
+        penalised = values * tl.where(values > 0, 1 / row.repetition, row.repetition)
+        penalised -= tl.where(counts > 1, row.frequency * (counts >> 1) + row.presence, 0.0)
+        values = tl.where(counts > 0, penalised, values)
     if (row.stages & (GRAMMAR | ALLOWED | HOLD | BAD_WORDS)) != 0:
         banning = live & ((row.stages & (HOLD | BAD_WORDS)) != 0)
-        banned = tl.load(step.scratch.banned + row.number * step.GROUPS + groups, banning, other=0)
-        bits = allowed_bits(step, row, groups, live) & ~banned
+        banned = tl.load(args.scratch.banned + row.number * args.GROUPS + groups, banning, other=0)
+        bits = allowed_bits(args, row, groups, live) & ~banned
         values = tl.where((bits[:, None] & bit(lanes)) != 0, values, -INF)
     if (row.stages & FILTERS) != 0:
         values = tl.where(values > row.floor, values, -INF)
     values = tl.where(raw < INF, values, INF)
-    return tl.where(ids < step.TOKEN_COUNT, values, -INF), ids
+    return tl.where(ids < args.TOKEN_COUNT, values, -INF), ids
 
 
 @triton.jit
@@ -159,6 +161,9 @@ def bit(ids):
 
 
 @triton.jit
-def weigh(values, floor, best, scale):
-    """Mass relative to the best token's, above `floor`. With a scale of 0, mass is a count."""
+def mass_above(values, floor, best, scale):
+    """Unnormalised probabilities of the values above `floor`, with 1 for `best`.
+
+    With a scale of 0 each of them is 1, so that their sum is a count.
+    """
     return tl.where(values > floor, tl.exp((values - best) * scale), 0.0)
