@@ -11,7 +11,7 @@ import yaml
 
 from stretto.deploy.cli import parse
 from stretto.deploy.config.flags import settings_from_flags
-from stretto.tokenizer_proc.front.routes import ROUTES
+from stretto.tokenizer_proc.front.api.routes import ROUTES
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "deploy" / "containers"

@@ -9,7 +9,13 @@ from stretto.grammar.engines import Engines
 from stretto.protocol.errors import RequestError, StartError
 from stretto.protocol.options import Constraint, TextOptions
 from stretto.protocol.settings import Settings
-from stretto.tokenizer_proc.front.tools import ChatFormats, Function, NamedTool, Tool, call_id
+from stretto.tokenizer_proc.front.prepare.tools import (
+    ChatFormats,
+    Function,
+    NamedTool,
+    Tool,
+    call_id,
+)
 
 K = {
     "type": "object",

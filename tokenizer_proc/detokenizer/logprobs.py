@@ -7,11 +7,11 @@ import msgspec
 
 from ...protocol.options import LogprobOptions
 from ...protocol.sequences import Sequence
-from .tokens import Score
-from .vocabulary import DecodingVocabulary, Utf8
+from .tokens import TokenScore
+from .vocabulary import DecodingVocabulary, Utf8Decoder
 
 Columns = dict[str, list[Any]]
-Scored = list[tuple[int, Score | None]]  # token ids; a prompt's first has no score
+Scored = list[tuple[int, TokenScore | None]]  # token ids; a prompt's first has no score
 
 _encode = msgspec.json.Encoder().encode
 
@@ -40,7 +40,7 @@ def _nothing(token_id: int) -> None:
     return None
 
 
-class Renderer:
+class LogprobRenderer:
     """Renders one sequence's tokens, in order."""
 
     def __init__(
@@ -56,12 +56,12 @@ class Renderer:
         if sequence.text.tokens_as_ids:
             self._name = _id_name
         self._chat_name = _id_name if self._name is _id_name else self._text
-        self._utf8 = Utf8(vocabulary.errors if vocabulary else "replace")
+        self._utf8 = Utf8Decoder(vocabulary.errors if vocabulary else "replace")
         self._offset = 0
 
-    def prompt(self, token_ids: list[int], scores: list[Score], echo: list[bytes]) -> Columns:
+    def prompt(self, token_ids: list[int], scores: list[TokenScore], echo: list[bytes]) -> Columns:
         asked, options = self._asked, self._options
-        aligned: list[Score | None] = [None] * len(token_ids)
+        aligned: list[TokenScore | None] = [None] * len(token_ids)
         if asked.prompt_start is not None:
             aligned[asked.prompt_start : asked.prompt_start + len(scores)] = scores
         scored = list(zip(token_ids, aligned, strict=True))
@@ -101,7 +101,7 @@ class Renderer:
             self._offset += len(self._utf8.decode(piece))
         return offsets
 
-    def _alternatives(self, score: Score, top: int) -> dict[int, float]:
+    def _alternatives(self, score: TokenScore, top: int) -> dict[int, float]:
         """The likeliest tokens, and then those that were asked for by id."""
         found = dict(zip(score.top_ids[:top], score.top, strict=False))
         if self._asked.token_ids:
@@ -116,7 +116,7 @@ class Renderer:
             "text_offset": self.advance(pieces),
         }
 
-    def _by_name(self, chosen: int, score: Score, top: int) -> dict[str, float]:
+    def _by_name(self, chosen: int, score: TokenScore, top: int) -> dict[str, float]:
         by_id = self._alternatives(score, top)
         by_id[chosen] = score.logprob
         by_name = dict(zip(map(self._name, by_id), by_id.values(), strict=False))
@@ -130,7 +130,7 @@ class Renderer:
     def _chat(self, scored: Scored, top: int) -> list[ChatToken]:
         name, raw = self._chat_name, self._bytes
 
-        def alternatives(score: Score) -> list[ChatAlternative]:
+        def alternatives(score: TokenScore) -> list[ChatAlternative]:
             by_id = self._alternatives(score, top)
             return list(map(ChatAlternative, map(name, by_id), by_id.values(), map(raw, by_id)))
 
@@ -156,7 +156,7 @@ class Renderer:
         return columns
 
     def _vllm(self, scored: Scored, top: int) -> list[dict[int, VllmLogprob] | None]:
-        def by_id(chosen: int, score: Score) -> dict[int, VllmLogprob]:
+        def by_id(chosen: int, score: TokenScore) -> dict[int, VllmLogprob]:
             # Reversed, so that tied tokens end up with the rank of the first of them.
             ranks = dict(zip(reversed(score.top[:top]), range(top, 0, -1), strict=False))
             found = {chosen: VllmLogprob(score.logprob, score.rank, self._text(chosen))}

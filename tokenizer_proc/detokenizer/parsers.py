@@ -14,7 +14,7 @@ from ...protocol.sequences import Delta, Sequence, ToolCallDelta
 from ..formats import THINK_FORMATS, TOOL_FORMATS, ThinkFormat, ToolFormat
 
 Result = TypeVar("Result")
-Reading = Generator[None, None, Result]
+Parsing = Generator[None, None, Result]
 Sink = Callable[[str], None]
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -36,21 +36,21 @@ class TextBuffer:
         taken, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
         return taken
 
-    def sees(self, literal: str) -> Reading[bool]:
+    def sees(self, literal: str) -> Parsing[bool]:
         while True:
             ahead = self.text[self.at : self.at + len(literal)]
             if ahead == literal or self.ended or not literal.startswith(ahead):
                 return ahead == literal
             yield
 
-    def skip_space(self) -> Reading[None]:
+    def skip_space(self) -> Parsing[None]:
         while True:
             self.at = _SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
             if self.at < len(self.text) or self.ended:
                 return
             yield
 
-    def accept(self, literal: str, after_space: bool = True) -> Reading[bool]:
+    def accept(self, literal: str, after_space: bool = True) -> Parsing[bool]:
         """Move past the literal if it is next, and otherwise stay."""
         start = self.at
         if after_space:
@@ -59,7 +59,7 @@ class TextBuffer:
         self.at = self.at + len(literal) if found else start
         return found
 
-    def pass_until(self, marker: str | None, sink: Sink) -> Reading[bool]:
+    def pass_until(self, marker: str | None, sink: Sink) -> Parsing[bool]:
         """Release the text before the marker; False if the reply ends first."""
         while True:
             found = self.text.find(marker, self.at) if marker else -1
@@ -72,7 +72,7 @@ class TextBuffer:
                 return found >= 0
             yield
 
-    def pass_json(self, sink: Sink | None = None) -> Reading[bool]:
+    def pass_json(self, sink: Sink | None = None) -> Parsing[bool]:
         """Move past the string or object that starts here, releasing it if there is a sink."""
         depth, quoted = 0, False
         while True:
@@ -94,7 +94,7 @@ class TextBuffer:
                 return closed
             yield
 
-    def read_json(self, opener: str) -> Reading[str | None]:
+    def read_json(self, opener: str) -> Parsing[str | None]:
         """The source of the next value, if it starts with that character and is well-formed."""
         yield from self.skip_space()
         start = self.at
@@ -106,13 +106,13 @@ class TextBuffer:
             return None
         return source
 
-    def read_string(self) -> Reading[str | None]:
+    def read_string(self) -> Parsing[str | None]:
         source = yield from self.read_json('"')
         # An escape can spell half a surrogate pair, which UTF-8 can't carry.
         return source and json.loads(source).encode(errors="replace").decode()
 
 
-class Parser:
+class OutputParser:
     def __init__(self, sequence: Sequence) -> None:
         options = sequence.text
         self._think = THINK_FORMATS[options.reasoning_format] if options.reasoning_format else None
@@ -137,14 +137,14 @@ class Parser:
         self._reader.ended = last
         next(self._steps, None)
 
-    def _reply(self) -> Reading[None]:
+    def _reply(self) -> Parsing[None]:
         if self._think:
             yield from self._thinking(self._think)
         if self._tools:
             yield from self._text_and_calls(self._tools)
         yield from self._reader.pass_until(None, self._add_text)
 
-    def _thinking(self, think: ThinkFormat) -> Reading[None]:
+    def _thinking(self, think: ThinkFormat) -> Parsing[None]:
         reader = self._reader
         loose = not self._constraint  # to a grammar, whitespace here has begun the answer
         if not self._starts_thinking and not (yield from reader.accept(think.start, loose)):
@@ -158,7 +158,7 @@ class Parser:
             yield from reader.skip_space()
         reader.take()
 
-    def _text_and_calls(self, tools: ToolFormat) -> Reading[None]:
+    def _text_and_calls(self, tools: ToolFormat) -> Parsing[None]:
         reader, bare = self._reader, tools.bare
         while True:
             calls = self._calls
@@ -176,7 +176,7 @@ class Parser:
             elif tools.leading or not (yield from reader.pass_until(tools.marker, self._add_text)):
                 return
 
-    def _block(self, tools: ToolFormat, marked: bool) -> Reading[None]:
+    def _block(self, tools: ToolFormat, marked: bool) -> Parsing[None]:
         reader, calls = self._reader, self._calls
         yield from reader.accept(tools.opening.strip())
         while (yield from self._call(marked)):
@@ -188,7 +188,7 @@ class Parser:
             yield from reader.accept(tools.closing.strip())
             reader.take()
 
-    def _call(self, marked: bool) -> Reading[bool]:
+    def _call(self, marked: bool) -> Parsing[bool]:
         """Read one call's object. Its arguments are streamed if its name came first."""
         reader = self._reader
         name = arguments = None

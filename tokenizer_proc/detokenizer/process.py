@@ -8,7 +8,7 @@ from ...protocol.mailbox import ProcessMailbox
 from ...protocol.metrics import Poll, Samples
 from ...protocol.sequences import Committed, Deltas, Drop
 from ..tokenizer import load_tokenizer
-from .replies import Replies
+from .batch import BatchDetokenizer
 from .vocabulary import DecodingVocabulary
 
 Incoming = Committed | Directory | Poll
@@ -21,7 +21,7 @@ def run(process_config: ProcessConfig) -> None:
     model, vocabulary = process_config.model, None
     if not process_config.settings.skip_tokenizer_init:
         vocabulary = DecodingVocabulary(load_tokenizer(model.tokenizer_folder), model.vocab_size)
-    replies = Replies(vocabulary, model.eos_ids)
+    replies = BatchDetokenizer(vocabulary, model.eos_ids)
     gc.freeze()  # so that no collection walks the vocabulary
     gc.set_threshold(20_000)  # a step's records are many, and die without the collector
     mailbox.say_hello()

@@ -13,13 +13,13 @@ from ...protocol.sequences import Sequence
 from .tokens import OutputToken
 
 
-class Scan(NamedTuple):
+class StopScan(NamedTuple):
     ready: int  # tokens that may be delivered
     matched: str | None = None
     cut: int = 0  # with a match: the bytes of these tokens to keep
 
 
-class Stops:
+class StopChecker:
     def __init__(self, sequence: Sequence) -> None:
         self._stops = [stop.encode() for stop in sequence.text.stop]
         self._first_bytes = frozenset(stop[0] for stop in self._stops)
@@ -30,11 +30,11 @@ class Stops:
 
     def scan(
         self, tokens: list[OutputToken], pieces: list[bytes], delivered: int, last: bool
-    ) -> Scan:
+    ) -> StopScan:
         """`delivered` tokens came before these, and none comes after them if they are `last`."""
         text = b"".join(pieces)
         if self._first_bytes.isdisjoint(text):
-            return Scan(len(tokens))
+            return StopScan(len(tokens))
         bounds = [0, *accumulate(map(len, pieces))]
 
         def token_at(offset: int) -> int:
@@ -53,12 +53,12 @@ class Stops:
             end, start = min(matches)
             # Only at the token's start is the constraint known to be satisfied.
             cut = bounds[token_at(start)] if self._constrained else end if self._include else start
-            return Scan(token_at(end - 1) + 1, text[start:end].decode(), cut)
+            return StopScan(token_at(end - 1) + 1, text[start:end].decode(), cut)
 
         if not last:
             for start in range(max(len(text) - self._longest + 1, 0), len(text)):
                 if text[start] in self._first_bytes and tokens[token_at(start)].satisfied:
                     tail = text[start:]
                     if any(stop.startswith(tail) for stop in self._stops):
-                        return Scan(token_at(start))
-        return Scan(len(tokens))
+                        return StopScan(token_at(start))
+        return StopScan(len(tokens))

@@ -13,7 +13,7 @@ _DECADES = np.array([10.0**exponent for exponent in range(-14, 5)])
 _SCALES = np.array([1, *(10**exponent for exponent in range(22, 4, -1)), 1], np.float64)
 
 
-class Score(msgspec.Struct, gc=False):
+class TokenScore(msgspec.Struct, gc=False):
     """Its lists may be longer than this token's sequence asked for."""
 
     logprob: float
@@ -25,7 +25,7 @@ class Score(msgspec.Struct, gc=False):
 
 class OutputToken(msgspec.Struct, gc=False):
     id: int
-    score: Score | None = None
+    score: TokenScore | None = None
     satisfied: bool = True  # the output before it satisfied its constraint
     observed: dict[str, Any] = {}
 
@@ -37,15 +37,17 @@ def _printable(column: np.ndarray) -> Any:
     return np.where(scales > 1, np.rint(values * scales) / scales, values).tolist()
 
 
-def read_scores(logprobs: Logprobs) -> list[Score]:
+def token_scores(logprobs: Logprobs) -> list[TokenScore]:
     chosen, top, picked = map(_printable, (logprobs.chosen, logprobs.top, logprobs.picked))
-    return list(map(Score, chosen, logprobs.ranks.tolist(), logprobs.top_ids.tolist(), top, picked))
+    return list(
+        map(TokenScore, chosen, logprobs.ranks.tolist(), logprobs.top_ids.tolist(), top, picked)
+    )
 
 
-def read_tokens(drawn: SamplerOutput) -> list[OutputToken]:
-    scores = repeat(None) if drawn.logprobs is None else read_scores(drawn.logprobs)
-    satisfied = repeat(True) if drawn.satisfied is None else drawn.satisfied.tolist()
-    names, rows = drawn.observations, zip(*drawn.observations.values(), strict=True)
+def output_tokens(sampled: SamplerOutput) -> list[OutputToken]:
+    scores = repeat(None) if sampled.logprobs is None else token_scores(sampled.logprobs)
+    satisfied = repeat(True) if sampled.satisfied is None else sampled.satisfied.tolist()
+    names, rows = sampled.observations, zip(*sampled.observations.values(), strict=True)
     observed = [dict(zip(names, row, strict=True)) for row in rows]
-    token_ids = drawn.token_ids.tolist()
+    token_ids = sampled.token_ids.tolist()
     return list(map(OutputToken, token_ids, scores, satisfied, observed or repeat({})))

@@ -14,7 +14,7 @@ _EACH_BYTE = "stretto.each_byte"
 codecs.register_error(_EACH_BYTE, lambda error: ("\ufffd", error.start + 1))
 
 
-class Utf8:
+class Utf8Decoder:
     """Decodes bytes as they come, and keeps an unfinished character for later."""
 
     def __init__(self, errors: str) -> None:

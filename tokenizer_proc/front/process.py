@@ -21,11 +21,11 @@ from ...protocol.mailbox import ProcessMailbox
 from ...protocol.metrics import Poll, Scraped
 from ...protocol.sequences import Answer, Deltas, Load, Scheduled
 from ...protocol.weights import WeightsUpdated
-from . import sdk_server
-from .engine import EngineLink
-from .prompts import Prompter
-from .routes import application
+from .api.routes import application
+from .engine.client import EngineClient
+from .prepare.prompts import PromptEncoder
 from .service import Service
+from .transport import zmq_server
 
 Answers = Answer | Load | GrammarChecked | Scraped | WeightsUpdated
 Inbound = Deltas | Scheduled | Answers | Directory | Poll | Shutdown
@@ -38,17 +38,17 @@ def run(process_config: ProcessConfig) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # one text a call: a pool would only spin
     logging.getLogger("aiohttp.server").addFilter(_without_quotes)
     settings = process_config.settings
-    prompter, keys = Prompter(settings, process_config.model), Keys(settings)
+    encoder, keys = PromptEncoder(settings, process_config.model), Keys(settings)
     sdk_socket = None
     if settings.zmq_endpoint and process_config.rank == 0:
-        sdk_socket = sdk_server.bind(settings.zmq_endpoint, curve_secret(settings))
+        sdk_socket = zmq_server.bind(settings.zmq_endpoint, curve_secret(settings))
     mailbox: ProcessMailbox[Inbound] = ProcessMailbox(process_config, Inbound)
     try:
         bound = None if sdk_socket is None else sdk_socket.getsockopt_string(zmq.LAST_ENDPOINT)
         mailbox.say_hello(zmq_endpoint=bound)
         directory, _ = mailbox.await_directory()  # what came sooner was for the front before us
         gc.freeze()  # collections then skip all that was loaded
-        uvloop.run(serve(mailbox, directory, prompter, keys, sdk_socket))
+        uvloop.run(serve(mailbox, directory, encoder, keys, sdk_socket))
     finally:
         mailbox.close()
 
@@ -63,16 +63,16 @@ def _without_quotes(record: logging.LogRecord) -> bool:
 async def serve(
     mailbox: ProcessMailbox[Inbound],
     directory: Directory,
-    prompter: Prompter,
+    encoder: PromptEncoder,
     keys: Keys,
     sdk_socket: zmq.asyncio.Socket | None,
 ) -> None:
-    link = EngineLink(mailbox, directory)
-    service = Service(link, mailbox.process_config.model, prompter, keys)
-    stopping: asyncio.Future[None] = link.loop.create_future()
+    engine = EngineClient(mailbox, directory)
+    service = Service(engine, mailbox.process_config.model, encoder, keys)
+    stopping: asyncio.Future[None] = engine.loop.create_future()
     inbox: Any = mailbox.inbox.get(zmq.FD)
-    link.loop.add_reader(inbox, _read_inbox, mailbox, link, stopping)
-    _read_inbox(mailbox, link, stopping)  # the descriptor signals only changes
+    engine.loop.add_reader(inbox, _read_inbox, mailbox, engine, stopping)
+    _read_inbox(mailbox, engine, stopping)  # the descriptor signals only changes
 
     runner = web.AppRunner(
         application(service),
@@ -84,39 +84,39 @@ async def serve(
     await runner.setup()
     listener = socket.socket(fileno=mailbox.process_config.http_fd)
     await web.SockSite(runner, listener, backlog=8192).start()
-    sdk = None if sdk_socket is None else sdk_server.SdkServer(sdk_socket, service)
+    sdk = None if sdk_socket is None else zmq_server.ZmqServer(sdk_socket, service)
     mailbox.tell_supervisor(Listening())
 
     await stopping
-    link.loop.remove_reader(inbox)
+    engine.loop.remove_reader(inbox)
     await asyncio.gather(runner.cleanup(), *([sdk.close()] if sdk else []))
 
 
 def _read_inbox(
-    mailbox: ProcessMailbox[Inbound], link: EngineLink, stopping: asyncio.Future[None]
+    mailbox: ProcessMailbox[Inbound], engine: EngineClient, stopping: asyncio.Future[None]
 ) -> None:
     deadline = time.monotonic() + READ_SECONDS
     try:
         for message in mailbox.drain():
             match message:
                 case Deltas():
-                    link.on_deltas(message.deltas)
+                    engine.on_deltas(message.deltas)
                 case Answer():
-                    link.calls.receive(message)
+                    engine.rpc.receive(message)
                 case Scheduled():
-                    link.on_scheduled(message.sequence_ids)
+                    engine.on_scheduled(message.sequence_ids)
                 case Poll():
-                    link.on_poll(message.number)
+                    engine.on_poll(message.number)
                 case Directory():
-                    link.meet(message)
+                    engine.update_directory(message)
                 case Shutdown(reason, drain=True):
-                    link.refusing = Failure(503, reason)
-                    link.when_idle(lambda: None if stopping.done() else stopping.set_result(None))
+                    engine.shutdown_failure = Failure(503, reason)
+                    engine.when_idle(lambda: None if stopping.done() else stopping.set_result(None))
                 case Shutdown() if not stopping.done():
-                    link.close(message.reason)
+                    engine.close(message.reason)
                     stopping.set_result(None)
             if time.monotonic() > deadline and not stopping.done():
-                link.loop.call_soon(_read_inbox, mailbox, link, stopping)
+                engine.loop.call_soon(_read_inbox, mailbox, engine, stopping)
                 return
     except Exception as error:  # the loop would only log it, and requests would hang
         stopping.set_exception(error)

@@ -22,13 +22,9 @@ from ...protocol.model import ModelInfo
 from ...protocol.options import Constraint, TextOptions
 from ...protocol.sequences import Answer, Load, Ping, Sequence
 from ...protocol.weights import UpdateWeights, WeightsUpdated
-from . import beams, logprobs
-from .constraints import MAX_GRAMMAR_BYTES, constraint_of
-from .engine import EngineLink
-from .generation import Generation
-from .logprobs import Scoring
-from .prompts import Prompt, Prompter, split_prompts
-from .requests import (
+from .api import logprobs
+from .api.constraints import MAX_GRAMMAR_BYTES, constraint_of
+from .api.fields import (
     ChatRequest,
     CompletionRequest,
     GenerateRequest,
@@ -37,7 +33,12 @@ from .requests import (
     SamplingFields,
     UpdateWeightsRequest,
 )
-from .sampling import SamplingRules
+from .api.logprobs import Scoring
+from .engine.client import EngineClient
+from .engine.generation import Generation
+from .prepare import beams
+from .prepare.prompts import Prompt, PromptEncoder, split_prompts
+from .prepare.sampling import SamplingRules
 
 MAX_CHOICES = 16384  # over all of a request's prompts
 MAX_SUBMIT_BYTES = 256 * 2**20  # each choice carries its own prompt and options
@@ -64,18 +65,20 @@ class NativePrompt(msgspec.Struct):
 
 
 class Service:
-    def __init__(self, link: EngineLink, model: ModelInfo, prompter: Prompter, keys: Keys) -> None:
+    def __init__(
+        self, engine: EngineClient, model: ModelInfo, encoder: PromptEncoder, keys: Keys
+    ) -> None:
         self.keys = keys
-        self.link = link
+        self.engine = engine
         self.model = model
-        self.prompter = prompter
-        self._engine = link.directory.engine
-        self.settings = self._engine.settings
+        self.encoder = encoder
+        self._engine_info = engine.directory.engine
+        self.settings = self._engine_info.settings
         self.model_name = self.settings.served_model_name
         self.context = self.settings.max_model_len
-        self._rules = SamplingRules(self._engine, model, prompter)
+        self._rules = SamplingRules(self._engine_info, model, encoder)
         seed = self.settings.seed
-        self._seeds = random.Random(None if seed is None else f"{seed}/{link.rank}")
+        self._seeds = random.Random(None if seed is None else f"{seed}/{engine.rank}")
         self._threads = ThreadPoolExecutor(4, "prepare")
 
     async def complete(
@@ -97,7 +100,7 @@ class Service:
         """Do work on `size` bytes of a request, without keeping other clients waiting."""
         if size <= INLINE_BYTES:
             return work()
-        return await self.link.loop.run_in_executor(self._threads, work)
+        return await self.engine.loop.run_in_executor(self._threads, work)
 
     async def in_time(self, seconds: int, answer: Awaitable[Value]) -> Value:
         try:
@@ -107,7 +110,7 @@ class Service:
 
     async def load(self) -> dict[str, int]:
         """Summed over the replicas that are up."""
-        loads = await self.in_time(10, self.link.ask_each(Ping))
+        loads = await self.in_time(10, self.engine.ask_each(Ping))
         names = [name for name in Load.__struct_fields__ if name not in Answer.__struct_fields__]
         return {name: sum(getattr(load, name) for load in loads) for name in names}
 
@@ -115,14 +118,14 @@ class Service:
         """Returns the new version, once every replica has it."""
         if not self.settings.allow_weight_updates:
             raise RequestError("This server runs without --allow-weight-updates.", status=404)
-        updated: WeightsUpdated = await self.link.ask_supervisor(
+        updated: WeightsUpdated = await self.engine.ask_supervisor(
             UpdateWeights, folder=request.model_path, version=request.weight_version
         )
         return updated.version
 
     async def server_info(self) -> dict[str, Any]:
         load = await self.load()
-        directory = self.link.directory
+        directory = self.engine.directory
         shown = ("role", "replica", "rank", "host", "pid")
         return {
             "version": VERSION,
@@ -133,8 +136,8 @@ class Service:
             "processes": [
                 {name: getattr(peer, name) for name in shown} for peer in directory.peers
             ],
-            "sampling_features": sorted(self._engine.sampling_features),
-            "observers": self._engine.observers,
+            "sampling_features": sorted(self._engine_info.sampling_features),
+            "observers": self._engine_info.observers,
             "weight_version": directory.weights.version,
             "load": load,
         }
@@ -143,7 +146,7 @@ class Service:
         """Not the message, which may quote the request."""
         status = str(failure.status)
         known = status in METRICS["refusals_total"].labels["status"]
-        self.link.meters[None].add("refusals_total", 1, status if known else "other")
+        self.engine.meters[None].add("refusals_total", 1, status if known else "other")
         event(logging.INFO, "Request refused", request_id=request_id, status=failure.status)
 
     def check_model(self, name: str | None) -> None:
@@ -157,7 +160,7 @@ class Service:
     def check_constraint(self, constraint: Constraint) -> None:
         if self.settings.grammar_backend == "none":
             raise RequestError("Structured output is off on this server (--grammar-backend none).")
-        self.prompter.tokenizer("response_format")
+        self.encoder.tokenizer("response_format")
         self._rules.require("grammar", "response_format")
         if len(constraint.text.encode()) > MAX_GRAMMAR_BYTES:
             raise RequestError(f"The grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes.")
@@ -174,7 +177,7 @@ class Service:
         self.check_model(request.model)
         size = len(msgspec.json.encode(request))
         prepared_prompts = await self.off_loop(size, lambda: _within_limits(prepare()))
-        return self.link.start(
+        return self.engine.start(
             [self._choices(prepared_prompt) for prepared_prompt in prepared_prompts]
         )
 
@@ -210,8 +213,8 @@ class Service:
         self, request: ChatRequest, request_id: str, native: NativeLogprobs | None
     ) -> PreparedPrompt:
         options, text = self._scoring(request, native)
-        prompt, plan = self.prompter.render_chat(request, constraint_of(request))
-        constraint, text = self.prompter.formats.with_reasoning(
+        prompt, plan = self.encoder.render_chat(request, constraint_of(request))
+        constraint, text = self.encoder.formats.with_reasoning(
             prompt, plan.constraint, replace(text, tool_format=plan.tool_format)
         )
         text = replace(text, continues_prompt=request.continue_final_message)
@@ -229,7 +232,7 @@ class Service:
             request, one.options, one.request_id, scoring, constraint_of(one.options)
         )
         field = "text" if isinstance(one.prompt, str) else "input_ids"
-        prompt_ids = self.prompter.prompt_ids(one.prompt, field, self.context)
+        prompt_ids = self.encoder.prompt_ids(one.prompt, field, self.context)
         return self._prepared_prompt(blank, one.options, prompt_ids, 128)
 
     @property
@@ -250,7 +253,7 @@ class Service:
     ) -> np.ndarray:
         keep, special = request.truncate_prompt_tokens, request.add_special_tokens
         if keep is None:
-            return self.prompter.prompt_ids(prompt, field, self.context, special)
+            return self.encoder.prompt_ids(prompt, field, self.context, special)
         if keep == -1:  # as much as leaves room for the output
             keep = max(1, self.context - (_max_tokens(request)[1] or 1))
         if not 0 < keep <= self.context:
@@ -258,7 +261,7 @@ class Service:
                 f"`truncate_prompt_tokens` must be -1, or from 1 to {self.context}.",
                 "truncate_prompt_tokens",
             )
-        return self.prompter.prompt_ids(prompt, field, keep, special, request.truncation_side)
+        return self.encoder.prompt_ids(prompt, field, keep, special, request.truncation_side)
 
     def _blank(
         self,
@@ -269,15 +272,15 @@ class Service:
         constraint: Constraint | None,
     ) -> Sequence:
         """A sequence that lacks only its prompt, its `max_tokens` and its seed."""
-        if unknown := set(request.observers) - set(self._engine.observers):
-            known = ", ".join(self._engine.observers) or "none"
+        if unknown := set(request.observers) - set(self._engine_info.observers):
+            known = ", ".join(self._engine_info.observers) or "none"
             raise RequestError(
                 f"Unknown observer {min(unknown)[:64]!r}. This server has: {known}.", "observers"
             )
         if scoring.options:
             self._rules.require("logprobs", "logprobs")
             field = "token_ids_logprob" if options is not request else "logprob_token_ids"
-            self.prompter.check_ids(scoring.options.token_ids, field)
+            self.encoder.check_ids(scoring.options.token_ids, field)
         text = self._text_options(options, replace(scoring.text, stream=request.stream))
         if constraint:
             self.check_constraint(constraint)
@@ -310,7 +313,7 @@ class Service:
         }
         for field, wanted in needs_text.items():
             if wanted:
-                self.prompter.tokenizer(field)
+                self.encoder.tokenizer(field)
         return replace(
             text,
             stop=stop,

@@ -1,4 +1,4 @@
-"""Tokenizers of each kind, and a stand-in for the scheduler that feeds `Replies`."""
+"""Tokenizers of each kind, and a stand-in for the scheduler that feeds `BatchDetokenizer`."""
 
 import json
 import random
@@ -20,7 +20,7 @@ from stretto.protocol.sequences import (
     SamplerOutput,
     Sequence,
 )
-from stretto.tokenizer_proc.detokenizer.replies import Replies
+from stretto.tokenizer_proc.detokenizer.batch import BatchDetokenizer
 from stretto.tokenizer_proc.detokenizer.vocabulary import DecodingVocabulary
 from stretto.tokenizer_proc.tokenizer import load_tokenizer
 
@@ -112,7 +112,7 @@ class Rig:
         It must be the same token by token, unstreamed, in bursts, and resumed after a crash.
         """
         output = self.encode(output) if isinstance(output, str) else output
-        drawn = (
+        sampled = (
             output
             if isinstance(output, SamplerOutput)
             else SamplerOutput(np.array(output, np.int32))
@@ -135,16 +135,16 @@ class Rig:
                 resumed=resumed,
                 **fields,
             )
-            replies = Replies(self.vocabulary, (EOS,))
+            replies = BatchDetokenizer(self.vocabulary, (EOS,))
             openings = [Opening(opened, 3)]
             prompt_scores = [] if resumed else [PromptScores(7, chunk) for chunk in scores]
-            start, total, endings = len(joined.token_ids), len(drawn.token_ids), []
+            start, total, endings = len(joined.token_ids), len(sampled.token_ids), []
             while not endings:
                 end = min(start + burst(), total)
                 if crash is not None and end > crash:
                     return feed(stream, burst, joined) if joined.finish is None else joined
                 endings = [Ending(7, reason)] if end == total else []
-                owners, step = np.full(end - start, 7), drawn.take(np.arange(start, end))
+                owners, step = np.full(end - start, 7), sampled.take(np.arange(start, end))
                 replies.add(Committed(openings, prompt_scores, owners, step, endings))
                 openings, prompt_scores, start = [], [], end
                 deltas, dropped = replies.collect()
@@ -153,13 +153,13 @@ class Rig:
                     joined.add(delta)
             return joined
 
-        rng = random.Random(len(drawn.token_ids))
+        rng = random.Random(len(sampled.token_ids))
         streamed = feed(True, lambda: 1)
         assert streamed.finish is not None
         assert streamed.cached_tokens == [3]
         assert feed(False, lambda: 1) == streamed
         assert feed(True, lambda: 10**6) == streamed
-        for crash in rng.sample(range(len(drawn.token_ids)), min(len(drawn.token_ids), 8)):
+        for crash in rng.sample(range(len(sampled.token_ids)), min(len(sampled.token_ids), 8)):
             assert feed(True, lambda: rng.randint(1, 3), crash=crash) == streamed
         return streamed
 

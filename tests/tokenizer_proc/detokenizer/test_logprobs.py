@@ -3,7 +3,7 @@ import pytest
 
 from stretto.protocol.options import LogprobOptions
 from stretto.protocol.sequences import Logprobs, SamplerOutput
-from stretto.tokenizer_proc.detokenizer.tokens import read_scores
+from stretto.tokenizer_proc.detokenizer.tokens import token_scores
 
 A, B, C, D = 81, 82, 83, 84  # "a" to "d" in SmolLM2's vocabulary
 
@@ -20,7 +20,7 @@ def scores(*rows, picked=(-7.0, -8.0)):
     )
 
 
-def drawn(*rows):
+def sampled(*rows):
     return SamplerOutput(np.array([token for token, _ in rows], np.int32), scores(*rows))
 
 
@@ -34,7 +34,7 @@ PROMPT = {"prompt": [A, B, C], "scores": [scores((B, TABLE)), scores((C, TABLE))
 
 def test_completions_with_echo(byte_level):
     reply = byte_level.run(
-        drawn((A, TABLE), (D, TABLE)),
+        sampled((A, TABLE), (D, TABLE)),
         **PROMPT,
         sequence=asking(top=1, prompt_start=1, prompt_top=3),
         dialects=("completions",),
@@ -64,7 +64,7 @@ def test_scoring_without_output(byte_level):
 
 def test_offsets_and_bytes_follow_the_text(rig):
     ids = rig.encode("a 🦉 b") + rig.encode("🦉")[:-1] + rig.encode(" fox")
-    output = drawn(*((i, {i: -1.0}) for i in ids))
+    output = sampled(*((i, {i: -1.0}) for i in ids))
     options = {"sequence": asking(top=0), "continues_prompt": True}
     reply = rig.run(output, dialects=("completions", "chat"), **options)
     for token, offset in zip(reply.logprobs["tokens"], reply.logprobs["text_offset"], strict=True):
@@ -76,13 +76,13 @@ def test_offsets_and_bytes_follow_the_text(rig):
 
 def test_tokens_that_read_alike_are_all_kept(byte_level, sentencepiece):
     halves = [byte_level.tokenizer.token_to_id(letter) for letter in "éê"]
-    output = drawn((halves[1], dict(zip(halves, (-1.0, -2.0), strict=True))))
+    output = sampled((halves[1], dict(zip(halves, (-1.0, -2.0), strict=True))))
     reply = byte_level.run(output, sequence=asking(top=2), dialects=("completions",))
     assert reply.logprobs["top_logprobs"] == [{"bytes:\\xe9": -1.0, "bytes:\\xea": -2.0}]
 
     letter, byte, other = map(sentencepiece.tokenizer.token_to_id, ["a", "<0x61>", "b"])
     table = {letter: -1.0, byte: -2.0, other: -3.0}
-    output = drawn((byte, table), (other, table))
+    output = sampled((byte, table), (other, table))
     reply = sentencepiece.run(output, sequence=asking(top=2), dialects=("completions",))
     assert reply.logprobs["top_logprobs"] == [
         {f"token_id:{letter}": -1.0, "a": -2.0},
@@ -91,7 +91,7 @@ def test_tokens_that_read_alike_are_all_kept(byte_level, sentencepiece):
 
 
 def test_chat_has_a_record_for_the_stop_id(byte_level):
-    output = drawn((C, TABLE))
+    output = sampled((C, TABLE))
     reply = byte_level.run(output, "stop", sequence=asking(top=1), dialects=("chat",))
     best = {"token": "a", "logprob": -0.5, "bytes": [97]}
     assert reply.text == ""
@@ -101,7 +101,7 @@ def test_chat_has_a_record_for_the_stop_id(byte_level):
 
 
 def test_records_end_with_the_stop_string(byte_level):
-    output = drawn(*((i, TABLE) for i in (A, B, C, A)))
+    output = sampled(*((i, TABLE) for i in (A, B, C, A)))
     options = {"dialects": ("chat", "vllm"), "stop": ("bc",), "tokens_as_ids": True}
     reply = byte_level.run(output, sequence=asking(top=0), **options)
     assert [r["token"] for r in reply.logprobs["content"]] == [f"token_id:{i}" for i in (A, B, C)]
@@ -110,7 +110,7 @@ def test_records_end_with_the_stop_string(byte_level):
 
 def test_sglang(byte_level):
     reply = byte_level.run(
-        drawn((A, TABLE)),
+        sampled((A, TABLE)),
         prompt=[A, B, C],
         scores=[scores((C, TABLE))],
         sequence=asking(top=2, prompt_start=2, prompt_top=1, token_ids=(D,)),
@@ -137,7 +137,7 @@ def test_sglang_from_the_prompts_end(ids_only, start, expected):
 
 def test_vllm_ranks_ties_alike(byte_level):
     reply = byte_level.run(
-        drawn((D, TABLE), (A, TABLE)),
+        sampled((D, TABLE), (A, TABLE)),
         **PROMPT,
         sequence=asking(top=3, prompt_start=1),
         dialects=("vllm", "vllm_prompt"),
@@ -157,7 +157,7 @@ def test_vllm_ranks_ties_alike(byte_level):
 def test_a_logprob_is_short_and_keeps_its_float32_bits():
     chosen = -np.exp(np.random.default_rng(0).uniform(-60, 9, 20_000)).astype(np.float32)
     none = np.empty((len(chosen), 0), np.float32)
-    scores = read_scores(Logprobs(chosen, chosen.astype(np.int32), none, none, none))
+    scores = token_scores(Logprobs(chosen, chosen.astype(np.int32), none, none, none))
     written = [score.logprob for score in scores]
     assert np.array(written, np.float32).tobytes() == chosen.tobytes()
     assert all(value == float(f"{value:.9g}") for value in written if value < -1e-13)

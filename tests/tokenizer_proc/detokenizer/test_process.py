@@ -61,10 +61,10 @@ class Host:
             "text": TextOptions(stream=True, stop=("b",)),
         }
         openings = [Opening(Sequence(id=i, **fields), 0) for i in opened]
-        drawn = SamplerOutput(np.array(list(tokens.values()), np.int32))
+        sampled = SamplerOutput(np.array(list(tokens.values()), np.int32))
         endings = [Ending(i, "length") for i in ended]
         self.scheduler.send(
-            self.address, Committed(openings, [], np.array([*tokens]), drawn, endings)
+            self.address, Committed(openings, [], np.array([*tokens]), sampled, endings)
         )
 
     def deltas(self, front):

@@ -129,8 +129,8 @@ def test_stop_strings_wait_for_min_tokens(byte_level):
 
 def test_observations_are_trimmed_with_their_tokens(byte_level):
     ids = np.array(byte_level.encode("one two three"), np.int32)
-    drawn = SamplerOutput(ids, observations={"entropy": [0.5, 1.5, 2.5], "other": [1, 2, 3]})
-    reply = byte_level.run(drawn, stop=("tw",), sequence={"observers": ("entropy",)})
+    sampled = SamplerOutput(ids, observations={"entropy": [0.5, 1.5, 2.5], "other": [1, 2, 3]})
+    reply = byte_level.run(sampled, stop=("tw",), sequence={"observers": ("entropy",)})
     assert (reply.text, reply.observations) == ("one ", {"entropy": [0.5, 1.5]})
 
 
@@ -145,6 +145,6 @@ def test_observations_are_trimmed_with_their_tokens(byte_level):
 )
 def test_stop_strings_are_inert_until_the_constraint_is_met(byte_level, satisfied, text, finish):
     ids = np.array(byte_level.encode("one two three one two three"), np.int32)
-    drawn = SamplerOutput(ids, satisfied=np.array([flag == "1" for flag in satisfied]))
-    reply = byte_level.run(drawn, stop=("wo th",), sequence=CONSTRAINED)
+    sampled = SamplerOutput(ids, satisfied=np.array([flag == "1" for flag in satisfied]))
+    reply = byte_level.run(sampled, stop=("wo th",), sequence=CONSTRAINED)
     assert (reply.text, reply.finish) == (text, finish)

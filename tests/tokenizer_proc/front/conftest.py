@@ -29,8 +29,9 @@ from stretto.protocol.sequences import (
     Submit,
 )
 from stretto.protocol.settings import Settings
-from stretto.tokenizer_proc.front import process, sdk_server
-from stretto.tokenizer_proc.front.prompts import Prompter
+from stretto.tokenizer_proc.front import process
+from stretto.tokenizer_proc.front.prepare.prompts import PromptEncoder
+from stretto.tokenizer_proc.front.transport import zmq_server
 
 Heard = Listening | Submit | Drop | AbortRequests | FlushCaches | Ping | CheckGrammar | ValidateText
 
@@ -59,7 +60,7 @@ class Front:
         listener = socket.socket()
         listener.bind(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        sdk_socket = sdk_server.bind("tcp://127.0.0.1:*")
+        sdk_socket = zmq_server.bind("tcp://127.0.0.1:*")
         self.endpoint = sdk_socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
         model = model_info(defaults)
@@ -81,8 +82,8 @@ class Front:
             Peer("detokenizer", None, 0, "here", 2, address),
         )
         directory = Directory(peers, EngineInfo(settings, features, ("entropy",)), self.url)
-        prompter, keys = Prompter(settings, model), Keys(settings)
-        serving = process.serve(self._mailbox, directory, prompter, keys, sdk_socket)
+        encoder, keys = PromptEncoder(settings, model), Keys(settings)
+        serving = process.serve(self._mailbox, directory, encoder, keys, sdk_socket)
         self._thread = threading.Thread(target=uvloop.run, args=[serving], daemon=True)
         self._thread.start()
         self.hear(Listening)
@@ -144,5 +145,5 @@ def start_front():
 
 
 @pytest.fixture(scope="module")
-def prompter():
-    return Prompter(Settings(), model_info())
+def encoder():
+    return PromptEncoder(Settings(), model_info())

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tiny_models import EOS, VOCAB
 
 from stretto.protocol.errors import RequestError
-from stretto.tokenizer_proc.front import bodies
+from stretto.tokenizer_proc.front.transport import validation
 
 BASE = {COMPLETIONS: {"prompt": "Hi"}, CHAT: {"messages": HELLO}, GENERATE: {"text": "Hi"}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]
@@ -154,11 +154,11 @@ def test_brackets_in_strings_are_not_nesting(depth, text):
     for _ in range(depth - 1):
         value = [text, value]
     body = json.dumps({text: value}).encode()
-    if depth <= bodies.MAX_NESTING:
-        assert bodies.decode(body) == {text: value}
+    if depth <= validation.MAX_NESTING:
+        assert validation.decode(body) == {text: value}
     else:
         with pytest.raises(RequestError, match="nested"):
-            bodies.decode(body)
+            validation.decode(body)
 
 
 def test_what_the_provider_lacks_is_refused_unless_it_is_only_a_default(start_front):

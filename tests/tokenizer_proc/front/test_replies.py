@@ -29,7 +29,8 @@ from stretto.protocol.sequences import (
     Submit,
     ToolCallDelta,
 )
-from stretto.tokenizer_proc.front import exchange, process, sdk_server
+from stretto.tokenizer_proc.front import process
+from stretto.tokenizer_proc.front.transport import http_server, zmq_server
 
 STOP = Finish("stop", EOS)
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
@@ -163,7 +164,7 @@ def feed_until_dropped(front):
 
 
 def test_an_http_reader_that_has_stopped_is_dropped(front, monkeypatch):
-    monkeypatch.setattr(exchange, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(http_server, "STALL_SECONDS", 0.2)
     with send_only(front.url, COMPLETIONS, prompt="a", stream=True):
         feed_until_dropped(front)
 
@@ -177,7 +178,7 @@ def dealer(front):
 
 
 def test_a_zmq_reader_that_has_stopped_is_dropped(front, dealer, monkeypatch):
-    monkeypatch.setattr(sdk_server, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(zmq_server, "STALL_SECONDS", 0.2)
     dealer.send_multipart([b'{"id":1,"method":"generate"}', b'{"prompt":"a","stream":true}'])
     feed_until_dropped(front)
 

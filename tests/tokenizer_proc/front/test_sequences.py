@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stretto.protocol.options import Constraint, Sampling
 from stretto.protocol.sequences import Delta, Deltas, Finish, Submit
-from stretto.tokenizer_proc.front.requests import ChatRequest
+from stretto.tokenizer_proc.front.api.fields import ChatRequest
 
 SCHEMA = {"type": "object", "properties": {"b": {"const": None}, "a": {}}}
 SCHEMA_TEXT = json.dumps(SCHEMA, separators=(",", ":"))
@@ -116,14 +116,14 @@ def test_truncation(front):
     assert len(kept(prompt=[1] * 9000, truncate_prompt_tokens=-1, max_tokens=92)) == 8100
 
 
-def test_a_huge_text_is_cut_as_if_all_of_it_were_tokenized(prompter):
+def test_a_huge_text_is_cut_as_if_all_of_it_were_tokenized(encoder):
     text = " ".join(f"wörd{i}" for i in range(25_000))
-    whole = prompter.encode(text, "prompt")
-    assert len(prompter.encode_up_to(100, text, "prompt", False)) < len(whole) / 2
-    assert prompter.prompt_ids(text, "prompt", 100, truncate_from="left").tolist() == whole[-100:]
-    assert prompter.prompt_ids(text, "prompt", 100, truncate_from="right").tolist() == whole[:100]
+    whole = encoder.encode(text, "prompt")
+    assert len(encoder.encode_up_to(100, text, "prompt", False)) < len(whole) / 2
+    assert encoder.prompt_ids(text, "prompt", 100, truncate_from="left").tolist() == whole[-100:]
+    assert encoder.prompt_ids(text, "prompt", 100, truncate_from="right").tolist() == whole[:100]
     sparse = "a" + " " * 150_000 + "b"  # few tokens for its length
-    assert prompter.prompt_ids(sparse, "prompt", 8192).tolist() == prompter.encode(sparse, "prompt")
+    assert encoder.prompt_ids(sparse, "prompt", 8192).tolist() == encoder.encode(sparse, "prompt")
 
 
 def test_ignored_fields_and_request_ids_are_safe_in_headers(front):

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from stretto.protocol.errors import RequestError, StartError
-from stretto.tokenizer_proc.front.bodies import parse
-from stretto.tokenizer_proc.front.requests import ChatMessage
-from stretto.tokenizer_proc.front.templates import ChatTemplate, template_message
+from stretto.tokenizer_proc.front.api.fields import ChatMessage
+from stretto.tokenizer_proc.front.prepare.templates import ChatTemplate, template_message
+from stretto.tokenizer_proc.front.transport.validation import parse
 from stretto.tokenizer_proc.tokenizer import load_tokenizer
 
 MESSAGES = [

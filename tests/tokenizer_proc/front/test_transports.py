@@ -16,8 +16,8 @@ from stretto.protocol.credentials import Keys
 from stretto.protocol.errors import Failure, StartError
 from stretto.protocol.sequences import Delta, Deltas, Finish, Submit
 from stretto.protocol.settings import Settings
-from stretto.tokenizer_proc.front import floods, sdk_server
-from stretto.tokenizer_proc.front.routes import ROUTES
+from stretto.tokenizer_proc.front.api.routes import ROUTES
+from stretto.tokenizer_proc.front.transport import message_size, zmq_server
 
 KEY = "sk-Snow_1"
 GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
@@ -82,7 +82,7 @@ def test_a_message_of_very_many_frames_gets_an_error(front):
 
 
 def test_a_message_that_never_ends_costs_only_its_connection(front, monkeypatch):
-    monkeypatch.setattr(floods, "MAX_MESSAGE_BYTES", 100_000)
+    monkeypatch.setattr(message_size, "MAX_MESSAGE_BYTES", 100_000)
     with raw_dealer(front) as connection, Client(front.endpoint) as client:
         sent = []
 
@@ -100,7 +100,7 @@ def test_a_message_that_never_ends_costs_only_its_connection(front, monkeypatch)
 
 
 def test_a_client_may_hold_only_so_many_bytes_open(front, monkeypatch):
-    monkeypatch.setattr(sdk_server, "MAX_OPEN_BYTES", 1000)
+    monkeypatch.setattr(zmq_server, "MAX_OPEN_BYTES", 1000)
     with Client(front.endpoint) as client:
         for _ in range(2):
             first = front.call(client.generate, "a" * 600)

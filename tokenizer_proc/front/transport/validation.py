@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from ...protocol.errors import RequestError
-from .requests import (
+from ....protocol.errors import RequestError
+from ..api.fields import (
     ChatRequest,
     CompletionRequest,
     GenerateRequest,

@@ -4,12 +4,12 @@ import asyncio
 import itertools
 from typing import Any
 
-from ...protocol.errors import Failure, RequestError
-from ...protocol.mailbox import ProcessMailbox
-from ...protocol.sequences import Answer, Call
+from ....protocol.errors import Failure, RequestError
+from ....protocol.mailbox import ProcessMailbox
+from ....protocol.sequences import Answer, Call
 
 
-class Calls:
+class RpcClient:
     def __init__(self, mailbox: ProcessMailbox[Any]) -> None:
         self._mailbox = mailbox
         self._ids = itertools.count()
@@ -31,17 +31,17 @@ class Calls:
         return answer
 
     def receive(self, answer: Answer) -> None:
-        self._settle(answer.call_id, answer)
+        self._resolve(answer.call_id, answer)
 
-    def give_up_on(self, addresses: set[str]) -> None:
+    def abandon(self, addresses: set[str]) -> None:
         for call_id, (address, _) in self._open.items():
             if address in addresses:
-                self._settle(call_id, None)
+                self._resolve(call_id, None)
 
     def fail_all(self, failure: Failure) -> None:
         for call_id in self._open:
-            self._settle(call_id, Answer(call_id=call_id, failure=failure))
+            self._resolve(call_id, Answer(call_id=call_id, failure=failure))
 
-    def _settle(self, call_id: int, answer: Answer | None) -> None:
+    def _resolve(self, call_id: int, answer: Answer | None) -> None:
         if call_id in self._open and not (future := self._open[call_id][1]).done():
             future.set_result(answer)

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from ...protocol.options import MAX_LOGPROB_TOKEN_IDS, MAX_STOP_TOKEN_IDS, LogprobsMode
-from .tools import Tool, ToolChoice
+from ....protocol.options import MAX_LOGPROB_TOKEN_IDS, MAX_STOP_TOKEN_IDS, LogprobsMode
+from ..prepare.tools import Tool, ToolChoice
 
 MAX_PROMPTS = 8192
 

@@ -7,16 +7,17 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from ...protocol import VERSION
-from ...protocol.errors import RequestError
-from ...protocol.grammars import CheckGrammar
-from ...protocol.metrics import Scrape
-from ...protocol.sdk import MAX_BODY_BYTES
-from ...protocol.sequences import FlushCaches
+from ....protocol import VERSION
+from ....protocol.errors import RequestError
+from ....protocol.grammars import CheckGrammar
+from ....protocol.metrics import Scrape
+from ....protocol.sdk import MAX_BODY_BYTES
+from ....protocol.sequences import FlushCaches
+from ..service import Service
+from ..transport.http_server import HttpCall, Route, serve
 from . import openai, openapi, responses, sglang
 from .constraints import constraint_of
-from .exchange import Exchange, Route, serve
-from .requests import (
+from .fields import (
     AbortRequest,
     ChatRequest,
     CompileRequest,
@@ -26,42 +27,41 @@ from .requests import (
     TokenizeRequest,
     UpdateWeightsRequest,
 )
-from .service import Service
 
 MAX_TOKENIZED = 2**20
 
 _STARTED = int(time.time())
 
 
-async def health(exchange: Exchange) -> web.Response:
-    link = exchange.service.link
-    return exchange.reply(status=200 if link.schedulers and not link.refusing else 503)
+async def health(call: HttpCall) -> web.Response:
+    engine = call.service.engine
+    return call.reply(status=200 if engine.schedulers and not engine.shutdown_failure else 503)
 
 
-async def live(exchange: Exchange) -> web.Response:
-    return exchange.reply()
+async def live(call: HttpCall) -> web.Response:
+    return call.reply()
 
 
-async def metrics(exchange: Exchange) -> web.Response:
-    scraped = await exchange.service.link.ask_supervisor(Scrape)
-    return exchange.reply(scraped.text, "text/plain; version=0.0.4; charset=utf-8")
+async def metrics(call: HttpCall) -> web.Response:
+    scraped = await call.service.engine.ask_supervisor(Scrape)
+    return call.reply(scraped.text, "text/plain; version=0.0.4; charset=utf-8")
 
 
-async def version(exchange: Exchange) -> web.Response:
-    return exchange.json({"version": VERSION})
+async def version(call: HttpCall) -> web.Response:
+    return call.json({"version": VERSION})
 
 
-async def server_info(exchange: Exchange) -> web.Response:
-    return exchange.json(await exchange.service.server_info())
+async def server_info(call: HttpCall) -> web.Response:
+    return call.json(await call.service.server_info())
 
 
-async def models(exchange: Exchange) -> web.Response:
-    return exchange.json({"object": "list", "data": [_model_card(exchange.service)]})
+async def models(call: HttpCall) -> web.Response:
+    return call.json({"object": "list", "data": [_model_card(call.service)]})
 
 
-async def model(exchange: Exchange) -> web.Response:
-    exchange.service.check_model(exchange.request.match_info["id"])
-    return exchange.json(_model_card(exchange.service))
+async def model(call: HttpCall) -> web.Response:
+    call.service.check_model(call.request.match_info["id"])
+    return call.json(_model_card(call.service))
 
 
 def _model_card(service: Service) -> dict[str, Any]:
@@ -75,9 +75,9 @@ def _model_card(service: Service) -> dict[str, Any]:
     }
 
 
-async def tokenize(exchange: Exchange) -> web.Response:
-    request = await exchange.read(TokenizeRequest)
-    service, prompter = exchange.service, exchange.service.prompter
+async def tokenize(call: HttpCall) -> web.Response:
+    request = await call.read(TokenizeRequest)
+    service, encoder = call.service, call.service.encoder
     service.check_model(request.model)
     if (request.prompt is None) != bool(request.messages):
         raise RequestError("Give exactly one of `prompt` and `messages`.", "prompt")
@@ -85,11 +85,11 @@ async def tokenize(exchange: Exchange) -> web.Response:
     def work() -> dict[str, Any]:
         text, special = request.prompt, request.add_special_tokens
         if text is None:
-            text, special = prompter.render_chat(request, constraint_of(request))[0], bool(special)
-        tokens = prompter.encode_up_to(MAX_TOKENIZED, text, "prompt", special is not False)
+            text, special = encoder.render_chat(request, constraint_of(request))[0], bool(special)
+        tokens = encoder.encode_up_to(MAX_TOKENIZED, text, "prompt", special is not False)
         if len(tokens) > MAX_TOKENIZED:
             raise RequestError(f"The text has more than {MAX_TOKENIZED} tokens.", "prompt")
-        spell = prompter.tokenizer("prompt").id_to_token
+        spell = encoder.tokenizer("prompt").id_to_token
         return {
             "count": len(tokens),
             "max_model_len": service.context,
@@ -97,58 +97,58 @@ async def tokenize(exchange: Exchange) -> web.Response:
             "token_strs": list(map(spell, tokens)) if request.return_token_strs else None,
         }
 
-    return exchange.json(await service.off_loop(exchange.body_size, work))
+    return call.json(await service.off_loop(call.body_size, work))
 
 
-async def detokenize(exchange: Exchange) -> web.Response:
-    request = await exchange.read(DetokenizeRequest)
-    service = exchange.service
+async def detokenize(call: HttpCall) -> web.Response:
+    request = await call.read(DetokenizeRequest)
+    service = call.service
     service.check_model(request.model)
-    tokenizer = service.prompter.tokenizer("tokens")
-    service.prompter.check_ids(request.tokens, "tokens")
+    tokenizer = service.encoder.tokenizer("tokens")
+    service.encoder.check_ids(request.tokens, "tokens")
     (text,) = await service.off_loop(
-        exchange.body_size,
+        call.body_size,
         lambda: tokenizer.decode_batch([request.tokens], skip_special_tokens=False),
     )
-    return exchange.json({"prompt": text})
+    return call.json({"prompt": text})
 
 
-async def tokenizer_info(exchange: Exchange) -> web.Response:
-    service = exchange.service
-    service.prompter.tokenizer("tokenizer_info")
-    template = service.prompter.template
+async def tokenizer_info(call: HttpCall) -> web.Response:
+    service = call.service
+    service.encoder.tokenizer("tokenizer_info")
+    template = service.encoder.template
     limits = {"model_max_length": service.context, "vocab_size": service.model.tokenizer_vocab_size}
-    return exchange.json({**template.special_tokens, **limits, "chat_template": template.source})
+    return call.json({**template.special_tokens, **limits, "chat_template": template.source})
 
 
-async def reset_prefix_cache(exchange: Exchange) -> web.Response:
-    if exchange.request.query.get("reset_running_requests", "").lower() in ("true", "1"):
+async def reset_prefix_cache(call: HttpCall) -> web.Response:
+    if call.request.query.get("reset_running_requests", "").lower() in ("true", "1"):
         raise RequestError("`reset_running_requests` is not supported.", "reset_running_requests")
-    await exchange.service.link.ask_each(FlushCaches)
-    return exchange.json({"success": True})
+    await call.service.engine.ask_each(FlushCaches)
+    return call.json({"success": True})
 
 
-async def compile_grammar(exchange: Exchange) -> web.Response:
-    request = await exchange.read(CompileRequest)
+async def compile_grammar(call: HttpCall) -> web.Response:
+    request = await call.read(CompileRequest)
     if (constraint := constraint_of(request)) is None:
         raise RequestError(
             "Give one of `json_schema`, `regex`, `choice`, `ebnf`, `structural_tag`."
         )
-    exchange.service.check_constraint(constraint)
-    checked = await exchange.service.link.ask_any(
+    call.service.check_constraint(constraint)
+    checked = await call.service.engine.ask_any(
         CheckGrammar, each=True, constraint=constraint, samples=tuple(request.samples)
     )
     shown = ("engine", "cached", "compile_seconds", "accepted")
-    return exchange.json({name: getattr(checked, name) for name in shown})
+    return call.json({name: getattr(checked, name) for name in shown})
 
 
-async def flush_grammars(exchange: Exchange) -> web.Response:
-    await exchange.service.link.ask_each(FlushCaches, prefixes=False, grammars=True)
-    return exchange.json({"success": True})
+async def flush_grammars(call: HttpCall) -> web.Response:
+    await call.service.engine.ask_each(FlushCaches, prefixes=False, grammars=True)
+    return call.json({"success": True})
 
 
-async def describe_api(exchange: Exchange) -> web.Response:
-    return exchange.reply(_description(exchange.service.keys.required), "application/json")
+async def describe_api(call: HttpCall) -> web.Response:
+    return call.reply(_description(call.service.keys.required), "application/json")
 
 
 @functools.cache
@@ -156,8 +156,8 @@ def _description(guarded: bool) -> bytes:
     return msgspec.json.encode(openapi.document(ROUTES, guarded))
 
 
-async def unknown(exchange: Exchange) -> web.Response:
-    path = exchange.request.rel_url.raw_path[:200]
+async def unknown(call: HttpCall) -> web.Response:
+    path = call.request.rel_url.raw_path[:200]
     for route in ROUTES:
         if route.path == path:
             raise RequestError(f"{path} takes {' or '.join(route.methods.split())}.", status=405)

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from ...protocol.errors import RequestError
-from ...protocol.options import LogprobOptions, LogprobsMode, TextOptions
-from ...protocol.sequences import Delta
-from .generation import Choice
-from .requests import ChatRequest, CompletionRequest, GenerateRequest, NativeLogprobs
+from ....protocol.errors import RequestError
+from ....protocol.options import LogprobOptions, LogprobsMode, TextOptions
+from ....protocol.sequences import Delta
+from ..engine.generation import Choice
+from .fields import ChatRequest, CompletionRequest, GenerateRequest, NativeLogprobs
 
 
 class Scoring(NamedTuple):

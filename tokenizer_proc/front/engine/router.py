@@ -3,8 +3,8 @@
 import zlib
 from collections import Counter, OrderedDict
 
-from ...protocol.control import Peer
-from ...protocol.sequences import Sequence
+from ....protocol.control import Peer
+from ....protocol.sequences import Sequence
 
 _BLOCK = 32  # tokens by which prefixes are compared
 _MAX_BLOCKS = 1024  # of one prompt

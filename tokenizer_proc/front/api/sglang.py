@@ -6,81 +6,81 @@ from typing import Any
 
 from aiohttp import web
 
-from ...protocol.errors import RequestError
-from ...protocol.options import MAX_LOGPROB_TOKEN_IDS
-from ...protocol.sequences import Delta, FlushCaches
-from .exchange import DONE, Exchange, error_body, event
-from .generation import Choice, Generation, merge
-from .logprobs import native_columns
-from .prompts import split_prompts
-from .requests import (
+from ....protocol.errors import RequestError
+from ....protocol.options import MAX_LOGPROB_TOKEN_IDS
+from ....protocol.sequences import Delta, FlushCaches
+from ..engine.generation import Choice, Generation, merge
+from ..prepare.prompts import split_prompts
+from ..service import NativePrompt
+from ..transport.http_server import DONE, HttpCall, error_body, event
+from .fields import (
     AbortRequest,
     GenerateRequest,
     NativeLogprobs,
     SamplingParams,
     UpdateWeightsRequest,
 )
-from .service import NativePrompt
+from .logprobs import native_columns
 
 
-async def generate(exchange: Exchange) -> web.StreamResponse:
-    request = await exchange.read(GenerateRequest)
+async def generate(call: HttpCall) -> web.StreamResponse:
+    request = await call.read(GenerateRequest)
     started = time.monotonic()
-    prompts, batched = _split(request, exchange.request_id)
-    with await exchange.service.generate(request, prompts) as generation:
+    prompts, batched = _split(request, call.request_id)
+    with await call.service.generate(request, prompts) as generation:
         listed = batched or len(generation.choices) > 1
         if request.stream:
             incremental = request.incremental_streaming_output
-            return await exchange.stream(_events(generation, started, listed, incremental))
+            return await call.stream(_events(generation, started, listed, incremental))
         items = [_item(choice, delta, started) for choice, delta in await generation.results()]
-        return exchange.json(items if listed else items[0])
+        return call.json(items if listed else items[0])
 
 
-async def abort_request(exchange: Exchange) -> web.Response:
-    request = await exchange.read(AbortRequest)
+async def abort_request(call: HttpCall) -> web.Response:
+    request = await call.read(AbortRequest)
     if not request.rid and not request.abort_all:
         raise RequestError("Give `rid`, or set `abort_all`.", "rid")
     rid = "" if request.abort_all else request.rid
     # The id of a /v1 reply is its request id behind a prefix.
     for prefix in {rid, rid.removeprefix("chatcmpl-").removeprefix("cmpl-") or rid}:
-        exchange.service.link.abort_requests(prefix)
-    return exchange.reply()
+        call.service.engine.abort_requests(prefix)
+    return call.reply()
 
 
-async def flush_cache(exchange: Exchange) -> web.Response:
-    await exchange.service.link.ask_each(FlushCaches)
-    return exchange.reply(b"Cache flushed.\n")
+async def flush_cache(call: HttpCall) -> web.Response:
+    await call.service.engine.ask_each(FlushCaches)
+    return call.reply(b"Cache flushed.\n")
 
 
-async def update_weights_from_disk(exchange: Exchange) -> web.Response:
+async def update_weights_from_disk(call: HttpCall) -> web.Response:
     try:
-        version = await exchange.service.update_weights(await exchange.read(UpdateWeightsRequest))
+        version = await call.service.update_weights(await call.read(UpdateWeightsRequest))
     except RequestError as error:
-        exchange.service.note_refusal(exchange.request_id, error.failure)
+        call.service.note_refusal(call.request_id, error.failure)
         refusal = {"success": False, "message": error.failure.message} | error_body(error.failure)
-        return exchange.json(refusal, error.failure.status)
-    return exchange.json({"success": True, "message": "Updated.", "weight_version": version})
+        return call.json(refusal, error.failure.status)
+    return call.json({"success": True, "message": "Updated.", "weight_version": version})
 
 
-async def health_generate(exchange: Exchange) -> web.Response:
-    service = exchange.service
-    if not service.link.schedulers:
+async def health_generate(call: HttpCall) -> web.Response:
+    service = call.service
+    if not service.engine.schedulers:
         raise RequestError("No replica is up.", status=503)
     options = SamplingParams(max_tokens=1, temperature=0, seed=0)
-    probe = NativePrompt([0], options, NativeLogprobs(), exchange.request_id)
+    probe = NativePrompt([0], options, NativeLogprobs(), call.request_id)
     with await service.generate(GenerateRequest(priority=-(2**31)), [probe]) as generation:
         await service.in_time(20, generation.results())
-    return exchange.reply()
+    return call.reply()
 
 
-async def model_info(exchange: Exchange) -> web.Response:
-    service = exchange.service
-    return exchange.json(
+async def model_info(call: HttpCall) -> web.Response:
+    service = call.service
+    return call.json(
         {
             "model_path": service.settings.model,
             "tokenizer_path": service.settings.model,
             "served_model_name": service.model_name,
-            "weight_version": service.link.directory.weights.version,
+            "weight_version": service.engine.directory.weights.version,
             "is_generation": True,
             "preferred_sampling_params": service.model.generation_defaults,
             "model_type": service.model.model_type,

@@ -9,15 +9,15 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from ...protocol.errors import Failure, RequestError
-from ...protocol.sequences import Delta
-from . import requests
-from .exchange import Exchange, error_body, event
-from .generation import Generation
+from ....protocol.errors import Failure, RequestError
+from ....protocol.sequences import Delta
+from ..engine.generation import Generation
+from ..prepare.tools import Function, NamedTool, Tool
+from ..service import Service
+from ..transport.http_server import HttpCall, error_body, event
+from . import fields
+from .fields import CalledFunction, ChatMessage, ChatRequest, PastToolCall, TextPart
 from .openai import tool_call_id
-from .requests import CalledFunction, ChatMessage, ChatRequest, PastToolCall, TextPart
-from .service import Service
-from .tools import Function, NamedTool, Tool
 
 Json = dict[str, Any]
 
@@ -79,10 +79,10 @@ class Reasoning(Struct, kw_only=True):
     effort: str | None = None
 
 
-class ResponsesRequest(requests.SamplingFields, kw_only=True):
+class ResponsesRequest(fields.SamplingFields, kw_only=True):
     input: str | list[Item]
     instructions: str | None = None
-    max_output_tokens: requests.Count | None = None
+    max_output_tokens: fields.Count | None = None
     text: Text = msgspec.field(default_factory=Text)
     tools: list[FlatTool] = []
     tool_choice: Literal["none", "auto", "required"] | FlatTool = "auto"
@@ -92,12 +92,12 @@ class ResponsesRequest(requests.SamplingFields, kw_only=True):
     truncation: Literal["disabled"] = "disabled"
     # As in a chat request:
     model: str | None = None
-    request_id: requests.RequestId | None = None
+    request_id: fields.RequestId | None = None
     stream: bool = False
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
-    priority: requests.Priority = 0
-    cache_salt: requests.Salt = ""
+    priority: fields.Priority = 0
+    cache_salt: fields.Salt = ""
     # Refused when set:
     store: Any = None
     background: Any = None
@@ -111,28 +111,28 @@ class ResponsesRequest(requests.SamplingFields, kw_only=True):
     observers: Any = None
 
 
-async def responses(exchange: Exchange) -> web.StreamResponse:
-    request = await exchange.read(ResponsesRequest)
-    service = exchange.service
-    chat = await service.off_loop(exchange.body_size, lambda: _as_chat(request))
+async def responses(call: HttpCall) -> web.StreamResponse:
+    request = await call.read(ResponsesRequest)
+    service = call.service
+    chat = await service.off_loop(call.body_size, lambda: _as_chat(request))
     try:
-        generation = await service.chat(chat, exchange.request_id)
+        generation = await service.chat(chat, call.request_id)
     except RequestError as error:
         raise _in_our_names(error.failure) from None
     with generation:
         response = _ResponsesReply(service, request, generation)
         if request.stream:
-            return await exchange.stream(response.stream(), response.failed)
+            return await call.stream(response.stream(), response.failed)
         ((_, delta),) = await generation.results()
         response.add(delta)
-        return exchange.json(response.body)
+        return call.json(response.body)
 
 
 def _as_chat(request: ResponsesRequest) -> ChatRequest:
     for field in _STATEFUL:
         if getattr(request, field):
             raise RequestError(
-                f"`{field}` is not supported: this server keeps nothing between requests. Send "
+                f"`{field}` is not supported: this server keeps nothing between fields. Send "
                 "the whole conversation as `input`.",
                 field,
             )
@@ -159,7 +159,7 @@ def _function(tool: FlatTool) -> Function:
     return Function(tool.name, tool.description, tool.parameters, tool.strict)
 
 
-def _response_format(request: ResponsesRequest) -> requests.ResponseFormat | None:
+def _response_format(request: ResponsesRequest) -> fields.ResponseFormat | None:
     given = request.text.format
     if (given.type == "json_schema") != (given.schema is not None):
         raise RequestError('`text.format.schema` goes with the type "json_schema".', "text.format")
@@ -167,8 +167,8 @@ def _response_format(request: ResponsesRequest) -> requests.ResponseFormat | Non
         return request.response_format
     if request.response_format:
         raise RequestError("Give only one of `text.format` and `response_format`.", "text.format")
-    named = None if given.schema is None else requests.NamedSchema(schema=given.schema)
-    return requests.ResponseFormat(type=given.type, json_schema=named)
+    named = None if given.schema is None else fields.NamedSchema(schema=given.schema)
+    return fields.ResponseFormat(type=given.type, json_schema=named)
 
 
 def _messages(request: ResponsesRequest) -> list[ChatMessage]:
@@ -319,7 +319,7 @@ class _ResponsesReply:
             self._emit_in_item(done, text=text)
             self._emit_in_item("content_part.done", part=self._part(text))
         if item["type"] == "reasoning":
-            self._reasoning_tokens = len(self._service.prompter.encode(text, "reasoning"))
+            self._reasoning_tokens = len(self._service.encoder.encode(text, "reasoning"))
         item["status"] = status
         self._emit("response.output_item.done", output_index=len(self._items) - 1, item=item)
 

@@ -1,13 +1,13 @@
 """One sequence's reply: its committed tokens go in, and deltas come out."""
 
 from ...protocol.sequences import Delta, Ending, Finish, Logprobs, Opening
-from .logprobs import Columns, Renderer, encode_columns
-from .parsers import Parser
-from .stops import Stops
-from .tokens import OutputToken, read_scores
-from .vocabulary import DecodingVocabulary, Utf8
+from .logprobs import Columns, LogprobRenderer, encode_columns
+from .parsers import OutputParser
+from .stops import StopChecker
+from .tokens import OutputToken, token_scores
+from .vocabulary import DecodingVocabulary, Utf8Decoder
 
-UNSTREAMED_PIECE = 32  # tokens; the front needs them before the end only to resume from
+UNSTREAMED_DELTA_TOKENS = 32  # tokens; the front needs them before the end only to resume from
 
 
 class SequenceDetokenizer:
@@ -17,7 +17,7 @@ class SequenceDetokenizer:
         sequence, options = opening.sequence, opening.sequence.text
         self.waiting: list[OutputToken] = []  # committed, and not yet delivered
         self.prompt_scores: list[Logprobs] = []
-        self.piece_size = 1  # it is worth a delta once this many tokens wait
+        self.tokens_per_delta = 1  # it is worth a delta once this many tokens wait
 
         self._sequence, self._vocabulary = sequence, vocabulary
         self._cached_tokens = opening.cached_tokens
@@ -25,10 +25,14 @@ class SequenceDetokenizer:
         self._delivered = 0
         self._started = False
         self._cumulative_logprob = 0.0
-        self._stops = Stops(sequence) if options.stop else None
-        self._parser = Parser(sequence) if options.tool_format or options.reasoning_format else None
-        self._renderer = sequence.logprobs and Renderer(sequence, sequence.logprobs, vocabulary)
-        self._utf8 = Utf8(vocabulary.errors if vocabulary else "replace")
+        self._stops = StopChecker(sequence) if options.stop else None
+        self._parser = (
+            OutputParser(sequence) if options.tool_format or options.reasoning_format else None
+        )
+        self._renderer = sequence.logprobs and LogprobRenderer(
+            sequence, sequence.logprobs, vocabulary
+        )
+        self._utf8 = Utf8Decoder(vocabulary.errors if vocabulary else "replace")
         self._table = vocabulary and vocabulary.without(self._hidden_ids(vocabulary, eos_ids))
         # A constraint counts a leading space as text. Tool calls and JSON don't depend on one.
         keeps_space = options.continues_prompt or (sequence.constraint and not options.tool_format)
@@ -102,13 +106,13 @@ class SequenceDetokenizer:
         options = self._sequence.text
         self._started = True
         if not options.stream and not self._stops:
-            self.piece_size = UNSTREAMED_PIECE
+            self.tokens_per_delta = UNSTREAMED_DELTA_TOKENS
         delta.cached_tokens = self._cached_tokens
         echo = self._echo() if options.echo else []
         delta.text = self._utf8.decode(b"".join(echo))
         if not self._renderer:
             return None
-        scores = [score for chunk in self.prompt_scores for score in read_scores(chunk)]
+        scores = [score for chunk in self.prompt_scores for score in token_scores(chunk)]
         self.prompt_scores = []
         return self._renderer.prompt(self._sequence.prompt_ids.tolist(), scores, echo)
 
@@ -126,7 +130,7 @@ class SequenceDetokenizer:
     def _add_logprobs(
         self,
         delta: Delta,
-        renderer: Renderer,
+        renderer: LogprobRenderer,
         tokens: list[OutputToken],
         pieces: list[bytes],
         prompt_columns: Columns | None,

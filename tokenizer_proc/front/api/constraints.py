@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from ...protocol.errors import RequestError
-from ...protocol.options import Constraint
-from .requests import ConstraintFields, ResponseFormat, StructuredOutputs
+from ....protocol.errors import RequestError
+from ....protocol.options import Constraint
+from .fields import ConstraintFields, ResponseFormat, StructuredOutputs
 
 MAX_GRAMMAR_BYTES = 4 * 2**20
 

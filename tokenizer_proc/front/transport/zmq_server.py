@@ -10,24 +10,24 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from ...protocol.errors import Failure, RequestError, StartError
-from ...protocol.logs import event
-from ...protocol.sdk import MAX_BODY_BYTES, Header, Reply
-from ...protocol.sequences import Delta
-from . import bodies
-from .exchange import STALL_SECONDS, failure_of
-from .floods import FloodGuard
-from .generation import Choice, Generation
-from .logprobs import native_columns
-from .openai import tool_call_id
-from .requests import (
+from ....protocol.errors import Failure, RequestError, StartError
+from ....protocol.logs import event
+from ....protocol.sdk import MAX_BODY_BYTES, Header, Reply
+from ....protocol.sequences import Delta
+from ..api.fields import (
     ChatRequest,
     CompletionRequest,
     NativeLogprobs,
     RequestId,
     UpdateWeightsRequest,
 )
-from .service import Service
+from ..api.logprobs import native_columns
+from ..api.openai import tool_call_id
+from ..engine.generation import Choice, Generation
+from ..service import Service
+from . import validation
+from .http_server import STALL_SECONDS, failure_of
+from .message_size import MessageSizeGuard
 
 PROBE_SECONDS = 0.25  # a ROUTER learns that a client has gone only by sending to it
 MAX_OPEN_CALLS = 65536  # of one client
@@ -65,15 +65,15 @@ class _SdkCall(msgspec.Struct):
     request_id: str  # drawn, until the body gives one
 
     def parse(self) -> tuple[CompletionRequest | ChatRequest, NativeLogprobs]:
-        fields = bodies.decode(self.body)
-        self.request_id = bodies.request_id(fields) or self.request_id
+        fields = validation.decode(self.body)
+        self.request_id = validation.request_id(fields) or self.request_id
         names = fields.keys() & NativeLogprobs.__struct_fields__
         native = {name: fields.pop(name) for name in names}
         kind: Any = ChatRequest if self.header.method == "chat" else CompletionRequest
         return _parse_strictly(fields, kind), _parse_strictly(native, NativeLogprobs)
 
 
-class _Caller:
+class _ZmqClient:
     """A client that has open calls."""
 
     def __init__(self, identity: bytes) -> None:
@@ -83,17 +83,17 @@ class _Caller:
         self.starting = asyncio.Lock()  # calls start in order, so that an abort finds its target
 
 
-class SdkServer:
+class ZmqServer:
     def __init__(self, socket: zmq.asyncio.Socket, service: Service) -> None:
         self._socket = socket
         self._service = service
-        self._callers: dict[bytes, _Caller] = {}
+        self._callers: dict[bytes, _ZmqClient] = {}
         self._generations: set[Generation] = set()
         self._busy = asyncio.Event()
         self._frames: zmq.Socket[bytes] = zmq.Socket.shadow(socket.underlying)  # without futures
-        self._floods = FloodGuard(socket)
+        self._size_guard = MessageSizeGuard(socket)
         self._tasks = list(
-            map(asyncio.create_task, (self._read(), self._probe(), self._floods.run()))
+            map(asyncio.create_task, (self._read(), self._probe(), self._size_guard.run()))
         )
 
     async def close(self) -> None:
@@ -122,7 +122,7 @@ class SdkServer:
         """The rest of a message, all of which has arrived. None if it is malformed."""
         frames = self._frames
         header = frames.recv(copy=False)
-        self._floods.note_message(int(header.get(zmq.SRCFD)))
+        self._size_guard.note_message(int(header.get(zmq.SRCFD)))
         if not header.more:
             return None
         body = frames.recv(copy=False)
@@ -137,7 +137,7 @@ class SdkServer:
 
     def _accept(self, identity: bytes, header: Header, body: bytes) -> None:
         self._service.keys.check(header.api_key)
-        caller, size = self._callers.get(identity) or _Caller(identity), len(body)
+        caller, size = self._callers.get(identity) or _ZmqClient(identity), len(body)
         if header.method == "cancel":
             if call := caller.calls.get(header.id):
                 call.cancel()
@@ -153,7 +153,7 @@ class SdkServer:
             call.add_done_callback(lambda _: self._retire(caller, header.id, size))
             self._busy.set()
 
-    def _retire(self, caller: _Caller, call_id: int, size: int) -> None:
+    def _retire(self, caller: _ZmqClient, call_id: int, size: int) -> None:
         del caller.calls[call_id]
         caller.open_bytes -= size
         if not caller.calls:
@@ -167,7 +167,7 @@ class SdkServer:
             for identity in list(self._callers):
                 self._try_send(identity, Reply())
 
-    async def _serve(self, caller: _Caller, header: Header, body: bytes) -> None:
+    async def _serve(self, caller: _ZmqClient, header: Header, body: bytes) -> None:
         call = _SdkCall(header, body, secrets.token_hex(16))
         try:
             if header.method in ("generate", "chat"):
@@ -179,26 +179,26 @@ class SdkServer:
             self._service.note_refusal(call.request_id, failure)
             await self._send(caller, Reply(header.id, error=failure))
 
-    async def _answer(self, caller: _Caller, header: Header, body: bytes) -> Any:
+    async def _answer(self, caller: _ZmqClient, header: Header, body: bytes) -> Any:
         if header.method == "server_info":
             return await self._service.server_info()
         if header.method == "update_weights_from_disk":
-            request = _parse_strictly(bodies.decode(body), UpdateWeightsRequest)
+            request = _parse_strictly(validation.decode(body), UpdateWeightsRequest)
             return await self._service.update_weights(request)
         if header.method != "abort":
             raise RequestError(f"There is no method {header.method[:64]!r}.", status=404)
-        request_id = _parse_strictly(bodies.decode(body), _Abort).request_id
+        request_id = _parse_strictly(validation.decode(body), _Abort).request_id
         async with caller.starting:
             for generation in self._generations:
                 if generation.request_id == request_id:
                     generation.abort()
         return None
 
-    async def _generate(self, caller: _Caller, call: _SdkCall) -> None:
+    async def _generate(self, caller: _ZmqClient, call: _SdkCall) -> None:
         service, header = self._service, call.header
         async with caller.starting:
             request, native = await service.off_loop(
-                len(call.body) // bodies.CHEAPER_THAN_TOKENIZING, call.parse
+                len(call.body) // validation.CHEAPER_THAN_TOKENIZING, call.parse
             )
             start: Any = service.chat if header.method == "chat" else service.complete
             generation: Generation = await start(request, call.request_id, native)
@@ -211,7 +211,7 @@ class SdkServer:
 
     async def _send_results(
         self,
-        caller: _Caller,
+        caller: _ZmqClient,
         call_id: int,
         request: CompletionRequest | ChatRequest,
         generation: Generation,
@@ -262,12 +262,12 @@ class SdkServer:
             result["observations"] = choice.observations(delta)
         return result
 
-    async def _send(self, caller: _Caller, reply: Reply) -> None:
+    async def _send(self, caller: _ZmqClient, reply: Reply) -> None:
         """Wait for room in the client's queue. Meanwhile its deltas merge."""
         frame = msgspec.json.encode(reply)
-        deadline = self._service.link.loop.time() + STALL_SECONDS
+        deadline = self._service.engine.loop.time() + STALL_SECONDS
         while not self._try_send(caller.identity, frame):
-            if self._service.link.loop.time() > deadline:
+            if self._service.engine.loop.time() > deadline:
                 self._drop(caller.identity)
             await asyncio.sleep(PROBE_SECONDS)
 
@@ -290,9 +290,9 @@ class SdkServer:
                 call.cancel()
 
 
-def _parse_strictly(fields: dict[str, Any], kind: type[bodies.Request]) -> bodies.Request:
+def _parse_strictly(fields: dict[str, Any], kind: type[validation.Request]) -> validation.Request:
     """Here no header could name an ignored option, so it is refused, as Python would."""
-    request, ignored = bodies.parse(fields, kind)
+    request, ignored = validation.parse(fields, kind)
     if unknown := [name for name in ignored if "." not in name]:
         raise RequestError(f"Unknown option `{unknown[0]}`.", unknown[0])
     return request

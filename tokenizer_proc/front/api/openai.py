@@ -6,32 +6,32 @@ from typing import Any
 
 from aiohttp import web
 
-from ...protocol.errors import RequestError
-from ...protocol.sequences import Delta, ToolCallDelta
-from .exchange import DONE, Exchange, event
-from .generation import Choice, Generation
+from ....protocol.errors import RequestError
+from ....protocol.sequences import Delta, ToolCallDelta
+from ..engine.generation import Choice, Generation
+from ..prepare.tools import call_id
+from ..service import Service
+from ..transport.http_server import DONE, HttpCall, event
+from .fields import ChatRequest, CompletionRequest, OpenAIRequest, StreamOptions
 from .logprobs import column
-from .requests import ChatRequest, CompletionRequest, OpenAIRequest, StreamOptions
-from .service import Service
-from .tools import call_id
 
 Json = dict[str, Any]
 
 _COMPLETION_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
-async def completions(exchange: Exchange) -> web.StreamResponse:
-    request = await exchange.read(CompletionRequest)
+async def completions(call: HttpCall) -> web.StreamResponse:
+    request = await call.read(CompletionRequest)
     _check_stream_options(request)
-    with await exchange.service.complete(request, exchange.request_id) as generation:
-        return await _Completion(exchange.service, request, generation).send(exchange)
+    with await call.service.complete(request, call.request_id) as generation:
+        return await _Completion(call.service, request, generation).send(call)
 
 
-async def chat_completions(exchange: Exchange) -> web.StreamResponse:
-    request = await exchange.read(ChatRequest)
+async def chat_completions(call: HttpCall) -> web.StreamResponse:
+    request = await call.read(ChatRequest)
     _check_stream_options(request)
-    with await exchange.service.chat(request, exchange.request_id) as generation:
-        return await _Chat(exchange.service, request, generation).send(exchange)
+    with await call.service.chat(request, call.request_id) as generation:
+        return await _Chat(call.service, request, generation).send(call)
 
 
 def _check_stream_options(request: OpenAIRequest) -> None:
@@ -72,12 +72,12 @@ class _OpenAIReply:
             "model": service.model_name,
         }
 
-    async def send(self, exchange: Exchange) -> web.StreamResponse:
+    async def send(self, call: HttpCall) -> web.StreamResponse:
         if self.request.stream:
-            return await exchange.stream(self._events())
+            return await call.stream(self._events())
         body = self.whole(await self.generation.results())
         tail = {"usage": usage(self.generation), "weight_version": self.generation.weight_version}
-        return exchange.json(self.head | body | tail)
+        return call.json(self.head | body | tail)
 
     def whole(self, results: list[tuple[Choice, Delta]]) -> Json:
         raise NotImplementedError

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from ...protocol.control import Peer
-from ...protocol.errors import Failure, RequestError
-from ...protocol.sequences import Delta, Sequence, ToolCallDelta
+from ....protocol.control import Peer
+from ....protocol.errors import Failure, RequestError
+from ....protocol.sequences import Delta, Sequence, ToolCallDelta
 
 
 class Choice:
@@ -28,8 +28,8 @@ class Choice:
         lenient = sequence.constraint is not None and sequence.constraint.lenient
         self.text_to_validate: list[str] | None = [] if lenient else None
         self.weight_version: str | None = None
-        self.billed_tokens = 0
-        self.unbilled_prompt = 0  # like `usage`, the metrics count a prompt once
+        self.counted_tokens = 0
+        self.uncounted_prompt_tokens = 0  # like `usage`, the metrics count a prompt once
         self.outcome: str | None = None  # its finish reason
         self.finished_at: float | None = None
 
@@ -72,10 +72,10 @@ class Generation:
         self.failure: Failure | None = None
         self.started_at = time.monotonic()
         for first, *_ in self.groups:
-            first.unbilled_prompt = len(first.sequence.prompt_ids)
+            first.uncounted_prompt_tokens = len(first.sequence.prompt_ids)
         self._abort, self._release = abort, release
         self._streamed = groups[0][0].text.stream
-        self._fresh: list[Choice] = []  # those with unread deltas
+        self._updated: list[Choice] = []  # those with unread deltas
         self._waiter: asyncio.Future[None] | None = None
 
     @property
@@ -86,13 +86,13 @@ class Generation:
     async def updates(self) -> AsyncIterator[list[tuple[Choice, Delta]]]:
         """Yield all that has arrived since the last time, merged into one delta a choice."""
         started = False
-        while self.running or self._fresh or self.failure:
-            if not self._fresh and not self.failure:
+        while self.running or self._updated or self.failure:
+            if not self._updated and not self.failure:
                 await self._sleep()
-            if self.failure and not (started and self._fresh):
+            if self.failure and not (started and self._updated):
                 raise RequestError.of(self.failure)
-            fresh, self._fresh, started = self._fresh, [], True
-            yield [(choice, _take_unread(choice)) for choice in fresh]
+            updated, self._updated, started = self._updated, [], True
+            yield [(choice, _take_unread(choice)) for choice in updated]
 
     async def results(self) -> list[tuple[Choice, Delta]]:
         """Wait for the end. Each choice's delta is its whole reply."""
@@ -115,11 +115,11 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         self._release(self)
-        self.choices, self.groups, self._fresh = [], [], []  # cycles would wait for the collector
+        self.choices, self.groups, self._updated = [], [], []  # cycles would wait for the collector
 
     def add(self, choice: Choice, delta: Delta) -> None:
         if not choice.unread:
-            self._fresh.append(choice)
+            self._updated.append(choice)
         choice.unread.append(delta)
         choice.token_ids += delta.token_ids
         if delta.cached_tokens:

@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from ...protocol.errors import RequestError
-from ...protocol.options import Beam, Sampling
-from ...protocol.sequences import Sequence
-from .requests import OpenAIRequest
+from ....protocol.errors import RequestError
+from ....protocol.options import Beam, Sampling
+from ....protocol.sequences import Sequence
+from ..api.fields import OpenAIRequest
 
 # A search ranks by the model's own logprobs, and has no output until it ends.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {

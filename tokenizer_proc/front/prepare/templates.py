@@ -12,8 +12,8 @@ import jinja2.parser
 import jinja2.sandbox
 import msgspec
 
-from ...protocol.errors import RequestError, StartError
-from .requests import ChatMessage, PastToolCall, TextPart
+from ....protocol.errors import RequestError, StartError
+from ..api.fields import ChatMessage, PastToolCall, TextPart
 
 _CUT = "STRETTO_CONTINUES_HERE"
 

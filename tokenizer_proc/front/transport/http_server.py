@@ -13,10 +13,10 @@ from urllib.parse import quote
 import msgspec
 from aiohttp import web
 
-from ...protocol.errors import Failure, RequestError
-from ...protocol.sdk import MAX_BODY_BYTES
-from . import bodies
-from .service import Service
+from ....protocol.errors import Failure, RequestError
+from ....protocol.sdk import MAX_BODY_BYTES
+from ..service import Service
+from . import validation
 
 STALL_SECONDS = 60.0  # for a reader that takes nothing; then its request is dropped
 DONE = b"data: [DONE]\n\n"
@@ -58,7 +58,7 @@ def failure_of(error: Exception) -> Failure:
     return Failure(500, f"The server met an internal error ({type(error).__name__}).")
 
 
-class Exchange:
+class HttpCall:
     def __init__(self, request: web.Request, service: Service) -> None:
         self.request = request
         self.service = service
@@ -68,21 +68,21 @@ class Exchange:
         self.body_size = 0
         self._ignored: list[str] = []
 
-    async def read(self, kind: type[bodies.Request]) -> bodies.Request:
+    async def read(self, kind: type[validation.Request]) -> validation.Request:
         body = await self._body()
         encoding = self.request.headers.get("Content-Encoding", "identity").lower()
         if encoding != "identity":
             body = await self.service.off_loop(MAX_BODY_BYTES, lambda: _inflate(body, encoding))
         self.body_size = len(body)
 
-        def parse() -> bodies.Request:
-            fields = bodies.decode(body)
+        def parse() -> validation.Request:
+            fields = validation.decode(body)
             if not self._named:
-                self.request_id = bodies.request_id(fields) or self.request_id
-            parsed, self._ignored = bodies.parse(fields, kind)
+                self.request_id = validation.request_id(fields) or self.request_id
+            parsed, self._ignored = validation.parse(fields, kind)
             return parsed
 
-        return await self.service.off_loop(len(body) // bodies.CHEAPER_THAN_TOKENIZING, parse)
+        return await self.service.off_loop(len(body) // validation.CHEAPER_THAN_TOKENIZING, parse)
 
     def json(self, data: Any, status: int = 200) -> web.Response:
         return self.reply(_encode(data), "application/json", status)
@@ -166,7 +166,7 @@ async def _write_all(
 class Route(NamedTuple):
     methods: str
     path: str
-    handler: Callable[[Exchange], Awaitable[web.StreamResponse]]
+    handler: Callable[[HttpCall], Awaitable[web.StreamResponse]]
     summary: str
     body: type[msgspec.Struct] | None = None  # what the handler reads
     keyless: bool = False  # for probes and scrapers, which have no API key
@@ -174,16 +174,16 @@ class Route(NamedTuple):
 
 def serve(route: Route, service: Service) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
     async def handle(request: web.Request) -> web.StreamResponse:
-        exchange = Exchange(request, service)
+        call = HttpCall(request, service)
         try:
             if service.keys.required and not route.keyless:
                 scheme, _, key = request.headers.get("Authorization", "").partition(" ")
                 service.keys.check(key.strip() if scheme.lower() == "bearer" else "")
-            return await route.handler(exchange)
+            return await route.handler(call)
         except Exception as error:
             failure = failure_of(error)
-            service.note_refusal(exchange.request_id, failure)
-            response = exchange.json(error_body(failure), failure.status)
+            service.note_refusal(call.request_id, failure)
+            response = call.json(error_body(failure), failure.status)
             response.headers.update(_ERROR_HEADERS.get(failure.status, {}))
             return response
 

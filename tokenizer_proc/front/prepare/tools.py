@@ -8,10 +8,10 @@ import jinja2
 import msgspec
 from msgspec.structs import replace
 
-from ...protocol.errors import RequestError, StartError
-from ...protocol.options import Constraint, TextOptions
-from ...protocol.settings import Settings
-from ..formats import OR_JSON, THINK_FORMATS, TOOL_FORMATS, ToolFormat
+from ....protocol.errors import RequestError, StartError
+from ....protocol.options import Constraint, TextOptions
+from ....protocol.settings import Settings
+from ...formats import OR_JSON, THINK_FORMATS, TOOL_FORMATS, ToolFormat
 
 Json: TypeAlias = dict[str, Any]
 

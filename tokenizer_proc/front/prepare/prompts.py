@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from ...protocol.errors import RequestError
-from ...protocol.model import ModelInfo
-from ...protocol.options import Constraint
-from ...protocol.settings import Settings
-from ..tokenizer import load_tokenizer
-from .requests import MAX_PROMPTS, ChatRequest
+from ....protocol.errors import RequestError
+from ....protocol.model import ModelInfo
+from ....protocol.options import Constraint
+from ....protocol.settings import Settings
+from ...tokenizer import load_tokenizer
+from ..api.fields import MAX_PROMPTS, ChatRequest
 from .templates import ChatTemplate, template_message
 from .tools import ChatFormats, ChatPlan
 
@@ -21,7 +21,7 @@ _PIECE = 2**16  # characters
 _SET_BY_REQUEST = {"messages", "tools", "add_generation_prompt", "chat_template"}
 
 
-class Prompter:
+class PromptEncoder:
     """Holds no state that changes, so any thread may use it."""
 
     def __init__(self, settings: Settings, model: ModelInfo) -> None:

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from ...protocol.control import Directory, Peer, ReplicaHealthy
-from ...protocol.errors import Failure, RequestError
-from ...protocol.grammars import ValidateText
-from ...protocol.logs import event
-from ...protocol.mailbox import ProcessMailbox
-from ...protocol.metrics import Meter, Samples
-from ...protocol.sequences import (
+from ....protocol.control import Directory, Peer, ReplicaHealthy
+from ....protocol.errors import Failure, RequestError
+from ....protocol.grammars import ValidateText
+from ....protocol.logs import event
+from ....protocol.mailbox import ProcessMailbox
+from ....protocol.metrics import Meter, Samples
+from ....protocol.sequences import (
     AbortRequests,
     Call,
     Delta,
@@ -29,38 +29,38 @@ from ...protocol.sequences import (
     Sequence,
     Submit,
 )
-from .calls import Calls
 from .generation import Choice, Generation
-from .routing import Router
+from .router import Router
+from .rpc import RpcClient
 
 CRASHES_BEFORE_QUARANTINE = 3
 
 
-class EngineLink:
+class EngineClient:
     def __init__(self, mailbox: ProcessMailbox[Any], directory: Directory) -> None:
         self.loop = asyncio.get_running_loop()
         self.rank = mailbox.process_config.rank
-        self.calls = Calls(mailbox)
-        self.refusing: Failure | None = None  # set once the server is stopping
+        self.rpc = RpcClient(mailbox)
+        self.shutdown_failure: Failure | None = None  # set once the server is stopping
         self._on_idle: Callable[[], object] = lambda: None
         self._mailbox = mailbox
         # A random start keeps ids apart from those of other fronts, past and present.
         self._ids = itertools.count(secrets.randbits(62))
         self._generations: set[Generation] = set()
         self._live: dict[int, Choice] = {}
-        self._parked: dict[Choice, None] = {}  # live, but there is no replica or no detokenizer
+        self._unsent: dict[Choice, None] = {}  # live, but there is no replica or no detokenizer
         self._router = Router()
         replicas = [None, *range(directory.engine.settings.data_parallel_size)]
         self.meters = {replica: Meter(replica) for replica in replicas}
         self._validations: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
-        self.meet(directory)
+        self.update_directory(directory)
 
     def start(self, groups: list[list[Sequence]]) -> Generation:
-        if self.refusing:
-            raise RequestError.of(self.refusing)
+        if self.shutdown_failure:
+            raise RequestError.of(self.shutdown_failure)
         settings = self.directory.engine.settings
-        if len(self._parked) >= settings.max_queued_requests + settings.max_num_seqs:
+        if len(self._unsent) >= settings.max_queued_requests + settings.max_num_seqs:
             raise RequestError.of(Failure.queue_full(settings.max_queued_requests))
         generation = Generation(groups, self.abort, self._release)
         self._generations.add(generation)
@@ -73,8 +73,8 @@ class EngineLink:
         self._drop(live)
         for choice in live:
             choice.aborted = True
-            if choice in self._parked:
-                self._end_here(choice, Finish("abort"))
+            if choice in self._unsent:
+                self._finish_locally(choice, Finish("abort"))
 
     def abort_requests(self, prefix: str) -> None:
         self.abort([c for c in self._live.values() if c.sequence.request_id.startswith(prefix)])
@@ -83,24 +83,24 @@ class EngineLink:
 
     async def ask_each(self, question: type[Call], **fields: Any) -> list[Any]:
         """The answers of the replicas that are up, and stay up."""
-        asked = (self.calls.ask(peer.address, question, fields) for peer in self.schedulers)
+        asked = (self.rpc.ask(peer.address, question, fields) for peer in self.schedulers)
         return [answer for answer in await asyncio.gather(*asked) if answer]
 
     async def ask_any(self, question: type[Call], each: bool = False, **fields: Any) -> Any:
         """One answer, if need be after a restart. With `each`, all replicas are asked."""
         while True:
-            if self.refusing and not self._generations:
-                raise RequestError.of(self.refusing)
+            if self.shutdown_failure and not self._generations:
+                raise RequestError.of(self.shutdown_failure)
             if not self.schedulers:
                 await self._changed.wait()
             elif each:
                 if answers := await self.ask_each(question, **fields):
                     return answers[0]
-            elif answer := await self.calls.ask(self.schedulers[0].address, question, fields):
+            elif answer := await self.rpc.ask(self.schedulers[0].address, question, fields):
                 return answer
 
     async def ask_supervisor(self, question: type[Call], **fields: Any) -> Any:
-        return await self.calls.ask(self._mailbox.process_config.supervisor, question, fields)
+        return await self.rpc.ask(self._mailbox.process_config.supervisor, question, fields)
 
     def on_scheduled(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:
@@ -128,14 +128,14 @@ class EngineLink:
         series = [each for meter in self.meters.values() for each in meter.take()]
         self._mailbox.tell_supervisor(Samples(self._mailbox.process_config.id, number, series))
 
-    def meet(self, directory: Directory) -> None:
+    def update_directory(self, directory: Directory) -> None:
         """Send again what was with a process that has gone, and what had nowhere to go."""
         gone = self._mailbox.follow(directory)
         self.directory = directory
         self.schedulers = directory.find("scheduler")
         mine = (peer for peer in directory.find("detokenizer") if peer.rank == self.rank)
         self.detokenizer = next(mine, None)
-        self.calls.give_up_on({peer.address for peer in gone})
+        self.rpc.abandon({peer.address for peer in gone})
         self._changed.set()
         self._changed.clear()
 
@@ -144,11 +144,11 @@ class EngineLink:
             if choice.sequence.id not in self._live or choice.scheduler is None:
                 continue
             if choice.scheduler in gone:
-                self._orphan(choice, crashed=choice.scheduled)
+                self._recover(choice, crashed=choice.scheduled)
             elif lost_detokenizer:
                 self._drop([choice])
-                self._orphan(choice, crashed=False)
-        self._submit(list(self._parked), replayed=True)
+                self._recover(choice, crashed=False)
+        self._submit(list(self._unsent), replayed=True)
 
     def when_idle(self, callback: Callable[[], object]) -> None:
         """Call it as soon as no request is open."""
@@ -158,16 +158,16 @@ class EngineLink:
 
     def close(self, reason: str) -> None:
         """Fail all that is open, and all that comes later."""
-        self.refusing = Failure(503, reason)
+        self.shutdown_failure = Failure(503, reason)
         for generation in list(self._generations):
-            self._fail(generation, self.refusing)
-        self.calls.fail_all(self.refusing)
+            self._fail(generation, self.shutdown_failure)
+        self.rpc.fail_all(self.shutdown_failure)
 
     def _submit(self, choices: list[Choice], replayed: bool) -> None:
         """Each sending has a new id, so that nothing of an earlier one can be mistaken for it."""
         batches: defaultdict[Peer, list[Sequence]] = defaultdict(list)
         for choice in choices:
-            self._withdraw(choice)
+            self._unregister(choice)
             choice.sequence = replace(
                 choice.sequence, id=next(self._ids), front=self._mailbox.process_config.id
             )
@@ -178,20 +178,20 @@ class EngineLink:
                 self._router.load[choice.scheduler.id] += 1
                 batches[choice.scheduler].append(choice.sequence)
             else:
-                self._parked[choice] = None
+                self._unsent[choice] = None
         for scheduler, sequences in batches.items():
             assert self.detokenizer
             route = ReplyAddresses(self._mailbox.address, self.detokenizer.address)
             self._mailbox.send(scheduler.address, Submit(sequences, route, replayed))
 
-    def _withdraw(self, choice: Choice) -> None:
+    def _unregister(self, choice: Choice) -> None:
         self._live.pop(choice.sequence.id, None)
-        self._parked.pop(choice, None)
+        self._unsent.pop(choice, None)
         if choice.scheduler:
             self._router.load[choice.scheduler.id] -= 1
         choice.scheduler = None
 
-    def _orphan(self, choice: Choice, crashed: bool) -> None:
+    def _recover(self, choice: Choice, crashed: bool) -> None:
         """Park it, to resume after what it delivered. `crashed`: it ran when its replica died."""
         delivered = len(choice.token_ids)
         if delivered > choice.tokens_at_last_crash:
@@ -199,11 +199,11 @@ class EngineLink:
         choice.crashes, choice.tokens_at_last_crash = choice.crashes + crashed, delivered
         choice.scheduled = False
         if choice.aborted:
-            self._end_here(choice, Finish("abort"))
+            self._finish_locally(choice, Finish("abort"))
         elif choice.crashes > CRASHES_BEFORE_QUARANTINE:
             self._mailbox.tell_supervisor(ReplicaHealthy(choice.replica or 0))
             failure = Failure(500, "This request crashes the engine, also when it runs alone.")
-            self._end_here(choice, Finish("error", failure=failure))
+            self._finish_locally(choice, Finish("error", failure=failure))
         else:
             self.meters[choice.replica].add("resumed_requests_total")
             resumed = Resumed(np.array(choice.token_ids, np.int32), choice.cumulative_logprob)
@@ -211,9 +211,9 @@ class EngineLink:
             choice.sequence = replace(
                 choice.sequence, resumed=resumed if delivered else None, quarantined=quarantined
             )
-            self._withdraw(choice)
+            self._unregister(choice)
             self._live[choice.sequence.id] = choice
-            self._parked[choice] = None
+            self._unsent[choice] = None
 
     def _drop(self, choices: list[Choice]) -> None:
         by_scheduler = defaultdict(list)
@@ -223,11 +223,11 @@ class EngineLink:
         for address, sequence_ids in by_scheduler.items():
             self._mailbox.send(address, Drop(sequence_ids))
 
-    def _end_here(self, choice: Choice, finish: Finish) -> None:
+    def _finish_locally(self, choice: Choice, finish: Finish) -> None:
         self._finish(choice, Delta(choice.sequence.id, finish=finish), finish)
 
     def _finish(self, choice: Choice, last: Delta, finish: Finish) -> None:
-        self._withdraw(choice)
+        self._unregister(choice)
         if finish.reason == "error":
             failure = finish.failure or Failure(500, "The engine failed this request.")
             self._fail(choice.generation, failure)
@@ -248,26 +248,28 @@ class EngineLink:
 
     def _fail(self, generation: Generation, failure: Failure) -> None:
         generation.fail(failure)
-        self._forget(generation)
+        self._drop_and_unregister(generation)
 
-    def _forget(self, generation: Generation) -> None:
+    def _drop_and_unregister(self, generation: Generation) -> None:
         self._drop(generation.choices)
         for choice in generation.choices:
-            self._withdraw(choice)
+            self._unregister(choice)
 
     def _count_tokens(self, generation: Generation) -> None:
         """When asked for them, and at the end, so that no token pays for it."""
         for choice in generation.choices:
-            if gained := len(choice.token_ids) - choice.billed_tokens:
+            if gained := len(choice.token_ids) - choice.counted_tokens:
                 self.meters[choice.replica].add("generation_tokens_total", gained)
-                choice.billed_tokens += gained
-            if choice.unbilled_prompt and choice.weight_version is not None:  # it has run
-                self.meters[choice.replica].add("prompt_tokens_total", choice.unbilled_prompt)
-                choice.unbilled_prompt = 0
+                choice.counted_tokens += gained
+            if choice.uncounted_prompt_tokens and choice.weight_version is not None:  # it has run
+                self.meters[choice.replica].add(
+                    "prompt_tokens_total", choice.uncounted_prompt_tokens
+                )
+                choice.uncounted_prompt_tokens = 0
 
     def _release(self, generation: Generation) -> None:
         """Every request leaves by this way, however it ended."""
-        self._forget(generation)
+        self._drop_and_unregister(generation)
         self._count_tokens(generation)
         self._generations.remove(generation)
         if not self._generations:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ...protocol.control import EngineInfo
-from ...protocol.errors import RequestError
-from ...protocol.model import ModelInfo
-from ...protocol.options import FEATURES, MAX_BAD_WORD_TOKENS, Sampling
-from .prompts import Prompter
-from .requests import SamplingFields
+from ....protocol.control import EngineInfo
+from ....protocol.errors import RequestError
+from ....protocol.model import ModelInfo
+from ....protocol.options import FEATURES, MAX_BAD_WORD_TOKENS, Sampling
+from ..api.fields import SamplingFields
+from .prompts import PromptEncoder
 
 GREEDY_BELOW = 1e-5
 
@@ -25,10 +25,10 @@ _TINY = 1e-30  # still a normal float32, and as a filter no different from anyth
 
 
 class SamplingRules:
-    def __init__(self, engine: EngineInfo, model: ModelInfo, prompter: Prompter) -> None:
+    def __init__(self, engine: EngineInfo, model: ModelInfo, encoder: PromptEncoder) -> None:
         self._engine = engine
         self._model = model
-        self._prompter = prompter
+        self._encoder = encoder
         self._unsupported = sorted(FEATURES - engine.sampling_features)
         # A default never gets a request refused: whoever chose the provider chose its limits.
         self._defaults = {
@@ -41,7 +41,7 @@ class SamplingRules:
     def resolve(self, request: SamplingFields) -> Sampling:
         """All but `max_tokens` and `seed`, which differ between a request's sequences."""
         for field in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
-            self._prompter.check_ids(getattr(request, field) or (), field)
+            self._encoder.check_ids(getattr(request, field) or (), field)
         sampling = Sampling(
             max_tokens=0,
             **self._numbers(request),
@@ -86,8 +86,8 @@ class SamplingRules:
         for word in words:
             bare = word.lstrip(" ")
             for spelling in (bare, " " + bare) if bare else (word,):
-                if run := self._prompter.encode(spelling, "bad_words"):
-                    self._prompter.check_ids(run, "bad_words")
+                if run := self._encoder.encode(spelling, "bad_words"):
+                    self._encoder.check_ids(run, "bad_words")
                     runs.add(tuple(run))
             if sum(map(len, runs)) > MAX_BAD_WORD_TOKENS:
                 raise RequestError(

@@ -4,14 +4,14 @@ import logging
 
 from ...protocol.errors import Failure
 from ...protocol.sequences import Committed, Delta, Ending, Finish
-from .reply import SequenceDetokenizer
-from .tokens import read_tokens
+from .sequence import SequenceDetokenizer
+from .tokens import output_tokens
 from .vocabulary import DecodingVocabulary
 
 log = logging.getLogger(__name__)
 
 
-class Replies:
+class BatchDetokenizer:
     """A reply that ends here, before the scheduler ends it, is forgotten at once.
 
     What still arrives for it finds no reply, and is ignored.
@@ -38,11 +38,11 @@ class Replies:
         for scores in committed.prompt_scores:
             if reply := replies.get(scores.sequence_id):
                 reply.prompt_scores.append(scores.logprobs)
-        tokens = read_tokens(committed.drawn)
+        tokens = output_tokens(committed.drawn)
         for sequence_id, token in zip(committed.sequence_ids.tolist(), tokens, strict=True):
             if reply := replies.get(sequence_id):
                 reply.waiting.append(token)
-                if len(reply.waiting) >= reply.piece_size:
+                if len(reply.waiting) >= reply.tokens_per_delta:
                     due[sequence_id] = None
         for ending in committed.endings:
             if ending.sequence_id in replies:

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from ...protocol import VERSION
-from .exchange import Route
+from ....protocol import VERSION
+from ..transport.http_server import Route
 
 Json = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""The APIs: one file for each dialect, beside what several of them share."""

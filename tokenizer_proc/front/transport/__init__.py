@@ -1,0 +1,1 @@
+"""The HTTP and ZeroMQ servers, and the validation of the bodies that they receive."""
