@@ -1,5 +1,7 @@
 """How models write tool calls and thinking. The front enforces it; the detokenizer parses it."""
 
+import hashlib
+
 import msgspec
 
 
@@ -45,3 +47,20 @@ THINK_FORMATS = {
     "deepseek_r1": ThinkFormat("<think>", "</think>", "\n\n"),
     "mistral": ThinkFormat("[THINK]", "[/THINK]"),
 }
+
+
+def call_id(request_id: str, choice: int, index: int, tool_format: str | None) -> str:
+    """Return a tool call's id. It is a hash, so it stays the same if the request is resumed."""
+    key = f"{request_id}/{choice}/{index}"
+    if (tool_format or "").startswith("mistral"):
+        return mistral_call_id(key)
+    return f"call_{_hex_digest(key)}"
+
+
+def mistral_call_id(key: str) -> str:
+    """Return an id of nine letters or digits, which Mistral's templates insist on."""
+    return key if len(key) == 9 and key.isalnum() else _hex_digest(key)[:9]
+
+
+def _hex_digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:24]

@@ -9,13 +9,9 @@ from stretto.grammar.engines import Engines
 from stretto.protocol.errors import RequestError, StartError
 from stretto.protocol.options import Constraint, TextOptions
 from stretto.protocol.settings import Settings
-from stretto.tokenizer_proc.front.prepare.tools import (
-    ChatFormats,
-    Function,
-    NamedTool,
-    Tool,
-    call_id,
-)
+from stretto.tokenizer_proc.formats import call_id
+from stretto.tokenizer_proc.front.prepare.chat_formats import ChatFormats
+from stretto.tokenizer_proc.front.request import Function, NamedTool, Tool
 
 K = {
     "type": "object",

@@ -21,11 +21,12 @@ from ...protocol.mailbox import ProcessMailbox
 from ...protocol.metrics import Poll, Scraped
 from ...protocol.sequences import Answer, Deltas, Load, Scheduled
 from ...protocol.weights import WeightsUpdated
-from .api.routes import application
+from .api.routes import ROUTES
+from .api.sdk import SdkApi
 from .engine.client import EngineClient
 from .prepare.prompts import PromptEncoder
 from .service import Service
-from .transport import zmq_server
+from .transport import http_server, zmq_server
 
 Answers = Answer | Load | GrammarChecked | Scraped | WeightsUpdated
 Inbound = Deltas | Scheduled | Answers | Directory | Poll | Shutdown
@@ -75,7 +76,7 @@ async def serve(
     _read_inbox(mailbox, engine, stopping)  # the descriptor signals only changes
 
     runner = web.AppRunner(
-        application(service),
+        http_server.application(ROUTES, service),
         handler_cancellation=True,
         access_log=None,
         shutdown_timeout=0.5,
@@ -84,7 +85,9 @@ async def serve(
     await runner.setup()
     listener = socket.socket(fileno=mailbox.process_config.http_fd)
     await web.SockSite(runner, listener, backlog=8192).start()
-    sdk = None if sdk_socket is None else zmq_server.ZmqServer(sdk_socket, service)
+    sdk = None
+    if sdk_socket is not None:
+        sdk = zmq_server.ZmqServer(sdk_socket, service, SdkApi(service).handle)
     mailbox.tell_supervisor(Listening())
 
     await stopping

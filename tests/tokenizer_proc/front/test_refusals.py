@@ -9,9 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import EOS, VOCAB
 
+from stretto.client import BadRequestError, Client
 from stretto.protocol.errors import RequestError
-from stretto.tokenizer_proc.front.transport import validation
+from stretto.tokenizer_proc.front.transport import json_body
 
+RESPONSES = "/v1/responses"
 BASE = {COMPLETIONS: {"prompt": "Hi"}, CHAT: {"messages": HELLO}, GENERATE: {"text": "Hi"}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]
 
@@ -132,6 +134,53 @@ def test_bad_body(front, body, status, words):
     assert words in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        (COMPLETIONS, {"prompt": [VOCAB]}, "prompt"),
+        (COMPLETIONS, {"prompt": "a", "logprobs": 65}, "logprobs"),
+        (COMPLETIONS, {"prompt": "a", "prompt_logprobs": 65}, "prompt_logprobs"),
+        (CHAT, {"messages": [{"role": "user", "content": "a " * 9000}]}, "messages"),
+        (CHAT, {"messages": HELLO, "max_completion_tokens": 9000}, "max_completion_tokens"),
+        (CHAT, {"messages": HELLO, "logprobs": True, "top_logprobs": 65}, "top_logprobs"),
+        (GENERATE, {"text": "a " * 9000}, "text"),
+        (GENERATE, {"input_ids": [VOCAB]}, "input_ids"),
+        (GENERATE, {"text": "a", "sampling_params": {"min_new_tokens": 9000}}, "min_new_tokens"),
+        (
+            GENERATE,
+            {"text": "a", "return_logprob": True, "top_logprobs_num": 65},
+            "top_logprobs_num",
+        ),
+        (RESPONSES, {"input": "a " * 9000}, "input"),
+        (RESPONSES, {"input": "a", "max_output_tokens": 9000}, "max_output_tokens"),
+        (RESPONSES, {"input": "a", "max_tokens": 9000}, "max_tokens"),
+        (
+            RESPONSES,
+            {"input": "a", "text": {"format": {"type": "json_object"}}, "regex": "a"},
+            "text.format",
+        ),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_an_error_names_the_field_as_its_api_does(front, path, body, param):
+    error = refusal(front.url, path, **body)
+    assert error["param"] == param
+    assert f"`{param}`" in error["message"]
+
+
+def test_an_sdk_error_names_the_logprob_field_that_was_given(front):
+    with Client(front.endpoint) as client:
+        for field in ("token_ids_logprob", "logprob_token_ids"):
+            with pytest.raises(BadRequestError, match=f"`{field}`"):
+                client.generate("a", return_logprob=True, **{field: [VOCAB]})
+
+
+def test_a_template_that_fails_names_the_field_with_the_conversation(start_front):
+    front = start_front(chat_template="{{ raise_exception('No.') }}")
+    assert refusal(front.url, CHAT, messages=HELLO)["param"] == "messages"
+    assert refusal(front.url, RESPONSES, input=HELLO)["param"] == "input"
+
+
 def test_the_size_limit_holds_without_a_length_and_after_decompression(front):
     chunked = http.post(front.url + COMPLETIONS, content=iter([b" " * 2**20] * 33))
     packed = gzip.compress(b" " * 2**26, 1)
@@ -154,11 +203,11 @@ def test_brackets_in_strings_are_not_nesting(depth, text):
     for _ in range(depth - 1):
         value = [text, value]
     body = json.dumps({text: value}).encode()
-    if depth <= validation.MAX_NESTING:
-        assert validation.decode(body) == {text: value}
+    if depth <= json_body.MAX_NESTING:
+        assert json_body.decode(body) == {text: value}
     else:
         with pytest.raises(RequestError, match="nested"):
-            validation.decode(body)
+            json_body.decode(body)
 
 
 def test_what_the_provider_lacks_is_refused_unless_it_is_only_a_default(start_front):

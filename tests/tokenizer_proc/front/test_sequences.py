@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stretto.protocol.options import Constraint, Sampling
 from stretto.protocol.sequences import Delta, Deltas, Finish, Submit
-from stretto.tokenizer_proc.front.api.fields import ChatRequest
+from stretto.tokenizer_proc.front.api.openai_chat import ChatRequest
 
 SCHEMA = {"type": "object", "properties": {"b": {"const": None}, "a": {}}}
 SCHEMA_TEXT = json.dumps(SCHEMA, separators=(",", ":"))

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from stretto.protocol.errors import RequestError, StartError
-from stretto.tokenizer_proc.front.api.fields import ChatMessage
+from stretto.tokenizer_proc.front.api.openai_chat import ChatMessage, to_message
 from stretto.tokenizer_proc.front.prepare.templates import ChatTemplate, template_message
 from stretto.tokenizer_proc.front.transport.validation import parse
 from stretto.tokenizer_proc.tokenizer import load_tokenizer
@@ -93,7 +93,7 @@ def test_templates_that_cannot_work(folder):
 def test_a_past_tool_call_is_given_to_templates_with_parsed_arguments():
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
     sent = {"role": "assistant", "content": None, "refusal": None, "tool_calls": [call]}
-    assert template_message(parse(sent, ChatMessage)[0]) == {
+    assert template_message(to_message(parse(sent, ChatMessage)[0])) == {
         "role": "assistant",
         "content": "",
         "tool_calls": [call | {"function": {"name": "f", "arguments": {"a": 1}}}],

@@ -1,43 +1,90 @@
-"""The many ways to ask for structured output, reduced to one `Constraint`."""
+"""The many fields that ask for structured output, and the one `Constraint` that they become."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
+from msgspec import Struct
 
 from ....protocol.errors import RequestError
 from ....protocol.options import Constraint
-from .fields import ConstraintFields, ResponseFormat, StructuredOutputs
 
-MAX_GRAMMAR_BYTES = 4 * 2**20
+JsonOrText = dict[str, Any] | str  # a JSON object, or its text
+ConstraintField = tuple[str, Any, Any]  # a field's name, its kind of constraint, and its value
 
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 
 
-def constraint_of(request: ConstraintFields) -> Constraint | None:
-    nested = request.structured_outputs or StructuredOutputs()
-    offered: list[tuple[str, Any, Any]] = [
-        ("response_format", *_from_response_format(request.response_format)),
+class NamedSchema(Struct, kw_only=True):
+    schema: dict[str, Any] | bool
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # ignored, because a schema is always enforced
+
+
+class ResponseFormat(Struct, kw_only=True, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    # A structural tag has `format` in its newer form, and the other three in its older one.
+    format: dict[str, Any] | None = None
+    structures: list[dict[str, Any]] | None = None
+    triggers: list[str] | None = None
+    at_least_one: bool | None = None
+
+
+class StructuredOutputs(Struct, kw_only=True, forbid_unknown_fields=True):
+    json: JsonOrText | bool | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    structural_tag: JsonOrText | None = None
+    disable_any_whitespace: bool = False
+    unenforceable: Literal["refuse", "validate"] = "refuse"
+
+
+class ConstraintFields(Struct, kw_only=True):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: JsonOrText | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    json_schema: JsonOrText | bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    ebnf: str | None = None
+    structural_tag: JsonOrText | None = None
+    disable_any_whitespace: bool = False
+    unenforceable: Literal["refuse", "validate"] = "refuse"
+
+
+def constraint_of(body: ConstraintFields, *own_fields: ConstraintField) -> Constraint | None:
+    """Return the body's one constraint, if any. `own_fields` are those that only one API has."""
+    nested = body.structured_outputs or StructuredOutputs()
+    candidates: list[ConstraintField] = [
+        *own_fields,
+        ("response_format", *_from_response_format(body.response_format)),
         ("structured_outputs.json", "json_schema", nested.json),
         (
             "structured_outputs.json_object",
             "json_schema",
-            _ANY_OBJECT if nested.json_object else None,
+            ANY_OBJECT if nested.json_object else None,
         ),
         ("structured_outputs.regex", "regex", nested.regex),
         ("structured_outputs.choice", "choice", nested.choice),
         ("structured_outputs.grammar", "ebnf", nested.grammar),
         ("structured_outputs.structural_tag", "structural_tag", nested.structural_tag),
-        ("guided_json", "json_schema", request.guided_json),
-        ("guided_regex", "regex", request.guided_regex),
-        ("guided_choice", "choice", request.guided_choice),
-        ("guided_grammar", "ebnf", request.guided_grammar),
-        ("json_schema", "json_schema", request.json_schema),
-        ("regex", "regex", request.regex),
-        ("choice", "choice", request.choice),
-        ("ebnf", "ebnf", request.ebnf),
-        ("structural_tag", "structural_tag", request.structural_tag),
+        ("guided_json", "json_schema", body.guided_json),
+        ("guided_regex", "regex", body.guided_regex),
+        ("guided_choice", "choice", body.guided_choice),
+        ("guided_grammar", "ebnf", body.guided_grammar),
+        ("json_schema", "json_schema", body.json_schema),
+        ("regex", "regex", body.regex),
+        ("choice", "choice", body.choice),
+        ("ebnf", "ebnf", body.ebnf),
+        ("structural_tag", "structural_tag", body.structural_tag),
     ]
-    given = [offer for offer in offered if offer[2] is not None]
+    given = [candidate for candidate in candidates if candidate[2] is not None]
     if not given:
         return None
     field, kind, value = given[0]
@@ -48,12 +95,13 @@ def constraint_of(request: ConstraintFields) -> Constraint | None:
     return Constraint(
         kind,
         value if isinstance(value, str) else msgspec.json.encode(value).decode(),
-        compact=request.disable_any_whitespace or nested.disable_any_whitespace,
-        lenient="validate" in (request.unenforceable, nested.unenforceable),
+        compact=body.disable_any_whitespace or nested.disable_any_whitespace,
+        lenient="validate" in (body.unenforceable, nested.unenforceable),
     )
 
 
 def _from_response_format(wanted: ResponseFormat | None) -> tuple[str | None, Any]:
+    """Return the kind of constraint and its value. The value is None for plain text."""
     if wanted is None:
         return None, None
     parts = {
@@ -66,7 +114,7 @@ def _from_response_format(wanted: ResponseFormat | None) -> tuple[str | None, An
     elif wanted.type == "structural_tag":
         kind, value, used = "structural_tag", parts, set(parts) - {"json_schema"}
     else:
-        kind, value, used = "json_schema", _ANY_OBJECT, set()
+        kind, value, used = "json_schema", ANY_OBJECT, set()
     if stray := set(parts) - used - {"type"}:
         raise RequestError(
             f"`response_format.{min(stray)}` does not go with type {wanted.type}.",

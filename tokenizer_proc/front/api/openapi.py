@@ -14,13 +14,13 @@ _ABOUT = "In a request, a null means that the field is not given."
 _REFERENCE = "#/components/schemas/{name}"
 
 
-def document(routes: list[Route], guarded: bool) -> Json:
+def document(routes: list[Route], key_required: bool) -> Json:
     kinds = list(dict.fromkeys(route.body for route in routes if route.body))
     references, schemas = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
     bodies = dict(zip(kinds, references, strict=True))
     paths = {}
     for route in routes:
-        operation = _operation(route, bodies[route.body] if route.body else None, guarded)
+        operation = _operation(route, bodies[route.body] if route.body else None, key_required)
         path = route.path.replace(":.+}", "}")
         paths[path] = dict.fromkeys(route.methods.lower().split(), operation)
     return {
@@ -34,7 +34,7 @@ def document(routes: list[Route], guarded: bool) -> Json:
     }
 
 
-def _operation(route: Route, body: Json | None, guarded: bool) -> Json:
+def _operation(route: Route, body: Json | None, key_required: bool) -> Json:
     error = _content({"$ref": _REFERENCE.format(name="Error")})
     operation: Json = {
         "summary": route.summary,
@@ -42,7 +42,7 @@ def _operation(route: Route, body: Json | None, guarded: bool) -> Json:
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in re.findall(r"{(\w+)", route.path)
         ],
-        "security": [{"apiKey": []}] if guarded and not route.keyless else [],
+        "security": [{"apiKey": []}] if key_required and not route.keyless else [],
         "responses": {
             "200": {"description": "Done. A stream is sent as server-sent events."},
             "default": {"description": "Refused, or failed.", **error},

@@ -1,130 +1,182 @@
-"""SGLang's native routes."""
+"""SGLang's native /generate and /abort_request."""
 
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from typing import Annotated, Any, Literal
 
+import msgspec
 from aiohttp import web
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from ....protocol.errors import RequestError
-from ....protocol.options import MAX_LOGPROB_TOKEN_IDS
-from ....protocol.sequences import Delta, FlushCaches
+from ....protocol.options import MAX_LOGPROB_TOKEN_IDS, LogprobOptions, LogprobsMode, TextOptions
+from ....protocol.sequences import Delta
 from ..engine.generation import Choice, Generation, merge
-from ..prepare.prompts import split_prompts
-from ..service import NativePrompt
-from ..transport.http_server import DONE, HttpCall, error_body, event
+from ..request import FieldNames, GenerationRequest, LogprobRequest
+from ..transport.http_server import SSE_DONE, HttpCall, Route, sse_event
+from ..transport.validation import RequestId, generation_options
+from .constraints import constraint_of
 from .fields import (
-    AbortRequest,
-    GenerateRequest,
-    NativeLogprobs,
-    SamplingParams,
-    UpdateWeightsRequest,
+    Count,
+    LogprobTokenIds,
+    Observers,
+    Priority,
+    Salt,
+    SamplingFields,
+    Seed,
+    sampling_options,
+    split_prompts,
 )
-from .logprobs import native_columns
+from .replies import logprob_column
+
+DEFAULT_MAX_TOKENS = 128
+LOGPROB_FIELD_NAMES = {
+    "top_logprobs": "top_logprobs_num",
+    "prompt_logprobs": "top_logprobs_num",
+    "logprob_token_ids": "token_ids_logprob",
+}
+
+_TEXT_NAMES = FieldNames(
+    input="text", max_tokens="max_new_tokens", min_tokens="min_new_tokens", **LOGPROB_FIELD_NAMES
+)
+_TOKEN_ID_NAMES = replace(_TEXT_NAMES, input="input_ids")
+
+LogprobFormat = Literal["sglang", "vllm", "both"]
+StartLen = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+
+
+@generation_options
+class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
+    """The sampling options, under SGLang's names."""
+
+    max_tokens: Count | None = msgspec.field(default=None, name="max_new_tokens")
+    min_tokens: Count = msgspec.field(default=0, name="min_new_tokens")
+    seed: Seed | None = msgspec.field(default=None, name="sampling_seed")
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+
+
+class SglangLogprobFields(Struct, kw_only=True):
+    """The logprob fields for one prompt. The SDK takes them too."""
+
+    return_logprob: bool = False
+    logprob_start_len: StartLen = -1
+    top_logprobs_num: Count = 0
+    token_ids_logprob: LogprobTokenIds = []
+    return_text_in_logprobs: bool = False
+    logprob_format: LogprobFormat = "sglang"
+
+
+@generation_options
+class GenerateRequest(Struct, kw_only=True):
+    """SGLang's /generate. In a batch, a list gives one value for each prompt."""
+
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    sampling_params: SamplingParams | list[SamplingParams] = msgspec.field(
+        default_factory=SamplingParams
+    )
+    rid: RequestId | list[RequestId] | None = None
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: StartLen | list[StartLen] = -1
+    top_logprobs_num: Count | list[Count] = 0
+    token_ids_logprob: list[int | LogprobTokenIds | None] = []
+    return_text_in_logprobs: bool = False
+    logprob_format: LogprobFormat = "sglang"
+    logprobs_mode: LogprobsMode = "tempered"
+    stream: bool = False
+    incremental_streaming_output: bool = False
+    model: str | None = None
+    priority: Priority = 0
+    cache_salt: Salt = ""
+    observers: Observers = []
+
+
+class AbortRequest(Struct, kw_only=True):
+    rid: str = ""
+    abort_all: bool = False
 
 
 async def generate(call: HttpCall) -> web.StreamResponse:
-    request = await call.read(GenerateRequest)
+    body = await call.read(GenerateRequest)
     started = time.monotonic()
-    prompts, batched = _split(request, call.request_id)
-    with await call.service.generate(request, prompts) as generation:
-        listed = batched or len(generation.choices) > 1
-        if request.stream:
-            incremental = request.incremental_streaming_output
-            return await call.stream(_events(generation, started, listed, incremental))
+    if (body.text is None) == (body.input_ids is None):
+        raise RequestError("Give exactly one of `text` and `input_ids`.", "text")
+    call.service.check_model(body.model)
+    with await call.start(lambda: _to_requests(body, call.request_id)) as generation:
+        as_list = _is_batch(body) or len(generation.choices) > 1
+        if body.stream:
+            incremental = body.incremental_streaming_output
+            return await call.stream(_events(generation, started, as_list, incremental))
         items = [_item(choice, delta, started) for choice, delta in await generation.results()]
-        return call.json(items if listed else items[0])
+        return call.json(items if as_list else items[0])
 
 
 async def abort_request(call: HttpCall) -> web.Response:
-    request = await call.read(AbortRequest)
-    if not request.rid and not request.abort_all:
+    body = await call.read(AbortRequest)
+    if not body.rid and not body.abort_all:
         raise RequestError("Give `rid`, or set `abort_all`.", "rid")
-    rid = "" if request.abort_all else request.rid
-    # The id of a /v1 reply is its request id behind a prefix.
+    rid = "" if body.abort_all else body.rid
+    # The caller may give the id of a /v1 reply, which is the request id with a prefix.
     for prefix in {rid, rid.removeprefix("chatcmpl-").removeprefix("cmpl-") or rid}:
         call.service.engine.abort_requests(prefix)
     return call.reply()
 
 
-async def flush_cache(call: HttpCall) -> web.Response:
-    await call.service.engine.ask_each(FlushCaches)
-    return call.reply(b"Cache flushed.\n")
+def _is_batch(body: GenerateRequest) -> bool:
+    """A list of texts or of token id lists is a batch, even if it holds only one."""
+    if body.input_ids:
+        return isinstance(body.input_ids[0], list)
+    return isinstance(body.text, list)
 
 
-async def update_weights_from_disk(call: HttpCall) -> web.Response:
-    try:
-        version = await call.service.update_weights(await call.read(UpdateWeightsRequest))
-    except RequestError as error:
-        call.service.note_refusal(call.request_id, error.failure)
-        refusal = {"success": False, "message": error.failure.message} | error_body(error.failure)
-        return call.json(refusal, error.failure.status)
-    return call.json({"success": True, "message": "Updated.", "weight_version": version})
+def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationRequest]:
+    """Yield a request for each prompt, since each may have its own options."""
+    names = _TOKEN_ID_NAMES if body.text is None else _TEXT_NAMES
+    given: Any = body.input_ids if body.text is None else body.text
+    prompts = split_prompts(given, names.input)
 
-
-async def health_generate(call: HttpCall) -> web.Response:
-    service = call.service
-    if not service.engine.schedulers:
-        raise RequestError("No replica is up.", status=503)
-    options = SamplingParams(max_tokens=1, temperature=0, seed=0)
-    probe = NativePrompt([0], options, NativeLogprobs(), call.request_id)
-    with await service.generate(GenerateRequest(priority=-(2**31)), [probe]) as generation:
-        await service.in_time(20, generation.results())
-    return call.reply()
-
-
-async def model_info(call: HttpCall) -> web.Response:
-    service = call.service
-    return call.json(
-        {
-            "model_path": service.settings.model,
-            "tokenizer_path": service.settings.model,
-            "served_model_name": service.model_name,
-            "weight_version": service.engine.directory.weights.version,
-            "is_generation": True,
-            "preferred_sampling_params": service.model.generation_defaults,
-            "model_type": service.model.model_type,
-            "architectures": [service.model.architecture],
-        }
-    )
-
-
-def _split(request: GenerateRequest, request_id: str) -> tuple[list[NativePrompt], bool]:
-    """The request's prompts, and whether they came as a batch."""
-    if (request.text is None) == (request.input_ids is None):
-        raise RequestError("Give exactly one of `text` and `input_ids`.", "text")
-    given: Any = request.input_ids if request.text is None else request.text
-    prompts = split_prompts(given, "input_ids" if request.text is None else "text")
-    batched = prompts is given
-
-    def spread(field: str) -> list[Any]:
-        value = getattr(request, field)
-        if not isinstance(value, list) or (field == "token_ids_logprob" and _is_ids(value)):
+    def per_prompt(field: str) -> list[Any]:
+        value = getattr(body, field)
+        if not isinstance(value, list) or (field == "token_ids_logprob" and _is_flat(value)):
             return [value] * len(prompts)
         if len(value) != len(prompts):
             raise RequestError(f"`{field}` needs one value, or one for each prompt.", field)
         return value
 
-    names = [f"{request_id}_{i}" for i in range(len(prompts))] if batched else [request_id]
-    if isinstance(request.rid, list):
-        names = spread("rid")
+    ids = [f"{request_id}_{i}" for i in range(len(prompts))] if _is_batch(body) else [request_id]
+    if isinstance(body.rid, list):
+        ids = per_prompt("rid")
     fields = ("return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob")
-    scorings = [
-        NativeLogprobs(
-            return_logprob=wanted,
+    rows = zip(prompts, ids, *map(per_prompt, fields), per_prompt("sampling_params"), strict=True)
+    check_return_logprob(body)
+    for prompt, own_id, return_logprob, start, top, token_ids, params in rows:
+        logprobs = SglangLogprobFields(
+            return_logprob=return_logprob,
             logprob_start_len=start,
             top_logprobs_num=top,
             token_ids_logprob=token_ids or [],
-            return_text_in_logprobs=request.return_text_in_logprobs,
-            logprob_format=request.logprob_format,
+            return_text_in_logprobs=body.return_text_in_logprobs,
+            logprob_format=body.logprob_format,
         )
-        for wanted, start, top, token_ids in zip(*map(spread, fields), strict=True)
-    ]
-    return list(map(NativePrompt, prompts, spread("sampling_params"), scorings, names)), batched
+        yield GenerationRequest(
+            request_id=own_id,
+            input=[prompt],
+            field_names=names,
+            add_special_tokens=True,
+            sampling=sampling_options(params, params.max_tokens),
+            default_max_tokens=DEFAULT_MAX_TOKENS,
+            constraint=constraint_of(params),
+            stream=body.stream,
+            logprobs=logprob_request(logprobs, body.logprobs_mode),
+            observers=body.observers,
+            priority=body.priority,
+            cache_salt=body.cache_salt,
+        )
 
 
-def _is_ids(values: list[Any]) -> bool:
-    """Tell one list of token ids from a list of such lists."""
+def _is_flat(values: list[Any]) -> bool:
+    """Tell whether `token_ids_logprob` is one list of ids, rather than a list for each prompt."""
     count = sum(isinstance(value, int) for value in values)
     if count and not len(values) == count <= MAX_LOGPROB_TOKEN_IDS:
         raise RequestError(
@@ -135,9 +187,44 @@ def _is_ids(values: list[Any]) -> bool:
     return count == len(values)
 
 
+def check_return_logprob(body: SglangLogprobFields | GenerateRequest) -> None:
+    for field in ("top_logprobs_num", "token_ids_logprob"):
+        if getattr(body, field) and not body.return_logprob:
+            raise RequestError(f"`{field}` needs `return_logprob` to be true.", field)
+
+
+def logprob_request(
+    fields: SglangLogprobFields, mode: LogprobsMode, prompt_top: int | None = None
+) -> LogprobRequest:
+    """Translate the logprob fields. `prompt_top` overrides `top_logprobs_num` for the prompt."""
+    if prompt_top is None:
+        prompt_top = fields.top_logprobs_num
+    if not fields.return_logprob:
+        return LogprobRequest(LogprobOptions(mode=mode, prompt_top=prompt_top))
+    start = fields.logprob_start_len if fields.logprob_start_len >= 0 else None
+    dialects: list[Any] = [] if fields.logprob_format == "vllm" else ["sglang"]
+    if fields.logprob_format != "sglang":
+        dialects += ["vllm"] if start is None else ["vllm", "vllm_prompt"]
+    options = LogprobOptions(
+        mode=mode,
+        top=fields.top_logprobs_num,
+        # SGLang lists the token at `logprob_start_len`, but gives logprobs only after it.
+        prompt_start=None if start is None else start + 1,
+        prompt_top=prompt_top,
+        token_ids=tuple(fields.token_ids_logprob),
+    )
+    rendering = TextOptions(
+        dialects=tuple(dialects),
+        shown_prompt_start=start,
+        text_in_logprobs=fields.return_text_in_logprobs,
+    )
+    return LogprobRequest(options, rendering)
+
+
 async def _events(
-    generation: Generation, started: float, listed: bool, incremental: bool
+    generation: Generation, started: float, as_list: bool, incremental: bool
 ) -> AsyncIterator[bytes]:
+    """Unless `incremental`, each event repeats its choice's whole output so far."""
     so_far: dict[Choice, Delta] = {}
     async for updates in generation.updates():
         events = []
@@ -146,10 +233,10 @@ async def _events(
                 delta = so_far[choice] = (
                     merge([so_far[choice], delta]) if choice in so_far else delta
                 )
-            place = {"index": choice.index} if listed else {}
-            events.append(event(_item(choice, delta, started) | place))
+            index = {"index": choice.index} if as_list else {}
+            events.append(sse_event(_item(choice, delta, started) | index))
         yield b"".join(events)
-    yield DONE
+    yield SSE_DONE
 
 
 def _item(choice: Choice, delta: Delta, started: float) -> dict[str, Any]:
@@ -161,7 +248,7 @@ def _item(choice: Choice, delta: Delta, started: float) -> dict[str, Any]:
         "completion_tokens": len(choice.token_ids),
         "cached_tokens": choice.cached_tokens,
         "weight_version": choice.weight_version,
-        **native_columns(choice, delta),
+        **logprob_fields(choice, delta),
     }
     if "sglang" in sequence.text.dialects:
         meta["output_token_logprobs_length"] = len(choice.token_ids)
@@ -180,3 +267,24 @@ def _finish_reason(choice: Choice, delta: Delta) -> dict[str, Any] | None:
     if delta.finish.reason == "length":
         return {"type": "length", "length": len(choice.token_ids)}
     return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
+
+
+def logprob_fields(choice: Choice, delta: Delta) -> dict[str, Any]:
+    """Return the logprob fields of `meta_info`, which an SDK result has too."""
+    options, dialects = choice.sequence.logprobs, choice.sequence.text.dialects
+    if options is None:
+        return {}
+    wanted = {"logprobs": "vllm" in dialects, "prompt_logprobs": "vllm_prompt" in dialects}
+    if "sglang" in dialects:
+        for side, top in (("input", options.prompt_top), ("output", options.top)):
+            wanted[f"{side}_token_logprobs"] = True
+            wanted[f"{side}_top_logprobs"] = bool(top)
+            wanted[f"{side}_token_ids_logprobs"] = bool(options.token_ids)
+    total = {"cumulative_logprob": choice.cumulative_logprob} if "vllm" in dialects else {}
+    return {**{name: logprob_column(delta, name) for name in wanted if wanted[name]}, **total}
+
+
+ROUTES = [
+    Route("POST PUT", "/generate", generate, "Generate as SGLang does", GenerateRequest),
+    Route("POST", "/abort_request", abort_request, "End requests early", AbortRequest),
+]

@@ -56,7 +56,7 @@ class EngineClient:
         self._changed = asyncio.Event()
         self.update_directory(directory)
 
-    def start(self, groups: list[list[Sequence]]) -> Generation:
+    def submit(self, groups: list[list[Sequence]]) -> Generation:
         if self.shutdown_failure:
             raise RequestError.of(self.shutdown_failure)
         settings = self.directory.engine.settings
@@ -64,7 +64,7 @@ class EngineClient:
             raise RequestError.of(Failure.queue_full(settings.max_queued_requests))
         generation = Generation(groups, self.abort, self._release)
         self._generations.add(generation)
-        self._submit(generation.choices, replayed=False)
+        self._send(generation.choices, replayed=False)
         return generation
 
     def abort(self, choices: list[Choice]) -> None:
@@ -148,7 +148,7 @@ class EngineClient:
             elif lost_detokenizer:
                 self._drop([choice])
                 self._recover(choice, crashed=False)
-        self._submit(list(self._unsent), replayed=True)
+        self._send(list(self._unsent), replayed=True)
 
     def when_idle(self, callback: Callable[[], object]) -> None:
         """Call it as soon as no request is open."""
@@ -163,7 +163,7 @@ class EngineClient:
             self._fail(generation, self.shutdown_failure)
         self.rpc.fail_all(self.shutdown_failure)
 
-    def _submit(self, choices: list[Choice], replayed: bool) -> None:
+    def _send(self, choices: list[Choice], replayed: bool) -> None:
         """Each sending has a new id, so that nothing of an earlier one can be mistaken for it."""
         batches: defaultdict[Peer, list[Sequence]] = defaultdict(list)
         for choice in choices:

@@ -1,4 +1,4 @@
-"""From text, token ids or messages to a prompt's token ids."""
+"""Turns text, token ids or a conversation into a prompt's token ids."""
 
 from collections.abc import Collection
 from typing import Any
@@ -11,18 +11,19 @@ from ....protocol.model import ModelInfo
 from ....protocol.options import Constraint
 from ....protocol.settings import Settings
 from ...tokenizer import load_tokenizer
-from ..api.fields import MAX_PROMPTS, ChatRequest
+from ..request import Conversation, Prompt
+from .chat_formats import ChatFormats, ChatPlan
 from .templates import ChatTemplate, template_message
-from .tools import ChatFormats, ChatPlan
 
-Prompt = str | list[int]
-
-_PIECE = 2**16  # characters
-_SET_BY_REQUEST = {"messages", "tools", "add_generation_prompt", "chat_template"}
+_CHUNK_CHARS = 2**16
+_RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "chat_template"}
 
 
 class PromptEncoder:
-    """Holds no state that changes, so any thread may use it."""
+    """The tokenizer and the chat template. It has no mutable state, so any thread may use it.
+
+    A `field` argument is the request field that an error should name.
+    """
 
     def __init__(self, settings: Settings, model: ModelInfo) -> None:
         self.tokenizer_vocab_size = model.tokenizer_vocab_size
@@ -31,8 +32,8 @@ class PromptEncoder:
         self.template = ChatTemplate(model.tokenizer_folder, settings.chat_template)
         self.formats = ChatFormats(settings, self.template.source_with_tools)
 
-    def tokenizer(self, field: str) -> Tokenizer:
-        """The tokenizer, for a request field that can't do without one."""
+    def require_tokenizer(self, field: str) -> Tokenizer:
+        """Return the tokenizer. If the server has none, refuse the field that needs it."""
         if self._tokenizer is None:
             raise RequestError(
                 f"`{field}` needs a tokenizer, and this server runs with --skip-tokenizer-init: "
@@ -49,24 +50,27 @@ class PromptEncoder:
 
     def encode(self, text: str, field: str, special: bool = False) -> list[int]:
         # Only the batch methods release the GIL.
-        (encoding,) = self.tokenizer(field).encode_batch_fast([text], add_special_tokens=special)
+        (encoding,) = self.require_tokenizer(field).encode_batch_fast(
+            [text], add_special_tokens=special
+        )
         token_ids: list[int] = encoding.ids
         return token_ids
 
     def encode_up_to(
         self, limit: int, text: str, field: str, special: bool, from_end: bool = False
     ) -> list[int]:
-        """All the text's tokens, or else well over `limit` from one of its ends.
+        """Tokenize a text, but stop early if it has far more than `limit` tokens.
 
-        Tokenizing takes a hundred times a text's size in memory, so a huge one is first
-        measured in pieces.
+        In that case the result is the text's first tokens, or with `from_end` its last, and
+        still more than `limit` of them. Tokenizing takes about a hundred times a text's size in
+        memory, so a huge text is first counted in chunks.
         """
         counted = taken = 0
-        while len(text) - taken > max(_PIECE, 4 * (limit - counted)):
-            start = len(text) - taken - _PIECE if from_end else taken
-            counted += len(self.encode(text[start : start + _PIECE], field))
-            taken += _PIECE
-            if counted > limit + 1024 + taken // 1024:  # a margin for tokens that the cuts split
+        while len(text) - taken > max(_CHUNK_CHARS, 4 * (limit - counted)):
+            start = len(text) - taken - _CHUNK_CHARS if from_end else taken
+            counted += len(self.encode(text[start : start + _CHUNK_CHARS], field))
+            taken += _CHUNK_CHARS
+            if counted > limit + 1024 + taken // 1024:  # a margin, since chunks split tokens
                 text = text[-taken:] if from_end else text[:taken]
         return self.encode(text, field, special)
 
@@ -78,6 +82,7 @@ class PromptEncoder:
         special: bool = True,
         truncate_from: str | None = None,
     ) -> np.ndarray:
+        """Return at most `limit` token ids. A longer prompt is truncated, or else refused."""
         if isinstance(prompt, str) and prompt:
             prompt = self.encode_up_to(limit, prompt, field, special, truncate_from == "left")
         if not prompt:
@@ -95,53 +100,36 @@ class PromptEncoder:
         return np.array(prompt, np.int32)
 
     def render_chat(
-        self, request: ChatRequest, constraint: Constraint | None
+        self, conversation: Conversation, constraint: Constraint | None, field: str
     ) -> tuple[str, ChatPlan]:
-        self.tokenizer("messages")
+        """Return the prompt's text, and the plan for enforcing and parsing tool calls."""
+        self.require_tokenizer(field)
         plan = self.formats.plan(
-            [template_message(message) for message in request.messages],
-            request.tools,
-            request.tool_choice,
-            request.parallel_tool_calls,
+            list(map(template_message, conversation.messages)),
+            conversation.tools,
+            conversation.tool_choice,
+            conversation.parallel_tool_calls,
             constraint,
         )
+        variables, continued = (
+            _template_variables(conversation),
+            conversation.continue_final_message,
+        )
         prompt = self.template.render(
-            plan.messages, plan.template_tools, _variables(request), request.continue_final_message
+            plan.messages, plan.template_tools, variables, continued, field
         )
         return prompt, plan
 
 
-def _variables(request: ChatRequest) -> dict[str, Any]:
-    if request.add_generation_prompt and request.continue_final_message:
+def _template_variables(conversation: Conversation) -> dict[str, Any]:
+    if reserved := _RESERVED_VARIABLES & conversation.chat_template_kwargs.keys():
         raise RequestError(
-            "`continue_final_message` and `add_generation_prompt` exclude each other.",
-            "continue_final_message",
+            f"`chat_template_kwargs` can't set {min(reserved)}.", "chat_template_kwargs"
         )
-    if taken := _SET_BY_REQUEST & request.chat_template_kwargs.keys():
-        raise RequestError(
-            f"`chat_template_kwargs` can't set {min(taken)}.", "chat_template_kwargs"
-        )
-    opens_reply = request.add_generation_prompt is not False and not request.continue_final_message
     variables: dict[str, Any] = {
-        "add_generation_prompt": opens_reply,
-        "documents": request.documents,
+        "add_generation_prompt": conversation.add_generation_prompt,
+        "documents": conversation.documents,
     }
-    if effort := request.reasoning_effort:
+    if effort := conversation.reasoning_effort:
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    return variables | request.chat_template_kwargs
-
-
-def split_prompts(given: str | list[Any], field: str) -> list[Prompt]:
-    """One prompt or a batch of them, as a batch."""
-    if isinstance(given, str):
-        return [given]
-    if not given:
-        raise RequestError(f"`{field}` must not be empty.", field)
-    kinds = set(map(type, given))
-    if kinds <= {int}:
-        return [given]
-    if int in kinds:
-        raise RequestError(f"`{field}` mixes token ids with whole prompts.", field)
-    if len(given) > MAX_PROMPTS:
-        raise RequestError(f"`{field}` has more than {MAX_PROMPTS} prompts.", field)
-    return given
+    return variables | conversation.chat_template_kwargs

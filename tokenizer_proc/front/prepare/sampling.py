@@ -1,4 +1,4 @@
-"""A request's sampling options, defaulted and checked against the model and the provider."""
+"""Fills in sampling defaults, and checks the options against the model and sampling provider."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ from ....protocol.control import EngineInfo
 from ....protocol.errors import RequestError
 from ....protocol.model import ModelInfo
 from ....protocol.options import FEATURES, MAX_BAD_WORD_TOKENS, Sampling
-from ..api.fields import SamplingFields
+from ..request import FieldNames, SamplingOptions
 from .prompts import PromptEncoder
 
-GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
 
 _NEUTRAL = Sampling(max_tokens=0)
 _DEFAULTS = {
@@ -21,16 +21,17 @@ _DEFAULTS = {
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
 }
-_TINY = 1e-30  # still a normal float32, and as a filter no different from anything smaller
+# The floor for top_p and min_p. It is a normal float32, and filters just as smaller values do.
+_TINY = 1e-30
 
 
-class SamplingRules:
+class SamplingResolver:
     def __init__(self, engine: EngineInfo, model: ModelInfo, encoder: PromptEncoder) -> None:
         self._engine = engine
         self._model = model
         self._encoder = encoder
         self._unsupported = sorted(FEATURES - engine.sampling_features)
-        # A default never gets a request refused: whoever chose the provider chose its limits.
+        # A default that the provider doesn't support is dropped, so that it refuses no request.
         self._defaults = {
             name: model.generation_defaults.get(name, default)
             if name in engine.sampling_features
@@ -38,37 +39,38 @@ class SamplingRules:
             for name, default in _DEFAULTS.items()
         }
 
-    def resolve(self, request: SamplingFields) -> Sampling:
-        """All but `max_tokens` and `seed`, which differ between a request's sequences."""
+    def resolve(self, options: SamplingOptions, names: FieldNames) -> Sampling:
+        """Resolve all but `max_tokens` and `seed`, which differ between a request's sequences."""
         for field in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
-            self._encoder.check_ids(getattr(request, field) or (), field)
+            self._encoder.check_ids(getattr(options, field) or (), field)
         sampling = Sampling(
             max_tokens=0,
-            **self._numbers(request),
-            logit_bias=request.logit_bias,
-            allowed_token_ids=tuple(sorted(set(request.allowed_token_ids or ()))),
-            bad_words=self._bad_words(request.bad_words),
-            min_tokens=request.min_tokens,
-            ignore_eos=request.ignore_eos,
-            stop_token_ids=tuple(sorted(set(request.stop_token_ids))),
+            **self._numbers(options),
+            logit_bias=options.logit_bias,
+            allowed_token_ids=tuple(sorted(set(options.allowed_token_ids or ()))),
+            bad_words=self._bad_words(options.bad_words),
+            min_tokens=options.min_tokens,
+            ignore_eos=options.ignore_eos,
+            stop_token_ids=tuple(sorted(set(options.stop_token_ids))),
         )
         for feature in self._unsupported:
             if getattr(sampling, feature, None) != getattr(_NEUTRAL, feature, None):
-                self.require(feature, request.spelling(feature))
+                self.require(feature, names.min_tokens if feature == "min_tokens" else feature)
         if sampling.allowed_token_ids:
             self._check_some_token_is_left(sampling)
         return sampling
 
     def require(self, feature: str, field: str) -> None:
+        """Refuse `field` if the sampling provider lacks the feature that it needs."""
         if feature in self._unsupported:
             backend = self._engine.settings.sampling_backend
             raise RequestError(
                 f"The sampling backend {backend!r} does not support `{field}`.", field
             )
 
-    def _numbers(self, request: SamplingFields) -> dict[str, Any]:
+    def _numbers(self, options: SamplingOptions) -> dict[str, Any]:
         numbers = {
-            name: default if (given := getattr(request, name)) is None else given
+            name: default if (given := getattr(options, name)) is None else given
             for name, default in self._defaults.items()
         }
         if numbers["temperature"] < GREEDY_BELOW:
@@ -81,24 +83,24 @@ class SamplingRules:
         }
 
     def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
-        """A word is other tokens at the start of a text than after a space, so both are banned."""
-        runs: set[tuple[int, ...]] = set()
+        """Tokenize each word with and without a leading space, since the tokens differ."""
+        sequences: set[tuple[int, ...]] = set()
         for word in words:
             bare = word.lstrip(" ")
-            for spelling in (bare, " " + bare) if bare else (word,):
-                if run := self._encoder.encode(spelling, "bad_words"):
-                    self._encoder.check_ids(run, "bad_words")
-                    runs.add(tuple(run))
-            if sum(map(len, runs)) > MAX_BAD_WORD_TOKENS:
+            for variant in (bare, " " + bare) if bare else (word,):
+                if token_ids := self._encoder.encode(variant, "bad_words"):
+                    self._encoder.check_ids(token_ids, "bad_words")
+                    sequences.add(tuple(token_ids))
+            if sum(map(len, sequences)) > MAX_BAD_WORD_TOKENS:
                 raise RequestError(
                     f"`bad_words`, with and without a leading space, come to more than "
                     f"{MAX_BAD_WORD_TOKENS} tokens.",
                     "bad_words",
                 )
-        return tuple(sorted(runs))
+        return tuple(sorted(sequences))
 
     def _check_some_token_is_left(self, sampling: Sampling) -> None:
-        banned = {run[0] for run in sampling.bad_words if len(run) == 1}
+        banned = {word[0] for word in sampling.bad_words if len(word) == 1}
         if sampling.min_tokens:
             banned.update(
                 sampling.stop_token_ids, () if sampling.ignore_eos else self._model.eos_ids

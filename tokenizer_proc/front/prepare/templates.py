@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,9 +14,10 @@ import jinja2.sandbox
 import msgspec
 
 from ....protocol.errors import RequestError, StartError
-from ..api.fields import ChatMessage, PastToolCall, TextPart
+from ..request import ConversationMessage, ConversationToolCall
 
-_CUT = "STRETTO_CONTINUES_HERE"
+# Appended to a message that the model is to continue. The rendered prompt is cut there.
+_CONTINUE_MARKER = "STRETTO_CONTINUES_HERE"
 
 
 class ChatTemplate:
@@ -38,71 +40,60 @@ class ChatTemplate:
         tools: list[dict[str, Any]] | None,
         variables: dict[str, Any],
         continue_final: bool = False,
+        field: str = "messages",
     ) -> str:
+        """Return the prompt. If the template refuses the messages, the error names `field`."""
         template = self._plain if tools is None else self._with_tools
         if template is None:
             raise RequestError(
                 "This model has no chat template. Start the server with --chat-template, or use "
                 "/v1/completions.",
-                "messages",
+                field,
             )
         if continue_final:
-            # The space after the mark shows whether the template trims the message.
+            # The space after the marker shows whether the template trims the message.
             messages = [
                 *messages[:-1],
-                messages[-1] | {"content": f"{messages[-1]['content']}{_CUT} "},
+                messages[-1] | {"content": f"{messages[-1]['content']}{_CONTINUE_MARKER} "},
             ]
         context = {"documents": None, **self.special_tokens, **variables}
         try:
             prompt = template.render(context, messages=messages, tools=tools)
         except Exception as error:  # a template can fail in any way on messages it didn't expect
-            raise RequestError(f"The chat template refused: {error!s:.500}", "messages") from None
-        return _cut(prompt) if continue_final else prompt
+            raise RequestError(f"The chat template refused: {error!s:.500}", field) from None
+        return _cut_at_marker(prompt) if continue_final else prompt
 
 
-def template_message(message: ChatMessage) -> dict[str, Any]:
-    """A message in the form that templates are written for."""
-    if message.content is None and message.role != "assistant":
-        raise RequestError(f"A {message.role} message needs `content`.", "messages")
-    content = message.content or ""
-    thinking = message.reasoning or message.reasoning_content
-    optional = {
-        "name": message.name,
-        "tool_call_id": message.tool_call_id,
-        "tool_calls": [_template_call(call) for call in message.tool_calls],
-        "reasoning": thinking,
-        "reasoning_content": thinking,
-    }
-    return {
+def template_message(message: ConversationMessage) -> dict[str, Any]:
+    """Return the message as the dict that chat templates expect."""
+    fields: dict[str, Any] = {
         "role": "system" if message.role == "developer" else message.role,
-        "content": content if isinstance(content, str) else "\n".join(map(_text_of, content)),
-        **{name: value for name, value in optional.items() if value},
+        "content": "\n".join(message.parts),
     }
+    if message.name:
+        fields["name"] = message.name
+    if message.tool_call_id:
+        fields["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        fields["tool_calls"] = list(map(_template_call, message.tool_calls))
+    if message.reasoning:  # templates differ in which of the two names they read
+        fields["reasoning"] = fields["reasoning_content"] = message.reasoning
+    return fields
 
 
-def _text_of(part: TextPart) -> str:
-    if part.type != "text" or part.text is None:
-        raise RequestError(
-            f'Content parts must be {{"type": "text", "text": ...}}; got type {part.type[:64]!r}.',
-            "messages",
-        )
-    return part.text
-
-
-def _template_call(call: PastToolCall) -> dict[str, Any]:
-    arguments: Any = call.function.arguments
+def _template_call(call: ConversationToolCall) -> dict[str, Any]:
+    arguments = call.arguments
     if isinstance(arguments, str):
-        try:
+        # Arguments that are not valid JSON stay text: the call may have hit `max_tokens`.
+        with suppress(msgspec.DecodeError, RecursionError):
             arguments = msgspec.json.decode(arguments or "{}")
-        except (msgspec.DecodeError, RecursionError):
-            arguments = call.function.arguments  # a call that was cut short is still history
-    function = {"name": call.function.name, "arguments": arguments}
+    function = {"name": call.name, "arguments": arguments}
     return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
 
 
-def _cut(prompt: str) -> str:
-    head, mark, tail = prompt.rpartition(_CUT)
-    if not mark:
+def _cut_at_marker(prompt: str) -> str:
+    head, marker, tail = prompt.rpartition(_CONTINUE_MARKER)
+    if not marker:
         raise RequestError(
             "The chat template drops the final message, so it can't be continued.",
             "continue_final_message",
@@ -127,7 +118,7 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _read_override(override: str) -> str:
-    if os.path.isfile(override):  # unlike Path's, it takes names that are too long
+    if os.path.isfile(override):  # `Path.is_file` would raise if this is a long template
         return Path(override).read_text("utf-8")
     if "{{" not in override and "{%" not in override:
         raise StartError(f"--chat-template {override!r} is neither a file nor a Jinja template.")
@@ -135,7 +126,7 @@ def _read_override(override: str) -> str:
 
 
 def _sources(folder: str, config: dict[str, Any]) -> dict[str, str]:
-    """The model's templates by name. Files win over the tokenizer's configuration."""
+    """Return the model's templates by name. Template files override tokenizer_config.json."""
     paths = {
         "default": Path(folder, "chat_template.jinja"),
         "tool_use": Path(folder, "additional_chat_templates", "tool_use.jinja"),
@@ -149,7 +140,7 @@ def _sources(folder: str, config: dict[str, Any]) -> dict[str, str]:
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks text for training, and changes nothing here."""
+    """Accepts `{% generation %}`, which marks text for training and has no effect here."""
 
     tags = {"generation"}
 
@@ -163,7 +154,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
-    """Unlike Jinja's own filter, it neither escapes HTML nor sorts keys."""
+    """Replace Jinja's `tojson` filter, which escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
 

@@ -1,11 +1,10 @@
-"""One HTTP request and its reply: the body, the headers that we add, errors and SSE."""
+"""The HTTP server: routing, authentication, request bodies, reply headers and SSE."""
 
 import asyncio
-import logging
+import functools
 import secrets
-import traceback
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -15,74 +14,62 @@ from aiohttp import web
 
 from ....protocol.errors import Failure, RequestError
 from ....protocol.sdk import MAX_BODY_BYTES
+from ..engine.generation import Generation
+from ..request import GenerationRequest
 from ..service import Service
-from . import validation
+from . import STALL_SECONDS, json_body, validation
+from .errors import error_body, failure_of, record_refusal
 
-STALL_SECONDS = 60.0  # for a reader that takes nothing; then its request is dropped
-DONE = b"data: [DONE]\n\n"
+SSE_DONE = b"data: [DONE]\n\n"
 
-_VISIBLE = "".join(map(chr, range(33, 127)))
-_ERROR_TYPES = {
-    401: "AuthenticationError",
-    404: "NotFoundError",
-    429: "RateLimitError",
-    503: "ServiceUnavailableError",
-}
+_VISIBLE_ASCII = "".join(map(chr, range(33, 127)))
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _TOO_LARGE = Failure(413, f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
-_log = logging.getLogger(__name__)
 _encode = msgspec.json.Encoder().encode
 
 
-def event(data: Any) -> bytes:
+def sse_event(data: Any) -> bytes:
     return b"data: %b\n\n" % _encode(data)
 
 
-def error_body(failure: Failure) -> dict[str, Any]:
-    kind = "BadRequestError" if failure.status < 500 else "InternalServerError"
-    return {
-        "error": {
-            "message": failure.message,
-            "type": _ERROR_TYPES.get(failure.status, kind),
-            "param": failure.param,
-            "code": failure.status,
-        }
-    }
-
-
-def failure_of(error: Exception) -> Failure:
-    if isinstance(error, RequestError):
-        return error.failure
-    # Not the exception's message, which may quote a prompt.
-    _log.error("%s in\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-    return Failure(500, f"The server met an internal error ({type(error).__name__}).")
+def _error_events(failure: Failure) -> bytes:
+    return sse_event(error_body(failure)) + SSE_DONE
 
 
 class HttpCall:
+    """One HTTP request, and the means to answer it. A route's handler receives it."""
+
     def __init__(self, request: web.Request, service: Service) -> None:
         self.request = request
         self.service = service
         given = request.headers.get("X-Request-Id", "")
-        self._named = bool(given)
-        self.request_id = quote(given, _VISIBLE, errors="replace")[:256] or secrets.token_hex(16)
+        self._id_from_header = bool(given)
+        self.request_id = quote(given, _VISIBLE_ASCII, errors="replace")[:256] or secrets.token_hex(
+            16
+        )
         self.body_size = 0
         self._ignored: list[str] = []
 
-    async def read(self, kind: type[validation.Request]) -> validation.Request:
+    async def read(self, kind: type[validation.Body]) -> validation.Body:
+        """Read the JSON body, and validate it as `kind`."""
         body = await self._body()
         encoding = self.request.headers.get("Content-Encoding", "identity").lower()
         if encoding != "identity":
-            body = await self.service.off_loop(MAX_BODY_BYTES, lambda: _inflate(body, encoding))
+            body = await self.service.offload(MAX_BODY_BYTES, lambda: _decompress(body, encoding))
         self.body_size = len(body)
 
-        def parse() -> validation.Request:
-            fields = validation.decode(body)
-            if not self._named:
+        def parse() -> validation.Body:
+            fields = json_body.decode(body)
+            if not self._id_from_header:
                 self.request_id = validation.request_id(fields) or self.request_id
             parsed, self._ignored = validation.parse(fields, kind)
             return parsed
 
-        return await self.service.off_loop(len(body) // validation.CHEAPER_THAN_TOKENIZING, parse)
+        return await self.service.offload(validation.parsing_cost(len(body)), parse)
+
+    async def start(self, translate: Callable[[], Iterable[GenerationRequest]]) -> Generation:
+        """Start the requests that `translate` makes of the body that was read."""
+        return await self.service.start(translate, self.body_size)
 
     def json(self, data: Any, status: int = 200) -> web.Response:
         return self.reply(_encode(data), "application/json", status)
@@ -93,9 +80,13 @@ class HttpCall:
     async def stream(
         self,
         events: AsyncIterator[bytes],
-        on_failure: Callable[[Failure], bytes] = lambda failure: event(error_body(failure)) + DONE,
+        on_failure: Callable[[Failure], bytes] = _error_events,
     ) -> web.StreamResponse:
-        """The status waits for the first event, so that an early failure is a real HTTP error."""
+        """Send server-sent events.
+
+        The status line waits for the first event, so that an early failure is an HTTP error.
+        A later failure ends the stream with the events that `on_failure` returns.
+        """
         first = await anext(events)
         headers = self._headers("text/event-stream")
         headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -128,10 +119,10 @@ class HttpCall:
         raise RequestError.of(_TOO_LARGE)
 
 
-def _inflate(body: bytes, encoding: str) -> bytes:
+def _decompress(body: bytes, encoding: str) -> bytes:
     if encoding not in ("gzip", "deflate"):
         raise RequestError("Content-Encoding must be gzip or deflate.", status=415)
-    stream = zlib.decompressobj(32 + zlib.MAX_WBITS)  # either header
+    stream = zlib.decompressobj(32 + zlib.MAX_WBITS)  # accepts a gzip or a zlib header
     with suppress(zlib.error):
         if len(body := stream.decompress(body, MAX_BODY_BYTES + 1)) > MAX_BODY_BYTES:
             raise RequestError.of(_TOO_LARGE)
@@ -147,32 +138,53 @@ async def _write_all(
     events: AsyncIterator[bytes],
     on_failure: Callable[[Failure], bytes],
 ) -> None:
-    async def write_in_time(data: bytes) -> None:
+    async def write_with_timeout(data: bytes) -> None:
         async with asyncio.timeout(STALL_SECONDS):
             await response.write(data)
 
-    await write_in_time(first)
+    await write_with_timeout(first)
     try:
         async for data in events:
-            # A timer costs as much as a write, so only writes that may have to wait get one.
+            # A timeout costs as much as the write itself, so only writes that may block get one.
             may_wait = len(data) > 16384 or transport.get_write_buffer_size()
-            await (write_in_time(data) if may_wait else response.write(data))
+            await (write_with_timeout(data) if may_wait else response.write(data))
     except (ConnectionError, TimeoutError):
         raise
     except Exception as error:
-        await write_in_time(on_failure(failure_of(error)))
+        await write_with_timeout(on_failure(failure_of(error)))
 
 
 class Route(NamedTuple):
-    methods: str
+    methods: str  # separated by spaces
     path: str
     handler: Callable[[HttpCall], Awaitable[web.StreamResponse]]
-    summary: str
-    body: type[msgspec.Struct] | None = None  # what the handler reads
-    keyless: bool = False  # for probes and scrapers, which have no API key
+    summary: str  # for the OpenAPI document
+    body: type[msgspec.Struct] | None = None  # the struct that the handler reads
+    keyless: bool = False  # needs no API key, which probes and scrapers don't have
 
 
-def serve(route: Route, service: Service) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+def application(routes: list[Route], service: Service) -> web.Application:
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    fallback = Route("*", "/{path:.*}", functools.partial(_refuse_unrouted, routes), "")
+    for route in [*routes, fallback]:
+        for method in route.methods.split():
+            app.router.add_route(method, route.path, _aiohttp_handler(route, service))
+    return app
+
+
+async def _refuse_unrouted(routes: list[Route], call: HttpCall) -> web.Response:
+    path = call.request.rel_url.raw_path[:200]
+    for route in routes:
+        if route.path == path:
+            raise RequestError(f"{path} takes {' or '.join(route.methods.split())}.", status=405)
+    raise RequestError(f"There is no route {path}.", status=404)
+
+
+def _aiohttp_handler(
+    route: Route, service: Service
+) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+    """Wrap a route's handler, to check the API key and to turn exceptions into HTTP errors."""
+
     async def handle(request: web.Request) -> web.StreamResponse:
         call = HttpCall(request, service)
         try:
@@ -182,7 +194,7 @@ def serve(route: Route, service: Service) -> Callable[[web.Request], Awaitable[w
             return await route.handler(call)
         except Exception as error:
             failure = failure_of(error)
-            service.note_refusal(call.request_id, failure)
+            record_refusal(service.engine, call.request_id, failure)
             response = call.json(error_body(failure), failure.status)
             response.headers.update(_ERROR_HEADERS.get(failure.status, {}))
             return response

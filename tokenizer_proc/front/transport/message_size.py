@@ -1,7 +1,8 @@
-"""Cuts SDK connections whose message never ends.
+"""Closes ZeroMQ connections that send an oversized multipart message.
 
-ZeroMQ limits the size of a frame but not their number, and holds all of a message's frames, out
-of our sight, until the last has come. So the kernel is asked what each connection has received.
+ZeroMQ limits the size of a frame, but not the number of frames in a message. It buffers them
+until the last one arrives, and meanwhile the application sees nothing. So the guard asks the
+kernel how many bytes each TCP connection has received since its last complete message.
 """
 
 import asyncio
@@ -20,13 +21,14 @@ from ....protocol.sdk import MAX_BODY_BYTES
 CHECK_SECONDS = 0.1
 MAX_MESSAGE_BYTES = MAX_BODY_BYTES + 2**20
 
-_BYTES_RECEIVED = struct.Struct("128xQ")  # in Linux's tcp_info
+_BYTES_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received, in Linux's tcp_info
 
 
 @dataclass
 class _ByteCount:
-    settled: int | None = 0  # bytes received as of its last whole message; None if one just came
-    suspect: bool = False  # it was over the limit at the last check
+    # Bytes received up to the last complete message. None until the first check after one.
+    baseline: int | None = 0
+    over_limit: bool = False  # at the last check
 
 
 class MessageSizeGuard:
@@ -38,6 +40,7 @@ class MessageSizeGuard:
         self._counts: dict[int, _ByteCount] = {}  # by file descriptor
 
     def note_message(self, descriptor: int) -> None:
+        """Record that this connection has completed a message."""
         if self._measurable:
             self._counts[descriptor] = _ByteCount(None)
 
@@ -52,23 +55,23 @@ class MessageSizeGuard:
                     self._counts.pop(event["value"], None)
             if loop.time() >= due:
                 due = loop.time() + CHECK_SECONDS
-                self._counts = {d: i for d, i in self._counts.items() if self._check(d, i)}
+                self._counts = {fd: n for fd, n in self._counts.items() if self._check(fd, n)}
 
     def _check(self, descriptor: int, count: _ByteCount) -> bool:
-        """False once the connection is gone."""
+        """Reset the connection if it stays over the limit. Return False if it can't be watched."""
         with (
             suppress(OSError),
             socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as tcp,
         ):
             info = tcp.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
             if str(tcp.getsockname()[1]) != self._port or len(info) < _BYTES_RECEIVED.size:
-                return False  # the descriptor has been reused, or this kernel doesn't count
+                return False  # the descriptor has been reused, or the kernel lacks this counter
             (received,) = _BYTES_RECEIVED.unpack(info)
-            if count.settled is None:
-                count.settled = received
-            if count.suspect:  # the door has had a turn since, and found no whole message
+            if count.baseline is None:
+                count.baseline = received
+            if count.over_limit:  # the server has had time to read, and got no complete message
                 tcp.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 tcp.shutdown(socket.SHUT_RDWR)
-            count.suspect = received - count.settled > MAX_MESSAGE_BYTES
+            count.over_limit = received - count.baseline > MAX_MESSAGE_BYTES
             return True
         return False

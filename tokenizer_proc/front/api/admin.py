@@ -1,0 +1,152 @@
+"""Health, metrics, information about the server, cache resets and weight updates."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Annotated, Any, Literal, TypeVar
+
+from aiohttp import web
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ....protocol import VERSION
+from ....protocol.errors import RequestError
+from ....protocol.metrics import Scrape
+from ....protocol.sequences import Answer, FlushCaches, Load, Ping
+from ....protocol.weights import UpdateWeights, WeightsUpdated
+from ..request import FieldNames, GenerationRequest, SamplingOptions
+from ..service import Service
+from ..transport.errors import error_body, record_refusal
+from ..transport.http_server import HttpCall, Route
+
+Value = TypeVar("Value")
+
+
+class UpdateWeightsRequest(Struct, kw_only=True):
+    model_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+    weight_version: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
+    # SGLang's other fields are accepted only with the values that describe what Stretto does.
+    load_format: Literal["auto", "safetensors"] = "auto"
+    abort_all_requests: Literal[False] = False
+    is_async: Literal[False] = False
+    keep_pause: Literal[False] = False
+    flush_cache: Literal[True] = True
+
+
+async def health(call: HttpCall) -> web.Response:
+    engine = call.service.engine
+    return call.reply(status=200 if engine.schedulers and not engine.shutdown_failure else 503)
+
+
+async def live(call: HttpCall) -> web.Response:
+    return call.reply()
+
+
+async def health_generate(call: HttpCall) -> web.Response:
+    if not call.service.engine.schedulers:
+        raise RequestError("No replica is up.", status=503)
+    probe = GenerationRequest(
+        request_id=call.request_id,
+        input=[[0]],
+        field_names=FieldNames(),
+        sampling=SamplingOptions(max_tokens=1, temperature=0, seed=0),
+        priority=-(2**31),  # ahead of every waiting request
+    )
+    with await call.service.start(lambda: [probe], size=0) as generation:
+        await _with_timeout(20, generation.results())
+    return call.reply()
+
+
+async def metrics(call: HttpCall) -> web.Response:
+    scraped = await call.service.engine.ask_supervisor(Scrape)
+    return call.reply(scraped.text, "text/plain; version=0.0.4; charset=utf-8")
+
+
+async def version(call: HttpCall) -> web.Response:
+    return call.json({"version": VERSION})
+
+
+async def server_info(call: HttpCall) -> web.Response:
+    return call.json(await describe_server(call.service))
+
+
+async def reset_prefix_cache(call: HttpCall) -> web.Response:
+    if call.request.query.get("reset_running_requests", "").lower() in ("true", "1"):
+        raise RequestError("`reset_running_requests` is not supported.", "reset_running_requests")
+    await call.service.engine.ask_each(FlushCaches)
+    return call.json({"success": True})
+
+
+async def flush_cache(call: HttpCall) -> web.Response:
+    await call.service.engine.ask_each(FlushCaches)
+    return call.reply(b"Cache flushed.\n")
+
+
+async def update_weights_from_disk(call: HttpCall) -> web.Response:
+    try:
+        version = await update_weights(call.service, await call.read(UpdateWeightsRequest))
+    except RequestError as error:  # SGLang's clients read `success` and `message`
+        record_refusal(call.service.engine, call.request_id, error.failure)
+        refusal = {"success": False, "message": error.failure.message} | error_body(error.failure)
+        return call.json(refusal, error.failure.status)
+    return call.json({"success": True, "message": "Updated.", "weight_version": version})
+
+
+async def update_weights(service: Service, body: UpdateWeightsRequest) -> str:
+    """Load new weights, and return their version once every replica has them."""
+    if not service.settings.allow_weight_updates:
+        raise RequestError("This server runs without --allow-weight-updates.", status=404)
+    updated: WeightsUpdated = await service.engine.ask_supervisor(
+        UpdateWeights, folder=body.model_path, version=body.weight_version
+    )
+    return updated.version
+
+
+async def describe_server(service: Service) -> dict[str, Any]:
+    load = await _total_load(service)
+    directory, settings, keys = service.engine.directory, service.settings, service.keys
+    shown = ("role", "replica", "rank", "host", "pid")
+    return {
+        "version": VERSION,
+        "url": directory.url,
+        "zmq_endpoint": settings.zmq_endpoint,
+        "zmq_server_key": keys.curve_public,
+        "settings": replace(settings, api_key="(hidden)" if keys.required else None),
+        "processes": [{name: getattr(peer, name) for name in shown} for peer in directory.peers],
+        "sampling_features": sorted(directory.engine.sampling_features),
+        "observers": directory.engine.observers,
+        "weight_version": directory.weights.version,
+        "load": load,
+    }
+
+
+async def _total_load(service: Service) -> dict[str, int]:
+    """Sum the load of the replicas that are up."""
+    loads = await _with_timeout(10, service.engine.ask_each(Ping))
+    names = [name for name in Load.__struct_fields__ if name not in Answer.__struct_fields__]
+    return {name: sum(getattr(load, name) for load in loads) for name in names}
+
+
+async def _with_timeout(seconds: int, answer: Awaitable[Value]) -> Value:
+    try:
+        return await asyncio.wait_for(answer, seconds)
+    except TimeoutError:
+        raise RequestError(f"The engine gave no answer in {seconds} s.", status=503) from None
+
+
+ROUTES = [
+    Route("GET HEAD", "/health", health, "See whether some replica serves", keyless=True),
+    Route("GET HEAD", "/live", live, "See whether the front answers", keyless=True),
+    Route("GET", "/health_generate", health_generate, "Generate one token"),
+    Route("GET", "/metrics", metrics, "Get metrics in Prometheus's format", keyless=True),
+    Route("GET", "/version", version, "Get the server's version"),
+    Route("GET", "/server_info", server_info, "Get the settings, processes and load"),
+    Route("POST", "/reset_prefix_cache", reset_prefix_cache, "Forget cached prefixes"),
+    Route("GET POST", "/flush_cache", flush_cache, "Forget cached prefixes"),
+    Route(
+        "POST",
+        "/update_weights_from_disk",
+        update_weights_from_disk,
+        "Load new weights in place",
+        UpdateWeightsRequest,
+    ),
+]

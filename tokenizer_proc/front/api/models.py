@@ -1,0 +1,55 @@
+"""Routes that describe the served model, in OpenAI's shape and in SGLang's."""
+
+import time
+from typing import Any
+
+from aiohttp import web
+
+from ..service import Service
+from ..transport.http_server import HttpCall, Route
+
+_STARTED = int(time.time())
+
+
+async def list_models(call: HttpCall) -> web.Response:
+    return call.json({"object": "list", "data": [_model_card(call.service)]})
+
+
+async def retrieve_model(call: HttpCall) -> web.Response:
+    call.service.check_model(call.request.match_info["id"])
+    return call.json(_model_card(call.service))
+
+
+def _model_card(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.model_name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "stretto",
+        "root": service.settings.model,
+        "max_model_len": service.settings.max_model_len,
+    }
+
+
+async def model_info(call: HttpCall) -> web.Response:
+    service = call.service
+    return call.json(
+        {
+            "model_path": service.settings.model,
+            "tokenizer_path": service.settings.model,
+            "served_model_name": service.model_name,
+            "weight_version": service.engine.directory.weights.version,
+            "is_generation": True,
+            "preferred_sampling_params": service.model.generation_defaults,
+            "model_type": service.model.model_type,
+            "architectures": [service.model.architecture],
+        }
+    )
+
+
+ROUTES = [
+    Route("GET", "/v1/models", list_models, "List the served model"),
+    Route("GET", "/v1/models/{id:.+}", retrieve_model, "Describe the served model"),
+    Route("GET", "/model_info", model_info, "Describe the model as SGLang does"),
+    Route("GET", "/get_model_info", model_info, "Describe the model as SGLang did"),
+]

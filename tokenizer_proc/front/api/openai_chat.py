@@ -1,0 +1,196 @@
+"""OpenAI's /v1/chat/completions, with vLLM's extensions."""
+
+from typing import Annotated, Any, Literal
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from ....protocol.errors import RequestError
+from ....protocol.sequences import Delta, ToolCallDelta
+from ..engine.generation import Choice
+from ..request import (
+    Conversation,
+    ConversationMessage,
+    ConversationToolCall,
+    FieldNames,
+    GenerationRequest,
+    Tool,
+    ToolChoice,
+)
+from ..transport.http_server import HttpCall, Route
+from ..transport.validation import generation_options
+from .constraints import JsonOrText
+from .fields import Count
+from .openai_common import (
+    Json,
+    OpenAIReply,
+    OpenAIRequest,
+    check_stream_options,
+    logprob_request,
+    shared_request,
+)
+from .replies import logprob_column, tool_call_id
+
+_FIELD_NAMES = FieldNames(input="messages")
+
+
+class TextPart(Struct, kw_only=True):
+    type: str
+    text: str | None = None
+
+
+class CalledFunction(Struct, kw_only=True):
+    name: str
+    arguments: JsonOrText = "{}"
+
+
+class PastToolCall(Struct, kw_only=True):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(Struct, kw_only=True):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    tool_calls: list[PastToolCall] = []
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+@generation_options
+class ChatRequest(OpenAIRequest, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=65536)]
+    tools: list[Tool] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool = True
+    documents: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None  # by default, unless `continue_final_message`
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    logprobs: bool = False
+    top_logprobs: Count | None = None
+
+
+async def chat_completions(call: HttpCall) -> web.StreamResponse:
+    body = await call.read(ChatRequest)
+    check_stream_options(body)
+    service = call.service
+    service.check_model(body.model)
+    with await call.start(lambda: [to_request(body, call.request_id)]) as generation:
+        return await _ChatReply(service, body, generation).send(call)
+
+
+def to_request(body: ChatRequest, request_id: str) -> GenerationRequest:
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    logprobs = logprob_request(body, "chat", (body.top_logprobs or 0) if body.logprobs else None)
+    request = shared_request(body, request_id, to_conversation(body), logprobs, _FIELD_NAMES)
+    request.add_special_tokens = body.add_special_tokens
+    return request
+
+
+def to_conversation(body: ChatRequest) -> Conversation:
+    continued = body.continue_final_message
+    if body.add_generation_prompt and continued:
+        raise RequestError(
+            "`continue_final_message` and `add_generation_prompt` exclude each other.",
+            "continue_final_message",
+        )
+    return Conversation(
+        messages=list(map(to_message, body.messages)),
+        tools=body.tools,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        documents=body.documents,
+        reasoning_effort=body.reasoning_effort,
+        chat_template_kwargs=body.chat_template_kwargs,
+        add_generation_prompt=body.add_generation_prompt is not False and not continued,
+        continue_final_message=continued,
+    )
+
+
+def to_message(message: ChatMessage) -> ConversationMessage:
+    content = message.content
+    if content is None and message.role != "assistant":
+        raise RequestError(f"A {message.role} message needs `content`.", "messages")
+    return ConversationMessage(
+        message.role,
+        [content] if isinstance(content, str) else list(map(_text_of, content or ())),
+        name=message.name,
+        reasoning=message.reasoning or message.reasoning_content,
+        tool_calls=list(map(_to_tool_call, message.tool_calls)),
+        tool_call_id=message.tool_call_id,
+    )
+
+
+def _to_tool_call(call: PastToolCall) -> ConversationToolCall:
+    return ConversationToolCall(call.id, call.function.name, call.function.arguments)
+
+
+def _text_of(part: TextPart) -> str:
+    if part.type != "text" or part.text is None:
+        raise RequestError(
+            f'Content parts must be {{"type": "text", "text": ...}}; got type {part.type[:64]!r}.',
+            "messages",
+        )
+    return part.text
+
+
+class _ChatReply(OpenAIReply):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    body: ChatRequest
+
+    def whole(self, results: list[tuple[Choice, Delta]]) -> Json:
+        entries = []
+        for choice, delta in results:
+            content = delta.text or (None if delta.tool_calls else "")
+            message = {"role": "assistant", "content": content} | self._reasoning_and_calls(
+                choice, delta
+            )
+            entries.append(self._choice(choice, delta, "message", message))
+        return {"choices": entries} | self.prompt_fields(*results[0], True)
+
+    def chunks(self, choice: Choice, delta: Delta, first: bool) -> list[Json]:
+        message = (
+            self._reasoning_and_calls(choice, delta) if delta.reasoning or delta.tool_calls else {}
+        )
+        if delta.text or not message:
+            message["content"] = delta.text
+        chunk: Json = {"choices": [self._choice(choice, delta, "delta", message)]}
+        if choice.index == 0 and (first or delta.logprobs):
+            chunk |= self.prompt_fields(choice, delta, first)
+        if not first:
+            return [chunk]
+        role_only = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+        return [{"choices": [self.entry(choice, Delta(0), role_only)]}, chunk]
+
+    def _choice(self, choice: Choice, delta: Delta, key: str, message: Json) -> Json:
+        with_logprobs = "chat" in choice.sequence.text.dialects
+        logprobs = {"content": logprob_column(delta, "content")} if with_logprobs else None
+        return self.entry(choice, delta, {key: message, "logprobs": logprobs})
+
+    def _reasoning_and_calls(self, choice: Choice, delta: Delta) -> Json:
+        fields: Json = {}
+        if delta.reasoning and self.body.include_reasoning:
+            fields["reasoning"] = fields["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            fields["tool_calls"] = [self._tool_call(choice, call) for call in delta.tool_calls]
+        return fields
+
+    def _tool_call(self, choice: Choice, call: ToolCallDelta) -> Json:
+        index = {"index": call.index} if self.body.stream else {}
+        if call.name is None:  # send the id and name once: clients would concatenate repeats
+            return {**index, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**index, "id": tool_call_id(choice, call), "type": "function", "function": function}
+
+
+ROUTES = [Route("POST", "/v1/chat/completions", chat_completions, "Answer a chat", ChatRequest)]

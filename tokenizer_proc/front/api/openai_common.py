@@ -1,0 +1,214 @@
+"""What /v1/completions and /v1/chat/completions share, in their requests and their replies."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+from aiohttp import web
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ....protocol.errors import RequestError
+from ....protocol.options import LogprobOptions, LogprobsMode, TextOptions
+from ....protocol.sequences import Delta
+from ..engine.generation import Choice, Generation
+from ..request import Conversation, FieldNames, GenerationRequest, LogprobRequest, Prompt
+from ..service import Service
+from ..transport.http_server import SSE_DONE, HttpCall, sse_event
+from ..transport.validation import RequestId
+from .constraints import constraint_of
+from .fields import (
+    Count,
+    LogprobTokenIds,
+    Observers,
+    Priority,
+    Salt,
+    SamplingFields,
+    sampling_options,
+)
+from .replies import logprob_column, stop_reason
+
+Json = dict[str, Any]
+
+
+class StreamOptions(Struct, kw_only=True):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class OpenAIRequest(SamplingFields, kw_only=True):
+    model: str | None = None
+    request_id: RequestId | None = None
+    rid: RequestId | None = None  # SGLang's name for the same
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    max_completion_tokens: Count | None = None  # overrides `max_tokens`
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    priority: Priority = 0
+    cache_salt: Salt = ""
+    observers: Observers = []
+    logprobs_mode: LogprobsMode = "masked"
+    prompt_logprobs: Count | None = None
+    logprob_token_ids: LogprobTokenIds = []
+    use_beam_search: bool = False
+    length_penalty: Annotated[float, Meta(ge=-16, le=16)] = 1.0
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+def check_stream_options(body: OpenAIRequest) -> None:
+    if body.stream_options not in (None, StreamOptions()) and not body.stream:
+        raise RequestError("`stream_options` needs `stream` to be true.", "stream_options")
+
+
+def shared_request(
+    body: OpenAIRequest,
+    request_id: str,
+    input: list[Prompt] | Conversation,
+    logprobs: LogprobRequest,
+    names: FieldNames,
+) -> GenerationRequest:
+    """Translate the fields that both routes have."""
+    max_tokens = body.max_tokens
+    if body.max_completion_tokens is not None:
+        max_tokens = body.max_completion_tokens
+        names = replace(names, max_tokens="max_completion_tokens")
+    if body.length_penalty != 1 and not body.use_beam_search:
+        raise RequestError("`length_penalty` needs `use_beam_search`.", "length_penalty")
+    if body.use_beam_search and 0 in (body.max_tokens, body.max_completion_tokens):
+        raise RequestError("A beam search needs `max_tokens` of at least 1.", "max_tokens")
+    return GenerationRequest(
+        request_id=request_id,
+        input=input,
+        field_names=names,
+        truncate_prompt_tokens=body.truncate_prompt_tokens,
+        truncation_side=body.truncation_side,
+        sampling=sampling_options(body, max_tokens),
+        constraint=constraint_of(body),
+        use_beam_search=body.use_beam_search,
+        length_penalty=body.length_penalty,
+        stream=body.stream,
+        logprobs=logprobs,
+        observers=body.observers,
+        priority=body.priority,
+        cache_salt=body.cache_salt,
+    )
+
+
+def logprob_request(
+    body: OpenAIRequest,
+    dialect: Literal["completions", "chat"],
+    top: int | None,
+    echo: bool = False,
+) -> LogprobRequest:
+    """Translate the logprob fields.
+
+    `top` is the number of alternatives for each output token, or None for no output logprobs.
+    With `echo`, the prompt's tokens get the same logprobs as the output's.
+    """
+    if top is None and body.logprob_token_ids:
+        top = 0
+    prompt_top = body.prompt_logprobs
+    dialects: list[Any] = [] if top is None else [dialect]
+    if prompt_top is not None:
+        dialects.append("vllm_prompt")
+    if not dialects:
+        return LogprobRequest(LogprobOptions(mode=body.logprobs_mode))
+    echo_top = top if echo else None
+    options = LogprobOptions(
+        mode=body.logprobs_mode,
+        top=top,
+        prompt_start=None if echo_top is None and prompt_top is None else 1,
+        prompt_top=max(echo_top or 0, prompt_top or 0),
+        token_ids=tuple(body.logprob_token_ids),
+    )
+    rendering = TextOptions(
+        dialects=tuple(dialects),
+        shown_top=echo_top or 0,
+        shown_prompt_top=prompt_top,
+        tokens_as_ids=body.return_tokens_as_token_ids,
+    )
+    return LogprobRequest(options, rendering)
+
+
+def usage(generation: Generation) -> Json:
+    return {
+        "prompt_tokens": generation.prompt_tokens,
+        "completion_tokens": generation.completion_tokens,
+        "total_tokens": generation.prompt_tokens + generation.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+    }
+
+
+class OpenAIReply:
+    """Writes a generation as one JSON object, or as a stream of chunks."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, service: Service, body: OpenAIRequest, generation: Generation) -> None:
+        self.service = service
+        self.body = body
+        self.generation = generation
+        self.with_token_ids = body.return_token_ids or service.settings.skip_tokenizer_init
+        self.head: Json = {
+            "id": self.id_prefix + generation.request_id,
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": service.model_name,
+        }
+
+    async def send(self, call: HttpCall) -> web.StreamResponse:
+        if self.body.stream:
+            return await call.stream(self._events())
+        whole = self.whole(await self.generation.results())
+        tail = {"usage": usage(self.generation), "weight_version": self.generation.weight_version}
+        return call.json(self.head | whole | tail)
+
+    def whole(self, results: list[tuple[Choice, Delta]]) -> Json:
+        """Return the route's own fields of an unstreamed reply."""
+        raise NotImplementedError
+
+    def chunks(self, choice: Choice, delta: Delta, first: bool) -> list[Json]:
+        """Return the chunks for one delta. `first` says that it is its choice's first."""
+        raise NotImplementedError
+
+    def entry(self, choice: Choice, delta: Delta, content: Json) -> Json:
+        """Return an item of `choices`: the route's `content`, and the fields that both have."""
+        entry = {"index": choice.index, **content, "finish_reason": None}
+        if delta.finish:
+            entry["finish_reason"] = choice.finish_reason(delta)
+            entry["stop_reason"] = stop_reason(delta, self.service.model)
+        if self.with_token_ids:
+            entry["token_ids"] = delta.token_ids
+        if choice.sequence.observers:
+            entry["observations"] = choice.observations(delta)
+        return entry
+
+    def prompt_fields(self, choice: Choice, delta: Delta, first: bool) -> Json:
+        fields: Json = {}
+        if first and self.body.return_token_ids:
+            fields["prompt_token_ids"] = choice.sequence.prompt_ids.tolist()
+        if "prompt_logprobs" in delta.logprobs:
+            fields["prompt_logprobs"] = logprob_column(delta, "prompt_logprobs")
+        return fields
+
+    async def _events(self) -> AsyncIterator[bytes]:
+        generation, head = self.generation, self.head
+        options = self.body.stream_options or StreamOptions()
+        started: set[Choice] = set()
+        async for updates in generation.updates():
+            tail = {"usage": usage(generation)} if options.continuous_usage_stats else {}
+            head["weight_version"] = generation.weight_version
+            events = []
+            for choice, delta in updates:
+                for chunk in self.chunks(choice, delta, choice not in started):
+                    events.append(sse_event({**head, **chunk, **tail}))
+                started.add(choice)
+            if not generation.running and not generation.failure:
+                if options.include_usage:
+                    events.append(sse_event(head | {"choices": [], "usage": usage(generation)}))
+                events.append(SSE_DONE)
+            yield b"".join(events)

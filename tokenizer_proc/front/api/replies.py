@@ -1,0 +1,25 @@
+"""Values that the replies of several APIs have in common."""
+
+from msgspec import Raw
+
+from ....protocol.model import ModelInfo
+from ....protocol.sequences import Delta, ToolCallDelta
+from ...formats import call_id
+from ..engine.generation import Choice
+
+
+def logprob_column(delta: Delta, name: str) -> Raw:
+    """Return one column of logprobs as a JSON array. The detokenizer has encoded its values."""
+    return Raw(b"[%b]" % delta.logprobs.get(name, b""))
+
+
+def stop_reason(delta: Delta, model: ModelInfo) -> str | int | None:
+    """Return the stop string or stop token id that ended a choice. As in vLLM, EOS gives None."""
+    if delta.finish is None or delta.finish.matched in model.eos_ids[:1]:
+        return None
+    return delta.finish.matched
+
+
+def tool_call_id(choice: Choice, call: ToolCallDelta) -> str:
+    sequence = choice.sequence
+    return call_id(sequence.request_id, choice.index, call.index, sequence.text.tool_format)

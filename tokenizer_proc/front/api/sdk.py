@@ -1,0 +1,168 @@
+"""The SDK's methods, served over ZeroMQ. `protocol/sdk.py` defines the wire format.
+
+`generate` and `chat` take the bodies of /v1/completions and /v1/chat/completions. They also take
+the logprob fields of /generate, and always return logprobs in that route's shapes.
+"""
+
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from ....protocol.errors import RequestError
+from ....protocol.sequences import Delta
+from ..engine.generation import Choice, Generation
+from ..request import GenerationRequest
+from ..service import Service
+from ..transport import json_body, validation
+from ..transport.validation import RequestId
+from ..transport.zmq_server import ZmqCall
+from . import admin, openai_chat, openai_completions, sglang
+from .openai_chat import ChatRequest
+from .openai_completions import CompletionRequest
+from .replies import stop_reason, tool_call_id
+from .sglang import SglangLogprobFields
+
+
+class _AbortBody(msgspec.Struct):
+    request_id: RequestId
+
+
+class _GenerationBody(NamedTuple):
+    openai: CompletionRequest | ChatRequest
+    logprobs: SglangLogprobFields
+
+
+class SdkApi:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._generations: set[Generation] = set()  # only the SDK's, for `abort` to search
+
+    async def handle(self, call: ZmqCall) -> None:
+        match call.method:
+            case "generate":
+                await self._generate(call, CompletionRequest)
+            case "chat":
+                await self._generate(call, ChatRequest)
+            case "abort":
+                await self._abort(call)
+            case "server_info":
+                await call.send(await admin.describe_server(self._service))
+            case "update_weights_from_disk":
+                body = _parse_strictly(json_body.decode(call.body), admin.UpdateWeightsRequest)
+                await call.send(await admin.update_weights(self._service, body))
+            case _:
+                raise RequestError(f"There is no method {call.method[:64]!r}.", status=404)
+
+    async def _abort(self, call: ZmqCall) -> None:
+        request_id = _parse_strictly(json_body.decode(call.body), _AbortBody).request_id
+        async with call.client_lock:  # wait until the client's earlier requests have started
+            for generation in self._generations:
+                if generation.request_id == request_id:
+                    generation.abort()
+        await call.send(None)
+
+    async def _generate(self, call: ZmqCall, kind: type[CompletionRequest | ChatRequest]) -> None:
+        service, size = self._service, len(call.body)
+        async with call.client_lock:
+            body = await service.offload(validation.parsing_cost(size), lambda: _parse(call, kind))
+            service.check_model(body.openai.model)
+            generation = await service.start(lambda: [_to_request(body, call.request_id)], size)
+        self._generations.add(generation)
+        try:
+            with generation:
+                await self._send_results(call, body.openai, generation)
+        finally:
+            self._generations.remove(generation)
+
+    async def _send_results(
+        self, call: ZmqCall, body: CompletionRequest | ChatRequest, generation: Generation
+    ) -> None:
+        started: set[Choice] = set()
+
+        def results(updates: list[tuple[Choice, Delta]]) -> list[dict[str, Any]]:
+            items = [self._result(body, *update, update[0] not in started) for update in updates]
+            started.update(choice for choice, _ in updates)
+            return items
+
+        if not body.stream:
+            return await call.send(results(await generation.results()))
+        async for updates in generation.updates():
+            await call.send(results(updates), bool(generation.running or generation.failure))
+
+    def _result(
+        self, body: CompletionRequest | ChatRequest, choice: Choice, delta: Delta, first: bool
+    ) -> dict[str, Any]:
+        """Return the fields of a `Result`. It is a dict because its logprobs are JSON already."""
+        sequence = choice.sequence
+        result = {
+            "request_id": sequence.request_id,
+            "index": choice.index,
+            "text": delta.text,
+            "token_ids": delta.token_ids,
+            "finish_reason": choice.finish_reason(delta),
+            "stop_reason": stop_reason(delta, self._service.model),
+            "prompt_tokens": len(sequence.prompt_ids),
+            "cached_tokens": choice.cached_tokens,
+            "weight_version": choice.weight_version,
+            **sglang.logprob_fields(choice, delta),
+        }
+        if first and body.return_token_ids:
+            result["prompt_token_ids"] = sequence.prompt_ids.tolist()
+        if delta.reasoning and isinstance(body, ChatRequest) and body.include_reasoning:
+            result["reasoning"] = delta.reasoning
+        if delta.tool_calls:
+            result["tool_calls"] = [
+                msgspec.structs.asdict(call) | {"id": call.name and tool_call_id(choice, call)}
+                for call in delta.tool_calls
+            ]
+        if sequence.observers:
+            result["observations"] = choice.observations(delta)
+        return result
+
+
+def _parse(call: ZmqCall, kind: type[CompletionRequest | ChatRequest]) -> _GenerationBody:
+    fields = json_body.decode(call.body)
+    call.request_id = validation.request_id(fields) or call.request_id
+    names = fields.keys() & SglangLogprobFields.__struct_fields__
+    logprobs = {name: fields.pop(name) for name in names}
+    return _GenerationBody(
+        _parse_strictly(fields, kind), _parse_strictly(logprobs, SglangLogprobFields)
+    )
+
+
+def _parse_strictly(fields: dict[str, Any], kind: type[validation.Body]) -> validation.Body:
+    """Refuse unknown options. HTTP names them in a header, which the SDK's replies don't have."""
+    body, ignored = validation.parse(fields, kind)
+    if unknown := [name for name in ignored if "." not in name]:
+        raise RequestError(f"Unknown option `{unknown[0]}`.", unknown[0])
+    return body
+
+
+def _to_request(body: _GenerationBody, request_id: str) -> GenerationRequest:
+    if isinstance(body.openai, ChatRequest):
+        request = openai_chat.to_request(body.openai, request_id)
+    else:
+        request = openai_completions.to_request(body.openai, request_id)
+    fields, mode = body.logprobs, body.openai.logprobs_mode
+    if not request.logprobs.wanted:
+        sglang.check_return_logprob(fields)
+        request.logprobs = sglang.logprob_request(fields, mode)
+        request.field_names = replace(request.field_names, **sglang.LOGPROB_FIELD_NAMES)
+        return request
+
+    # The caller used the logprob fields of /v1, so restate them as those of /generate.
+    if fields.top_logprobs_num or fields.token_ids_logprob or fields.logprob_start_len >= 0:
+        raise RequestError(
+            "Ask for logprobs with the names of /v1 or those of /generate, not both.", "logprobs"
+        )
+    options = request.logprobs.options
+    fields = replace(
+        fields,
+        return_logprob=True,
+        logprob_start_len=-1 if options.prompt_start is None else 0,
+        top_logprobs_num=options.top or 0,
+        token_ids_logprob=body.openai.logprob_token_ids,
+    )
+    request.logprobs = sglang.logprob_request(fields, mode, body.openai.prompt_logprobs)
+    return request

@@ -1,0 +1,192 @@
+"""Checks a `GenerationRequest` against the model and the server, and builds its sequences."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from ....protocol.control import EngineInfo
+from ....protocol.errors import RequestError
+from ....protocol.model import ModelInfo
+from ....protocol.options import Constraint, LogprobOptions, TextOptions
+from ....protocol.sequences import Sequence
+from ..request import Conversation, GenerationRequest, Prompt
+from .beams import as_beam_search
+from .choices import PreparedPrompt
+from .prompts import PromptEncoder
+from .sampling import SamplingResolver
+
+MAX_GRAMMAR_BYTES = 4 * 2**20
+
+_NO_TOKENS = np.empty(0, np.int32)
+
+
+class RequestPreparer:
+    """Has no mutable state, so any thread may use it."""
+
+    def __init__(self, engine: EngineInfo, model: ModelInfo, encoder: PromptEncoder) -> None:
+        self._settings = engine.settings
+        self._observers = engine.observers
+        self._eos_ids = frozenset(model.eos_ids)
+        self._encoder = encoder
+        self._sampling = SamplingResolver(engine, model, encoder)
+        self._max_model_len = engine.settings.max_model_len
+        self._max_logprobs = min(engine.settings.max_logprobs, model.tokenizer_vocab_size)
+        self._default_max_tokens = int(
+            model.generation_defaults.get("max_tokens", self._max_model_len)
+        )
+
+    def prepare(self, request: GenerationRequest) -> Iterator[PreparedPrompt]:
+        """Yield each prompt's sequence. A prompt is tokenized only when its turn comes."""
+        logprobs = self._logprob_options(request)
+        text, constraint = self._text_options(request), request.constraint
+        prompts: list[Prompt]
+        if isinstance(request.input, Conversation):
+            prompt, plan = self._encoder.render_chat(
+                request.input, constraint, request.field_names.input
+            )
+            constraint, text = self._encoder.formats.with_reasoning(
+                prompt, plan.constraint, replace(text, tool_format=plan.tool_format)
+            )
+            prompts = [prompt]
+        else:
+            prompts = request.input
+        shared = self._shared_sequence(request, text, logprobs, constraint)
+        for each in prompts:
+            prompt_ids = self._prompt_ids(request, each)
+            _check_logprob_start(text, len(prompt_ids))
+            max_tokens = self._max_tokens(request, len(prompt_ids))
+            sampling = replace(shared.sampling, max_tokens=max_tokens)
+            sequence = replace(shared, prompt_ids=prompt_ids, sampling=sampling)
+            yield PreparedPrompt(sequence, request.sampling.n, request.sampling.seed)
+
+    def check_constraint(self, constraint: Constraint) -> None:
+        """Refuse a constraint that this server can't enforce. It is compiled later, elsewhere."""
+        if self._settings.grammar_backend == "none":
+            raise RequestError("Structured output is off on this server (--grammar-backend none).")
+        self._encoder.require_tokenizer("response_format")
+        self._sampling.require("grammar", "response_format")
+        if len(constraint.text.encode()) > MAX_GRAMMAR_BYTES:
+            raise RequestError(f"The grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes.")
+
+    def _logprob_options(self, request: GenerationRequest) -> LogprobOptions | None:
+        options, names, limit = request.logprobs.options, request.field_names, self._max_logprobs
+        if max(options.top or 0, options.prompt_top) > limit:
+            field = names.top_logprobs if (options.top or 0) > limit else names.prompt_logprobs
+            raise RequestError(f"`{field}` must be at most {limit} (--max-logprobs).", field)
+        if not request.logprobs.wanted:
+            return None
+        self._sampling.require("logprobs", "logprobs")
+        self._encoder.check_ids(options.token_ids, names.logprob_token_ids)
+        return options
+
+    def _text_options(self, request: GenerationRequest) -> TextOptions:
+        sampling, rendering, given = request.sampling, request.logprobs.rendering, request.input
+        return replace(
+            rendering,
+            stream=request.stream,
+            echo=request.echo,
+            continues_prompt=not isinstance(given, Conversation) or given.continue_final_message,
+            stop=sampling.stop,
+            include_stop=sampling.include_stop_str_in_output,
+            skip_special_tokens=sampling.skip_special_tokens,
+            tokens_as_ids=rendering.tokens_as_ids or self._settings.skip_tokenizer_init,
+        )
+
+    def _shared_sequence(
+        self,
+        request: GenerationRequest,
+        text: TextOptions,
+        logprobs: LogprobOptions | None,
+        constraint: Constraint | None,
+    ) -> Sequence:
+        """Build what all prompts share: a sequence without prompt, `max_tokens` and seed."""
+        if unknown := set(request.observers).difference(self._observers):
+            known = ", ".join(self._observers) or "none"
+            raise RequestError(
+                f"Unknown observer {min(unknown)[:64]!r}. This server has: {known}.", "observers"
+            )
+        for field, needs_text in (
+            ("stop", text.stop),
+            ("echo", text.echo),
+            ("return_text_in_logprobs", text.text_in_logprobs),
+        ):
+            if needs_text:
+                self._encoder.require_tokenizer(field)
+        if constraint:
+            self.check_constraint(constraint)
+            self._check_text_fits_constraint(request, constraint)
+        sequence = Sequence(
+            id=0,  # the engine client sets `id` and `front` each time it submits the sequence
+            front=0,
+            request_id=request.request_id,
+            prompt_ids=_NO_TOKENS,
+            sampling=self._sampling.resolve(request.sampling, request.field_names),
+            text=text,
+            logprobs=logprobs,
+            constraint=constraint,
+            observers=tuple(dict.fromkeys(request.observers)),
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+        )
+        if request.use_beam_search:
+            self._sampling.require("logprobs", "use_beam_search")
+            return as_beam_search(sequence, request, self._max_logprobs)
+        return sequence
+
+    def _check_text_fits_constraint(
+        self, request: GenerationRequest, constraint: Constraint
+    ) -> None:
+        """Refuse options that add text to the reply which the constraint never saw."""
+        sampling = request.sampling
+        stops_at_text = sampling.stop or not self._eos_ids.issuperset(sampling.stop_token_ids)
+        if sampling.include_stop_str_in_output and (stops_at_text or constraint.lenient):
+            raise RequestError(
+                "`include_stop_str_in_output` would add text that the constraint does not allow.",
+                "include_stop_str_in_output",
+            )
+        if request.echo and constraint.lenient:
+            raise RequestError('`echo` does not go with "unenforceable": "validate".', "echo")
+
+    def _prompt_ids(self, request: GenerationRequest, prompt: Prompt) -> np.ndarray:
+        field, special = request.field_names.input, request.add_special_tokens
+        keep, max_model_len = request.truncate_prompt_tokens, self._max_model_len
+        if keep is None:
+            return self._encoder.prompt_ids(prompt, field, max_model_len, special)
+        if keep == -1:
+            keep = max(1, max_model_len - (request.sampling.max_tokens or 1))
+        if not 0 < keep <= max_model_len:
+            raise RequestError(
+                f"`truncate_prompt_tokens` must be -1, or from 1 to {max_model_len}.",
+                "truncate_prompt_tokens",
+            )
+        return self._encoder.prompt_ids(prompt, field, keep, special, request.truncation_side)
+
+    def _max_tokens(self, request: GenerationRequest, prompt_len: int) -> int:
+        """Return the output's limit. A default is cut to fit the context; a given one must fit."""
+        max_tokens, min_tokens = request.sampling.max_tokens, request.sampling.min_tokens
+        names, room = request.field_names, self._max_model_len - prompt_len
+        if max_tokens is None:
+            default = request.default_max_tokens or self._default_max_tokens
+            max_tokens = max(1, min(max(default, min_tokens), room))
+        if max_tokens > room:
+            raise RequestError(
+                f"This model's maximum context length is {self._max_model_len} tokens. The prompt "
+                f"has {prompt_len}, which leaves {room} for `{names.max_tokens}`, not "
+                f"{max_tokens}.",
+                names.max_tokens,
+            )
+        if min_tokens > max_tokens:
+            raise RequestError(
+                f"`{names.min_tokens}` must be at most `{names.max_tokens}`, here {max_tokens}.",
+                names.min_tokens,
+            )
+        return max_tokens
+
+
+def _check_logprob_start(text: TextOptions, prompt_len: int) -> None:
+    if (text.shown_prompt_start or 0) > prompt_len:
+        raise RequestError(
+            f"`logprob_start_len` must be at most the prompt's length, {prompt_len}.",
+            "logprob_start_len",
+        )

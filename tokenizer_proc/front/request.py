@@ -1,0 +1,134 @@
+"""The internal request. Every API translates its own body into a `GenerationRequest`.
+
+An API checks the types and ranges of its fields. `prepare/` applies the defaults, and checks
+whatever depends on the model or on the server's settings.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from ...protocol.options import Constraint, LogprobOptions, TextOptions
+
+Prompt: TypeAlias = str | list[int]  # text or token ids
+
+
+# Chat templates expect tools in OpenAI's shape, so that is the internal shape too.
+class Function(Struct, frozen=True, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct, frozen=True):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class NamedTool(Struct, frozen=True):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+ToolChoice: TypeAlias = Literal["none", "auto", "required"] | NamedTool
+
+
+class ConversationToolCall(Struct):
+    """A call that the assistant made in an earlier turn."""
+
+    id: str | None
+    name: str
+    arguments: dict[str, Any] | str  # a JSON object, or its text
+
+
+class ConversationMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    parts: list[str] = []  # the text parts of its content
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ConversationToolCall] = []
+    tool_call_id: str | None = None  # the call that a tool message answers
+
+
+class Conversation(Struct, kw_only=True):
+    """Everything that the chat template turns into one prompt."""
+
+    messages: list[ConversationMessage]
+    tools: list[Tool] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool = True
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class SamplingOptions(Struct, kw_only=True):
+    """Sampling and stopping, as the caller asked for them. None means the default."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    seed: int | None = None  # None and -1 both mean a random seed
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] = []
+    ignore_eos: bool = False
+    stop: tuple[str, ...] = ()
+    stop_token_ids: list[int] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+
+class LogprobRequest(Struct, frozen=True):
+    options: LogprobOptions = LogprobOptions()  # what the engine computes
+    rendering: TextOptions = TextOptions()  # how the detokenizer writes it; logprob fields only
+
+    @property
+    def wanted(self) -> bool:
+        return self.options.top is not None or self.options.prompt_start is not None
+
+
+class FieldNames(Struct, frozen=True, kw_only=True):
+    """What the caller calls the options whose names differ between APIs, for use in errors."""
+
+    input: str = "prompt"
+    max_tokens: str = "max_tokens"
+    min_tokens: str = "min_tokens"
+    top_logprobs: str = "top_logprobs"
+    prompt_logprobs: str = "prompt_logprobs"
+    logprob_token_ids: str = "logprob_token_ids"
+
+
+class GenerationRequest(Struct, kw_only=True):
+    """A conversation, or prompts that share their options. Each prompt gets `n` choices."""
+
+    request_id: str
+    input: list[Prompt] | Conversation
+    field_names: FieldNames
+    add_special_tokens: bool = False
+    truncate_prompt_tokens: int | None = None  # -1 keeps as many as leave room for `max_tokens`
+    truncation_side: Literal["left", "right"] = "left"
+
+    sampling: SamplingOptions
+    default_max_tokens: int | None = None  # the API's own default; None takes the model's
+    constraint: Constraint | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+
+    stream: bool = False
+    echo: bool = False
+    logprobs: LogprobRequest = LogprobRequest()
+    observers: list[str] = []
+
+    priority: int = 0
+    cache_salt: str = ""

@@ -1,0 +1,48 @@
+"""Turns exceptions into failures, and failures into error bodies, log lines and metrics."""
+
+import logging
+import traceback
+from typing import Any
+
+from ....protocol.errors import Failure, RequestError
+from ....protocol.logs import event
+from ....protocol.metrics import METRICS
+from ..engine.client import EngineClient
+
+_ERROR_TYPES = {
+    401: "AuthenticationError",
+    404: "NotFoundError",
+    429: "RateLimitError",
+    503: "ServiceUnavailableError",
+}
+_log = logging.getLogger(__name__)
+
+
+def failure_of(error: Exception) -> Failure:
+    """Return what the client is told. Anything but a `RequestError` is a bug, and is logged."""
+    if isinstance(error, RequestError):
+        return error.failure
+    # The exception's message is left out, because it may quote a prompt.
+    _log.error("%s in\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    return Failure(500, f"The server met an internal error ({type(error).__name__}).")
+
+
+def error_body(failure: Failure) -> dict[str, Any]:
+    """Return the JSON body of an HTTP error, in OpenAI's shape."""
+    kind = "BadRequestError" if failure.status < 500 else "InternalServerError"
+    return {
+        "error": {
+            "message": failure.message,
+            "type": _ERROR_TYPES.get(failure.status, kind),
+            "param": failure.param,
+            "code": failure.status,
+        }
+    }
+
+
+def record_refusal(engine: EngineClient, request_id: str, failure: Failure) -> None:
+    """Count and log a refusal. Its message is not logged, because it may quote the request."""
+    status = str(failure.status)
+    known = status in METRICS["refusals_total"].labels["status"]
+    engine.meters[None].add("refusals_total", 1, status if known else "other")
+    event(logging.INFO, "Request refused", request_id=request_id, status=failure.status)
