@@ -54,14 +54,14 @@ class AsyncClient:
         return results if len(results) > 1 else results[0]
 
     def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Result]:
-        """Yield what each choice gains. Closing the generator drops the request."""
+        """Yield each choice's deltas. Closing the generator cancels the request."""
         return self._stream("generate", prompt=prompt, **options)
 
     def stream_chat(self, messages: Messages, **options: Any) -> AsyncGenerator[Result]:
         return self._stream("chat", messages=messages, **options)
 
     async def abort(self, request_id: str) -> None:
-        """End an SDK request. Its caller gets what there is, with `finish_reason` "abort"."""
+        """End an SDK request. Its caller gets the output so far, with `finish_reason` "abort"."""
         await self._ask("abort", Any, request_id=request_id)
 
     async def server_info(self) -> dict[str, Any]:
@@ -71,7 +71,10 @@ class AsyncClient:
     async def update_weights_from_disk(
         self, model_path: str | os.PathLike[str], weight_version: str | None = None
     ) -> str:
-        """Return the new version, once every replica has it. The path is the server's."""
+        """Load weights from a path on the server.
+
+        Returns their version once all replicas have it.
+        """
         body = {"model_path": os.fspath(model_path), "weight_version": weight_version}
         version: str = await self._ask("update_weights_from_disk", str, **body)
         return version
@@ -118,9 +121,9 @@ def _encode(body: dict[str, Any]) -> bytes:
     if _is_type(model := body.get("response_format")):
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": model}}
     try:
-        # Not msgspec's encoder, which would turn NaN into null, and so into "not given".
+        # msgspec's encoder would turn NaN into null, which the server reads as "not given".
         text = json.dumps(
-            body, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_plain
+            body, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_to_json_value
         )
         return text.encode()
     except (TypeError, ValueError, RecursionError) as error:
@@ -132,8 +135,8 @@ def _is_type(value: Any) -> bool:
     return isinstance(value, type) or get_origin(value) is not None
 
 
-def _plain(value: Any) -> Any:
-    """A Pydantic model or msgspec Struct stands for its schema, and an array for its values."""
+def _to_json_value(value: Any) -> Any:
+    """Convert a Pydantic model or msgspec Struct to its JSON Schema, and an array to a list."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if _is_type(value):

@@ -1,4 +1,4 @@
-"""The SDK for plain code: an `AsyncClient` on a thread of its own."""
+"""The synchronous SDK, which runs an `AsyncClient` on a thread of its own."""
 
 import asyncio
 import os
@@ -67,7 +67,7 @@ class Client:
             if self._closed or not self._thread.is_alive():
                 return
             self._closed = True
-        asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -78,7 +78,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def _wind_down(self) -> None:
+    async def _shut_down(self) -> None:
         await self._client.close()
         others = asyncio.all_tasks() - {asyncio.current_task()}
         await asyncio.gather(*others, return_exceptions=True)
@@ -96,10 +96,10 @@ class Client:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C, this drops the request
+            future.cancel()  # after Ctrl-C, this cancels the request
 
     def _iterate(self, deltas: AsyncGenerator[Result]) -> Generator[Result]:
-        # When this generator is closed it lets go of `deltas`, which the loop then finalizes.
+        # Closing this generator drops the reference to `deltas`, which the event loop then closes.
         async def advance() -> Result | None:
             return await anext(deltas, None)
 

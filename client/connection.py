@@ -44,18 +44,18 @@ class Connection:
         self, endpoint: str, api_key: str, server_key: str | None, connect_timeout: float
     ) -> None:
         self.loop = asyncio.get_running_loop()
-        self.closed = ""  # the reason, once it is
+        self.closed = ""  # empty while open; then the reason for closing
         self._endpoint = endpoint
         self._api_key = api_key
         self._connect_timeout = connect_timeout
-        self._turned_away = False  # something listens there, but the handshake failed
+        self._handshake_failed = False  # though something listens at the endpoint
         self._ids = itertools.count()
         self._calls: dict[int, asyncio.Queue[Reply | StrettoError]] = {}
-        self._settled = asyncio.Event()  # connected, or closed for good
+        self._connected_or_closed = asyncio.Event()
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
-        # A host that loses power or its network closes no connection.
+        # Heartbeats detect a host that loses power or its network, and so never closes the socket.
         self._socket.heartbeat_ivl = 2_000
         self._socket.heartbeat_timeout = 10_000
         self._monitor = self._socket.get_monitor_socket(
@@ -73,7 +73,10 @@ class Connection:
     async def call(
         self, method: str, body: bytes, answer: Any, timeout: float | None
     ) -> AsyncGenerator[Any]:
-        """Yield the data of each reply as an `answer`. Leaving early cancels the call."""
+        """Yield each reply's data, converted to the type `answer`.
+
+        Closing early cancels the call.
+        """
         if len(body) > MAX_BODY_BYTES:
             raise BadRequestError(f"The request is over the limit of {MAX_BODY_BYTES} bytes.", 413)
         deadline = None if timeout is None else self.loop.time() + timeout
@@ -107,30 +110,29 @@ class Connection:
         for task in self._tasks:
             task.cancel()
         self._context.destroy(linger=0)
-        self._settled.set()
+        self._connected_or_closed.set()
 
     async def _wait_connected(self, timeout: float | None) -> None:
-        if not self._settled.is_set():
+        if not self._connected_or_closed.is_set():
             seconds = min(self._connect_timeout, float("inf") if timeout is None else timeout)
             try:
-                await asyncio.wait_for(self._settled.wait(), seconds)
+                await asyncio.wait_for(self._connected_or_closed.wait(), seconds)
             except TimeoutError:
                 message = f"No server answered at {self._endpoint} within {seconds} s."
-                if self._turned_away:
+                if self._handshake_failed:
                     message += (
                         " The handshake failed: is this the --zmq-endpoint, and does `server_key`"
                         " match the server's CURVE key, or its lack of one?"
                     )
-                    self.close(
-                        message
-                    )  # ZeroMQ may have stopped trying; the next call starts afresh
+                    # ZeroMQ may have stopped retrying, so the next call makes a new connection.
+                    self.close(message)
                 raise ServerUnavailableError(message) from None
         if self.closed:
             raise ServerUnavailableError(self.closed)
 
     def _send(self, call_id: int, method: str, body: bytes) -> None:
         header = Header(call_id, method, self._api_key)
-        # With no high-water mark, this is done by the time it returns.
+        # The socket has no high-water mark, so the send completes at once and needs no await.
         self._socket.send_multipart([msgspec.json.encode(header), body])
 
     def _deliver(self, frame: bytes) -> None:
@@ -149,12 +151,12 @@ class Connection:
         while True:
             event = parse_monitor_message(await self._monitor.recv_multipart())["event"]
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._turned_away = False
-                self._settled.set()
-            elif not self._settled.is_set():
-                self._turned_away = True
+                self._handshake_failed = False
+                self._connected_or_closed.set()
+            elif not self._connected_or_closed.is_set():
+                self._handshake_failed = True
             else:
-                self._settled.clear()
+                self._connected_or_closed.clear()
                 await asyncio.sleep(0.05)  # the server's last replies may still be unread
                 self._fail_calls(f"The server at {self._endpoint} has gone away.")
 

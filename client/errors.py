@@ -1,4 +1,4 @@
-"""What the SDK raises."""
+"""The exceptions that the SDK raises."""
 
 from ..protocol.errors import Failure
 

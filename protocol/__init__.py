@@ -1,3 +1,3 @@
-"""What the processes agree on: settings, wire structs and sockets."""
+"""What all processes share: settings, message structs and sockets."""
 
 VERSION = "0.1.0"

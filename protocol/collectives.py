@@ -10,13 +10,13 @@ from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: i
 
 from .control import ProcessConfig
 
-# A timeout breaks a group for good, so it is long: dead peers are the supervisor's to notice.
+# A timeout breaks a group permanently, so it is long. The supervisor detects dead peers.
 _TIMEOUT = datetime.timedelta(hours=1)
 
 
-@functools.cache  # its host must keep it for as long as it lives
+@functools.cache  # the process that hosts the store must keep it alive
 def _tcp_store(rendezvous: str, listener: int | None) -> Store:
-    """Given only a port, its host would listen on every address."""
+    """The hosting process passes a bound socket: given only a port, it would listen everywhere."""
     host, port = rendezvous.removeprefix("tcp://").split(":")
     hosting = listener is not None
     return TCPStore(
@@ -61,7 +61,8 @@ def join_gloo(
 
 
 def join_nccl(process_config: ProcessConfig, member: int, size: int) -> "dist.ProcessGroupNCCL":
-    # Its bootstrap would listen on any interface. The Ray launcher names its node's own.
+    # By default, NCCL's bootstrap listens on any interface. The Ray launcher sets this variable to
+    # its node's interface.
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     store = _store(process_config, "nccl")
     # torch's type stubs lack the constructor that takes a timeout.

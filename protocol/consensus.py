@@ -1,11 +1,11 @@
-"""One round of grammar admission: every member states what it knows, and all judge alike."""
+"""One consensus round of grammar admission: an all-gather of every member's statuses."""
 
 import enum
 
 import torch
 import torch.distributed as dist
 
-ROUND_SLOTS = 255  # grammars that one round can decide on
+ROUND_SLOTS = 255  # the most grammars that one round can decide on
 
 
 class Status(enum.IntEnum):
@@ -14,11 +14,14 @@ class Status(enum.IntEnum):
     READY = 0
     PENDING = 1
     FAILED = 2  # a rank could not compile it
-    EXPIRED = 3  # only the scheduler, which keeps the clock, says this
+    EXPIRED = 3  # only the scheduler reports this, since it alone tracks the deadline
 
 
 def agree(group: dist.ProcessGroupGloo, number: int, statuses: list[Status]) -> list[Status]:
-    """The group is the ranks, then the scheduler. All must call this once for each round."""
+    """Run round `number`, and return each grammar's verdict, which is the same on all members.
+
+    The group's members are the TP ranks, and then the scheduler. All must call this once a round.
+    """
     own = torch.zeros(1 + ROUND_SLOTS, dtype=torch.int64)
     own[: 1 + len(statuses)] = torch.tensor([number, *statuses])
     gathered = own.new_empty(group.size(), len(own))

@@ -1,7 +1,8 @@
 """Messages between the supervisor and its processes.
 
-A process reads its `ProcessConfig` from standard input, binds its inbox, gets ready and says
-`Hello`. Once all have, each gets the `Directory`, and a new one whenever a process changes.
+A process reads its `ProcessConfig` from standard input, binds its inbox, initialises itself and
+sends `Hello`. Once all have done so, each gets the `Directory` of addresses, and a new one whenever
+a process starts or dies.
 """
 
 from typing import Literal
@@ -21,11 +22,11 @@ class Message(msgspec.Struct, frozen=True, tag=True):
 class Weights(msgspec.Struct, frozen=True):
     folder: str
     version: str = "default"  # as the user names it
-    serial: int = 0  # counts updates
+    serial: int = 0  # the number of updates so far
 
 
 class Network(msgspec.Struct, frozen=True):
-    """For a server that spans hosts."""
+    """The network settings of a server that spans hosts."""
 
     host: str  # the only address that this process listens on
     secret_key: str  # for CURVE: made at launch, and shared by all of the server's processes
@@ -38,13 +39,13 @@ class ProcessConfig(Message, frozen=True, kw_only=True):
     rank: int  # among the processes of this role and replica; detokenizer i serves front i
     settings: Settings
     model: ModelInfo
-    supervisor: str  # its inbox
-    folder: str  # private, for sockets
+    supervisor: str  # the address of the supervisor's inbox
+    folder: str  # a private folder for IPC sockets
     network: Network | None = None  # if set, inboxes use TCP and not the folder
     weights: Weights | None = None  # to load at start
-    rendezvous: str = ""  # where a replica forms its groups: a path, or tcp://HOST:PORT
-    rendezvous_fd: int | None = None  # for the worker that hosts it over TCP: an inherited socket
-    gpu: int = 0  # a worker's, among those visible
+    rendezvous: str = ""  # where a replica's process groups meet: a path, or tcp://HOST:PORT
+    rendezvous_fd: int | None = None  # an inherited socket, for the worker that hosts a TCP store
+    gpu: int = 0  # a worker's GPU, as an index among the visible ones
     http_fd: int | None = None  # fronts only: an inherited socket, bound but not yet listening
 
     @property
@@ -60,7 +61,7 @@ class Peer(msgspec.Struct, frozen=True):
     host: str
     pid: int
     address: str  # its inbox
-    id: int = 0  # that of its assignment
+    id: int = 0  # its `ProcessConfig.id`
     admission: str = ""  # workers only: the inbox of their admission thread
 
 
@@ -75,7 +76,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
 class Hello(Message, frozen=True):
     peer: Peer
     engine: EngineInfo | None = None  # from workers
-    zmq_endpoint: str | None = None  # from front 0: the SDK's door as bound
+    zmq_endpoint: str | None = None  # from front 0: the address that the SDK's socket is bound to
 
 
 class Progress(Message, frozen=True):
@@ -90,12 +91,12 @@ class CannotStart(Message, frozen=True):
 
 
 class Directory(Message, frozen=True):
-    """Lists a replica's scheduler and workers only while all of them are up."""
+    """The address of every process. A replica is listed only while all its processes are up."""
 
     peers: tuple[Peer, ...]
     engine: EngineInfo
     url: str
-    weights: Weights = Weights("")  # those that every replica is to have
+    weights: Weights = Weights("")  # the weights that every replica should have loaded
 
     def find(self, role: Role, replica: int | None = None) -> list[Peer]:
         return [p for p in self.peers if p.role == role and replica in (None, p.replica)]
@@ -113,6 +114,6 @@ class Shutdown(Message, frozen=True):
 
 
 class ReplicaHealthy(Message, frozen=True):
-    """The replica has served a request, or a request has taken the blame for its deaths."""
+    """Resets a replica's crash count: it has served a request, or found one that crashes it."""
 
     replica: int

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's limit, which affinity doesn't show
+_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's CPU limit, which affinity doesn't show
 
 
 def usable_cores() -> int:

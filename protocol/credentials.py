@@ -1,4 +1,4 @@
-"""The doors' secrets. No message here may quote one."""
+"""The API key, and the CURVE key of the SDK's socket. No error message may quote a secret."""
 
 import hashlib
 import hmac
@@ -16,7 +16,7 @@ from .settings import Settings
 
 
 class Keys:
-    """What guards the doors."""
+    """The credentials that a front checks for HTTP and the SDK."""
 
     def __init__(self, settings: Settings) -> None:
         key = api_key(settings)
@@ -25,7 +25,7 @@ class Keys:
         self.curve_public = curve_public(settings)
 
     def check(self, offered: str) -> None:
-        # Digests have one length, so the time taken doesn't tell the key's either.
+        # Digests all have the same length, so the time taken doesn't reveal the key's length.
         if self._digest and not hmac.compare_digest(self._digest, _hashed(offered)):
             raise RequestError("The API key is missing or wrong.", status=401)
 
@@ -35,7 +35,11 @@ def _hashed(key: str) -> bytes:
 
 
 def api_key(settings: Settings) -> str | None:
-    """An empty key is a mistake, such as an unset shell variable, and must not open the doors."""
+    """The key, or None if none is set.
+
+    An empty key is an error. It comes from a mistake such as an unset shell variable, and must not
+    turn authentication off.
+    """
     key = os.environ.get(API_KEY_VARIABLE) if settings.api_key is None else settings.api_key
     if key is None:
         return None
@@ -45,7 +49,7 @@ def api_key(settings: Settings) -> str | None:
 
 
 def curve_secret(settings: Settings) -> bytes | None:
-    """The SDK door's secret key. Its file is made if there is none."""
+    """The secret key of the SDK's socket. Its file is created if it doesn't exist."""
     if settings.zmq_curve_key_file is None:
         return None
     if not settings.zmq_endpoint:
@@ -64,14 +68,14 @@ def curve_secret(settings: Settings) -> bytes | None:
 
 
 def _write_secret(path: Path) -> None:
-    """Fronts start together, so the file appears whole, and the first one stays."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:  # for its owner only
-        draft.write(zmq.curve_keypair()[1] + b"\n")
+    """Create the file atomically. Several fronts may try at once, and the first one wins."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as temporary:  # mode 0600
+        temporary.write(zmq.curve_keypair()[1] + b"\n")
         with suppress(FileExistsError):
-            os.link(draft.name, path)
+            os.link(temporary.name, path)
 
 
 def curve_public(settings: Settings) -> str | None:
-    """What clients give as `server_key`."""
+    """The public key, which clients pass as `server_key`."""
     secret = curve_secret(settings)
     return None if secret is None else zmq.curve_public(secret).decode()

@@ -1,4 +1,4 @@
-"""Failures, as they cross the wire and as they are raised."""
+"""Errors: the struct that carries one between processes, and the exceptions."""
 
 import msgspec
 
@@ -32,4 +32,4 @@ class StartError(Exception):
 
 
 class Fault(Exception):
-    """The process must end, for the supervisor to restart it. Logged without a traceback."""
+    """The process must exit, so that the supervisor restarts it. Logged without a traceback."""

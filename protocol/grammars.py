@@ -20,7 +20,7 @@ class GrammarSource(msgspec.Struct, frozen=True):
 
 
 class CheckGrammar(Call, frozen=True):
-    """Compile on every rank, and feed each sample to a real matcher."""
+    """For /grammar/compile: compile on every rank, and test each sample with a matcher."""
 
     constraint: Constraint
     samples: tuple[str, ...] = ()
@@ -41,7 +41,7 @@ class ValidateText(Call, frozen=True):
 
 
 class TryGrammar(Message, frozen=True):
-    """For a compiler, which answers this and `TryValidation` with one `CompilerResult`."""
+    """Asks a compiler process for a trial compile. It answers with one `CompilerResult`."""
 
     constraint: Constraint
     samples: tuple[str, ...] = ()
@@ -49,6 +49,8 @@ class TryGrammar(Message, frozen=True):
 
 
 class TryValidation(Message, frozen=True):
+    """Asks a compiler process to validate a text. It answers with one `CompilerResult`."""
+
     constraint: Constraint
     text: str
     reply_to: str = ""
@@ -59,31 +61,31 @@ class CompilerResult(Message, frozen=True):
     failure: Failure | None = None
     grammar_source: GrammarSource | None = None
     accepted: list[bool] = []
-    size: int = 0  # roughly how many bytes the compiled grammar keeps
+    size: int = 0  # roughly how many bytes the compiled grammar holds
 
 
 class ReplaceCompiler(Message, frozen=True):
-    """To the supervisor: this one is past its deadline."""
+    """Tells the supervisor to kill and restart a compiler that has missed its deadline."""
 
     address: str
 
 
 class Compile(Message, frozen=True):
-    """For a rank's admission thread, as is `Round`."""
+    """Tells a rank's admission thread to start compiling a grammar."""
 
     grammar_id: int
     grammar_source: GrammarSource
 
 
 class Round(Message, frozen=True):
-    """Wakes a rank for the all-gather that decides on these grammars."""
+    """Tells a rank's admission thread to join the all-gather that decides on these grammars."""
 
     number: int
     grammar_ids: list[int]
 
 
 class Verdicts(Message, frozen=True):
-    """From the scheduler's consensus thread to its loop."""
+    """The results of consensus rounds, from the scheduler's admission thread to its main loop."""
 
     by_grammar: dict[int, int]  # `consensus.Status` values other than PENDING
-    round_seconds: list[float] = []  # of the rounds since the last verdicts
+    round_seconds: list[float] = []  # the duration of each round since the last `Verdicts`

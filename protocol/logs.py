@@ -1,4 +1,4 @@
-"""The log: one line an event, as text or JSON. It never holds a prompt or a reply."""
+"""The log: one line for each event, as text or JSON. It never holds a prompt or a reply."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Sockets. Each process has one inbox, and pushes to the inboxes of others."""
+"""ZeroMQ sockets. Each process pulls from one inbox, and pushes to the inboxes of others."""
 
 import os
 import socket
@@ -17,12 +17,12 @@ from .settings import Settings
 
 Received = TypeVar("Received")
 
-_BRIEF_SECONDS = 0.0015
-_CORES_A_WORKER = 4  # that a host needs before any of its processes may spin
+_SPIN_SECONDS = 0.0015
+_SPIN_CORES_PER_WORKER = 4  # with fewer cores than this, no process busy-waits
 
 
 class _CurveKeys:
-    """One CURVE pair serves both ends of every TCP link, and no other is let in."""
+    """Both ends of every TCP link use the same CURVE key pair, and any other key is rejected."""
 
     def __init__(self, secret: str) -> None:
         self.secret = secret.encode()
@@ -36,13 +36,13 @@ _keys: _CurveKeys | None = None
 
 
 def use_keys(network: Network | None) -> None:
-    """For all the mailboxes that this process makes from now on."""
+    """Set the CURVE keys for all the mailboxes that this process creates from now on."""
     global _keys
     _keys = _CurveKeys(network.secret_key) if network else None
 
 
 def inbox_address(network: Network | None, folder: str, name: object) -> str:
-    """What to bind. Others are told the mailbox's `address`, which has the port."""
+    """The address to bind. Peers are given `Mailbox.address` instead, which has the real port."""
     return f"tcp://{network.host}:*" if network else f"ipc://{folder}/{name}"
 
 
@@ -62,16 +62,20 @@ def encode(message: msgspec.Struct) -> bytes:
 
 
 class Mailbox(Generic[Received]):
-    """Use it from one thread. Sends never block, and two processes' messages stay in order."""
+    """A process's inbox and outgoing sockets. Use it from one thread only.
+
+    Sends never block, and the messages from one process to another arrive in order.
+    """
 
     def __init__(self, address: str, accepts: Any) -> None:
         """`accepts` is the union of the messages that may arrive."""
         self._context = zmq.Context()
-        # A full queue would deadlock the ring of processes. Live requests bound the traffic.
+        # The queues are unbounded, since processes send in a cycle and a full queue would deadlock
+        # them. The number of live requests bounds the traffic.
         self._context.setsockopt(zmq.SNDHWM, 0)
         self._context.setsockopt(zmq.RCVHWM, 0)
         self.inbox = self._context.socket(zmq.PULL)
-        self._authenticator = self._guard_inbox() if address.startswith("tcp:") else None
+        self._authenticator = self._require_curve() if address.startswith("tcp:") else None
         self.inbox.bind(address)
         self.address: str = self.inbox.getsockopt_string(zmq.LAST_ENDPOINT)
         self.gone: set[str] = set()  # the addresses of dead processes
@@ -82,7 +86,7 @@ class Mailbox(Generic[Received]):
         self._poller.register(self.inbox, zmq.POLLIN)
         self._may_spin = self._last_wait_was_brief = False
 
-    def _guard_inbox(self) -> ThreadAuthenticator:
+    def _require_curve(self) -> ThreadAuthenticator:
         assert _keys
         authenticator = ThreadAuthenticator(self._context)
         authenticator.configure_curve_callback("*", _keys)
@@ -107,7 +111,10 @@ class Mailbox(Generic[Received]):
         self._outboxes[address].send(encode(message))
 
     def follow(self, directory: Directory) -> set[Peer]:
-        """Returns the processes that have gone since the last. Messages to them are discarded."""
+        """Adopt a new directory, and return the processes that have died since the last one.
+
+        Messages to those processes are discarded.
+        """
         gone = set(self._peers) - set(directory.peers)
         self._peers = directory.peers
         for peer in gone:
@@ -122,22 +129,30 @@ class Mailbox(Generic[Received]):
         return message
 
     def wait(self, seconds: float | None) -> bool:
-        """Until a message is there, or for about that long."""
-        poll, brief_until = self._poller.poll, time.monotonic() + _BRIEF_SECONDS
-        while self._may_spin and self._last_wait_was_brief and time.monotonic() < brief_until:
+        """Wait for a message, for about `seconds` at most. Returns whether one has arrived."""
+        poll, spin_until = self._poller.poll, time.monotonic() + _SPIN_SECONDS
+        while self._may_spin and self._last_wait_was_brief and time.monotonic() < spin_until:
             if poll(0):
                 return True
         arrived = poll(None if seconds is None else int(seconds * 1000) + 1)
-        self._last_wait_was_brief = time.monotonic() < brief_until
+        self._last_wait_was_brief = time.monotonic() < spin_until
         return bool(arrived)
 
     def spin_through_brief_waits(self, settings: Settings) -> None:
-        """A core that has slept wakes late and with cold caches, which a quick GPU step notices."""
+        """Busy-wait while messages follow each other closely, if the host has cores to spare.
+
+        A core that has slept wakes late and with cold caches, which slows short GPU steps.
+        """
         workers = settings.tensor_parallel_size * settings.data_parallel_size
-        self._may_spin = settings.device == "cuda" and usable_cores() >= _CORES_A_WORKER * workers
+        self._may_spin = (
+            settings.device == "cuda" and usable_cores() >= _SPIN_CORES_PER_WORKER * workers
+        )
 
     def drain(self) -> Iterator[Received]:
-        """The messages that are there now. Exhaust it after `inbox.FD` turns readable."""
+        """Yield the waiting messages.
+
+        `inbox.FD` is edge-triggered, so read them all when it fires.
+        """
         while self.inbox.get(zmq.EVENTS):
             yield self.receive()
 
@@ -167,7 +182,10 @@ class ProcessMailbox(Mailbox[Received]):
         self.tell_supervisor(Hello(peer, engine, zmq_endpoint))
 
     def await_directory(self) -> tuple[Directory, list[Received]]:
-        """The first directory, and what came before it from peers that got theirs sooner."""
+        """Wait for the first directory.
+
+        Also returns the messages that came before it, from peers that got their directory sooner.
+        """
         early = []
         while not isinstance(message := self.receive(), Directory):
             early.append(message)

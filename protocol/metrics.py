@@ -1,4 +1,4 @@
-"""Every metric, and the meter in which a process collects them until the supervisor asks."""
+"""The definition of every metric, and the `Meter` that collects them between two polls."""
 
 import bisect
 from collections import defaultdict
@@ -16,12 +16,12 @@ PREFIX = "stretto_"
 class Metric(NamedTuple):
     kind: Literal["counter", "gauge", "histogram"]
     help: str
-    labels: dict[str, tuple[str, ...]] = {}  # beside model_name and replica, with all their values
+    labels: dict[str, tuple[str, ...]] = {}  # besides model_name and replica, with all their values
     buckets: tuple[float, ...] = ()
 
 
 _SECONDS = (*(m * 10.0**e for e in range(-4, 2) for m in (1, 2.5, 5)), 100, 250, 1000)
-_MOST_UNCOUNTED = 32
+_MAX_BUFFERED_ARRAYS = 32
 _SIZES = tuple(2**e for e in range(18))
 _ENGINES = ("xgrammar", "llguidance")
 _KINDS = ("json_schema", "regex", "choice", "ebnf", "structural_tag")
@@ -33,8 +33,8 @@ def _timing(text: str, **labels: tuple[str, ...]) -> Metric:
 
 METRICS = {
     "replica_up": Metric("gauge", "1 while the replica serves."),
-    "requests_running": Metric("gauge", "Sequences that hold a row."),
-    "requests_waiting": Metric("gauge", "Sequences that wait for a row or for KV pages."),
+    "requests_running": Metric("gauge", "Sequences in the running batch, one row each."),
+    "requests_waiting": Metric("gauge", "Sequences that wait for a batch row or for KV pages."),
     "requests_waiting_grammar": Metric("gauge", "Sequences whose grammar is compiling."),
     "kv_cache_usage_ratio": Metric("gauge", "Share of the KV pages that live sequences hold."),
     "prompt_tokens_total": Metric("counter", "Prompt tokens, as in `usage`."),
@@ -51,7 +51,7 @@ METRICS = {
     ),
     "prefix_cache_queried_tokens_total": Metric("counter", "Prompt tokens looked up in the cache."),
     "prefix_cache_hit_tokens_total": Metric("counter", "Prompt tokens found in the cache."),
-    "preemptions_total": Metric("counter", "Sequences that lost their row, to resume later."),
+    "preemptions_total": Metric("counter", "Sequences taken out of the batch, to resume later."),
     "resumed_requests_total": Metric("counter", "Sequences sent again after a process died."),
     "replica_restarts_total": Metric("counter", "Times that the replica died or hung."),
     "grammar_compiles_total": Metric(
@@ -66,17 +66,17 @@ METRICS = {
     "drafts_total": Metric("counter", "Drafts verified: one for each row and step."),
     "draft_tokens_total": Metric("counter", "Drafted tokens."),
     "accepted_draft_tokens_total": Metric("counter", "Drafted tokens that were accepted."),
-    "queue_wait_seconds": _timing("From joining the waiting queue to the first row."),
-    "grammar_wait_seconds": _timing("From arrival to the verdict on the sequence's grammar."),
+    "queue_wait_seconds": _timing("From joining the waiting queue to first being scheduled."),
+    "grammar_wait_seconds": _timing("From arrival until the sequence's grammar is ready or fails."),
     "grammar_compile_seconds": _timing(
         "From the start of a compile until every rank has it.", engine=_ENGINES, kind=_KINDS
     ),
     "time_to_first_token_seconds": _timing("From arrival at the scheduler to the first token."),
-    "inter_token_latency_seconds": _timing("Between two steps in which a sequence commits."),
+    "inter_token_latency_seconds": _timing("Between two steps in which a sequence gains tokens."),
     "request_seconds": _timing("From a sequence's submission to its end."),
     "consensus_round_seconds": _timing("One all-gather of grammar admission."),
     "mask_seconds": _timing("Advancing the matchers and filling the masks of one step."),
-    "step_seconds": _timing("From a step's sending, or the report before it, to its report."),
+    "step_seconds": _timing("From a step's dispatch, or the last step's end if later, to its end."),
     "batch_size": Metric("histogram", "Sequences in a step.", buckets=_SIZES[:12]),
     "step_tokens": Metric("histogram", "Tokens in a step.", buckets=_SIZES),
 }
@@ -86,12 +86,12 @@ class Series(msgspec.Struct, frozen=True, array_like=True):
     name: str  # a key of METRICS
     replica: int | None
     labels: tuple[str, ...]  # in the order of `Metric.labels`
-    value: float  # a gauge's value; otherwise what a counter, or a histogram's sum, has gained
-    counts: list[int] = []  # what each bucket has gained, not cumulative; the last has no bound
+    value: float  # a gauge's value, or the increase of a counter or of a histogram's sum
+    counts: list[int] = []  # each bucket's increase, not cumulative; the last bucket is +Inf
 
 
 class Poll(Message, frozen=True):
-    """From the supervisor. The answer, `Samples`, also shows that the process hasn't hung."""
+    """The supervisor's request for metrics. The answer, `Samples`, is also a heartbeat."""
 
     number: int
 
@@ -111,16 +111,16 @@ class Scraped(Answer, frozen=True, kw_only=True):
 
 
 class Meter:
-    """What a replica's metrics have gained since they were last taken."""
+    """Collects a replica's metrics as increases since the last `take`."""
 
     def __init__(self, replica: int | None) -> None:
         self._replica = replica
         self._values: defaultdict[tuple[str, ...], float] = defaultdict(float)
         self._counts: dict[tuple[str, ...], np.ndarray] = {}
-        self._uncounted: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+        self._buffered: defaultdict[str, list[np.ndarray]] = defaultdict(list)
 
     def add(self, name: str, amount: float = 1, *labels: str) -> None:
-        """For a counter; or for a gauge, once, just before `take`."""
+        """Increase a counter. To set a gauge, call this once, just before `take`."""
         self._values[name, *labels] += amount
 
     def observe(self, name: str, value: float, *labels: str) -> None:
@@ -128,13 +128,13 @@ class Meter:
         self._buckets(name, *labels)[bisect.bisect_left(METRICS[name].buckets, value)] += 1
 
     def observe_all(self, name: str, values: np.ndarray) -> None:
-        """They are kept, and counted with those of many other steps."""
-        self._uncounted[name].append(values)
-        if len(self._uncounted[name]) >= _MOST_UNCOUNTED:
+        """Buffer the values, so that those of many steps are put into buckets in one pass."""
+        self._buffered[name].append(values)
+        if len(self._buffered[name]) >= _MAX_BUFFERED_ARRAYS:
             self._count(name)
 
     def take(self) -> list[Series]:
-        for name in list(self._uncounted):
+        for name in list(self._buffered):
             self._count(name)
         counts = {key: array.tolist() for key, array in self._counts.items()}
         series = [
@@ -146,7 +146,7 @@ class Meter:
         return series
 
     def _count(self, name: str) -> None:
-        values, counts = np.concatenate(self._uncounted.pop(name)), self._buckets(name)
+        values, counts = np.concatenate(self._buffered.pop(name)), self._buckets(name)
         self.add(name, float(values.sum()))
         counts += np.bincount(np.searchsorted(METRICS[name].buckets, values), minlength=len(counts))
 

@@ -1,10 +1,10 @@
-"""A request's options as the engine sees them: validated, defaulted and free of dialect."""
+"""A request's options as the engine sees them: validated, defaulted and alike for every API."""
 
 from typing import Literal
 
 import msgspec
 
-# What a sampling provider may or may not support. Greedy decoding needs none of them.
+# The features that a sampling provider may support. Greedy decoding needs none of them.
 FEATURES = frozenset(
     {
         "temperature",
@@ -33,8 +33,8 @@ LogprobsMode = Literal["model", "masked", "tempered", "sampled"]
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tokens: int  # 0 only scores the prompt; prompt and output always fit the context
-    seed: int = 0  # keys the noise, in [0, 2**63); each choice of a request has its own
-    temperature: float = 0.0  # 0 is greedy, and then the three filters are off
+    seed: int = 0  # of the noise, in [0, 2**63); each choice of a request has its own
+    temperature: float = 0.0  # 0 is greedy, which turns off top_k, top_p and min_p
     top_k: int = 0  # 0 keeps all; otherwise below the vocabulary's size
     top_p: float = 1.0
     min_p: float = 0.0
@@ -43,17 +43,17 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
     allowed_token_ids: tuple[int, ...] = ()  # empty allows all
-    bad_words: tuple[tuple[int, ...], ...] = ()  # token runs that the output never completes
+    bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the output may not contain
     min_tokens: int = 0
     ignore_eos: bool = False
-    stop_token_ids: tuple[int, ...] = ()  # beside the model's EOS ids
+    stop_token_ids: tuple[int, ...] = ()  # in addition to the model's EOS ids
 
 
 class LogprobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Prompt tokens are always scored under the model's own distribution."""
+    """Which logprobs to compute. Prompt logprobs always use the mode `model`."""
 
     mode: LogprobsMode = "masked"
-    top: int | None = None  # alternatives for each output token; None scores no output
+    top: int | None = None  # top logprobs for each output token; None for no output logprobs
     prompt_start: int | None = None  # first prompt position to score, from 1; None scores none
     prompt_top: int = 0
     token_ids: tuple[int, ...] = ()  # also scored, at every scored position
@@ -65,15 +65,19 @@ class Constraint(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: Literal["json_schema", "regex", "choice", "ebnf", "structural_tag"]
     text: str  # JSON for a schema, a tag, or a choice's list of strings; GBNF or Lark for ebnf
     compact: bool = False  # JSON with no whitespace between its tokens
-    lenient: bool = False  # enforce what can be; the front validates the finished text
+    lenient: bool = False  # enforce the supported keywords; the front validates the finished text
     # With a reasoning parser, the constraint starts after the thinking:
-    think_end: str = ""  # closes it; empty when the model doesn't think
-    think_start: str = ""  # opens it, if the model chooses; empty when the prompt already has
-    think_gap: str = ""  # exactly this comes between `think_end` and the answer
+    think_end: str = ""  # the marker that ends the thinking; empty if the model doesn't think
+    think_start: str = ""  # the marker that may start the thinking; empty if it is in the prompt
+    think_gap: str = ""  # the exact text between `think_end` and the answer
 
 
 class Beam(msgspec.Struct, frozen=True):
-    """A search's sequences are submitted together and in order, and get its results best first."""
+    """A sequence's place in a beam search.
+
+    A search's sequences are submitted together and in order of `rank`. They receive its results,
+    best first.
+    """
 
     rank: int
     width: int
@@ -81,15 +85,15 @@ class Beam(msgspec.Struct, frozen=True):
 
 
 class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """For the detokenizer alone; the scheduler only passes it on."""
+    """Options for the detokenizer. The scheduler only passes them on."""
 
     stream: bool = False  # when False, deltas may come in larger pieces
     stop: tuple[str, ...] = ()
     include_stop: bool = False  # keep the stop string, or the stop token's text
     skip_special_tokens: bool = True
-    continues_prompt: bool = False  # a completion: its first token keeps a leading space
+    continues_prompt: bool = False  # for completions: the first token keeps its leading space
     echo: bool = False  # the prompt's text, and its logprobs if scored, come first
-    # The logprob shapes to render; `Delta.logprobs` names their columns.
+    # The APIs' logprob formats to render. `Delta.logprobs` lists the columns of each.
     dialects: tuple[Literal["completions", "chat", "sglang", "vllm", "vllm_prompt"], ...] = ()
     shown_top: int = 0  # alternatives of an echoed prompt token in the completions dialect
     shown_prompt_top: int | None = None  # in the vllm_prompt dialect; None for all that are scored

@@ -1,6 +1,7 @@
-"""The SDK's wire. It is public (docs/sdk.md): fields may be added, but never changed or removed.
+"""The SDK's wire protocol.
 
-A DEALER sends two JSON frames, a `Header` and a body, and gets one-frame JSON `Reply`s.
+It is public (docs/sdk.md): fields may be added, but never changed or removed. A DEALER socket sends
+two JSON frames, a `Header` and a body, and gets each `Reply` as one JSON frame.
 """
 
 from typing import Any, Literal
@@ -9,7 +10,7 @@ import msgspec
 
 from .errors import Failure
 
-MAX_BODY_BYTES = 32 * 2**20  # over HTTP too
+MAX_BODY_BYTES = 32 * 2**20  # the limit for HTTP too
 API_KEY_VARIABLE = "STRETTO_API_KEY"
 
 
@@ -21,7 +22,7 @@ class Header(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One with no id and no error only probes the connection."""
+    """A reply with neither an id nor an error only probes the connection."""
 
     id: int | None = None
     data: Any = None  # for generate and chat, a list of `Result`
@@ -46,7 +47,7 @@ Triple = tuple[float | None, int, str | None]  # logprob, token id, text
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
-    """One choice, or in a stream what it gained."""
+    """One choice of a reply or, in a stream, its latest delta."""
 
     request_id: str
     index: int  # prompt number * n + choice number

@@ -1,4 +1,4 @@
-"""A sequence's way round: front → scheduler → detokenizer → front."""
+"""The messages on a sequence's path: front → scheduler → detokenizer → front."""
 
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from .options import Beam, Constraint, LogprobOptions, Sampling, TextOptions
 
 
 class Resumed(msgspec.Struct, frozen=True):
-    """What a sequence had delivered before a process died. None of it is delivered again."""
+    """The output that a sequence had delivered before a process died. It isn't delivered again."""
 
     token_ids: np.ndarray  # int32
     cumulative_logprob: float = 0.0
@@ -32,8 +32,9 @@ class Sequence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     observers: tuple[str, ...] = ()
     priority: int = 0  # lowest first
     cache_salt: str = ""
-    resumed: Resumed | None = None  # set only if a delta was delivered, so the prompt's parts were
-    quarantined: bool = False  # it is suspected of crashing the replica, so nothing runs beside it
+    # Set only if a delta was delivered, and with it any prompt text and logprobs.
+    resumed: Resumed | None = None
+    quarantined: bool = False  # it is suspected of crashing the replica, so it runs alone
 
 
 class ReplyAddresses(msgspec.Struct, frozen=True):
@@ -50,13 +51,13 @@ class Submit(Message, frozen=True):
 
 
 class Scheduled(Message, frozen=True):
-    """Scheduler to front: these are about to run."""
+    """Scheduler to front: these sequences are about to run."""
 
     sequence_ids: list[int]
 
 
 class Drop(Message, frozen=True):
-    """Nobody wants more of these: the client has gone, or a stop string was found.
+    """Stop generating these sequences: the client has gone, or a stop string was found.
 
     Each still gets its `Ending`. Ids that have already ended are ignored.
     """
@@ -71,7 +72,7 @@ class AbortRequests(Message, frozen=True):
 
 
 class Call(Message, frozen=True):
-    """A front's question, which gets one `Answer`."""
+    """A request from a front to another process, which sends back one `Answer`."""
 
     reply_to: str
     call_id: int
@@ -101,9 +102,9 @@ class Load(Answer, frozen=True, kw_only=True):
 
 
 class Logprobs(msgspec.Struct, frozen=True):
-    """One record a token, in columns as wide as the most that any of these tokens asked for.
+    """One record for each token, in arrays as wide as the most that any of them asked for.
 
-    What a token's sequence didn't ask for is undefined. Removed tokens have -inf.
+    Entries that a token's sequence didn't ask for are undefined. Masked tokens have -inf.
     """
 
     chosen: np.ndarray  # float32 [tokens]
@@ -117,7 +118,7 @@ class Logprobs(msgspec.Struct, frozen=True):
 
     @staticmethod
     def join(parts: list["Logprobs"]) -> "Logprobs":
-        """For parts of equal widths."""
+        """Concatenate parts of equal widths."""
         return Logprobs(
             *map(np.concatenate, zip(*map(msgspec.structs.astuple, parts), strict=True))
         )
@@ -128,7 +129,7 @@ class SamplerOutput(msgspec.Struct, frozen=True):
 
     token_ids: np.ndarray  # int32 [tokens]
     logprobs: Logprobs | None = None
-    # By observer, one value a token; None where that token's sequence didn't ask.
+    # By observer: one value for each token, or None if the token's sequence didn't ask for it.
     observations: dict[str, list[Any]] = {}
     # bool [tokens]: the output before this token already satisfied its constraint, or has none.
     # None when no token is constrained.
@@ -144,13 +145,15 @@ class SamplerOutput(msgspec.Struct, frozen=True):
 
 
 class Opening(msgspec.Struct, frozen=True):
+    """Introduces a sequence to the detokenizer, before any of its tokens."""
+
     sequence: Sequence
     cached_tokens: int
     weight_version: str | None = None  # None if it never ran
 
 
 class PromptScores(msgspec.Struct, frozen=True):
-    """The next scored positions of a prompt. All come, in order, before its first output."""
+    """The next prompt logprobs of a sequence. All arrive in order, before its first output."""
 
     sequence_id: int
     logprobs: Logprobs
@@ -163,9 +166,10 @@ class Ending(msgspec.Struct, frozen=True):
 
 
 class Committed(Message, frozen=True):
-    """Scheduler to detokenizer, once a step. Its fields apply in this order.
+    """A step's accepted tokens, from the scheduler to a detokenizer.
 
-    Every submitted sequence gets exactly one `Opening` and one `Ending`.
+    Its fields are applied in this order. Every submitted sequence gets exactly one `Opening` and
+    one `Ending`.
     """
 
     openings: list[Opening]
@@ -189,7 +193,7 @@ class Finish(msgspec.Struct, frozen=True):
 
 
 class Delta(msgspec.Struct, omit_defaults=True):
-    """What one sequence gained. Deltas only ever append, so joined they are the whole reply."""
+    """A sequence's new output. Deltas only ever append, so together they are the whole reply."""
 
     sequence_id: int
     token_ids: list[int] = []  # a final stop id included

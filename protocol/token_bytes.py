@@ -23,7 +23,7 @@ class TokenBytes:
         self.of_piece = _piece_reader(steps)
 
     def of_added(self, content: str) -> bytes:
-        """The byte-level decoder would garble an added "café", so that is taken as written."""
+        """An added token's bytes. One that ByteLevel would garble, like "café", is taken as is."""
         piece = self.of_piece(content)
         garbled = self.kinds == ["ByteLevel"] and "\ufffd" in piece.decode(errors="replace")
         return content.encode() if garbled else piece

@@ -1,4 +1,4 @@
-"""The id of every token, from tokenizer.json, in a fraction of the time that a tokenizer takes."""
+"""Reads every token's id from tokenizer.json, much faster than loading a tokenizer."""
 
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ class TokenIds:
         self.decoder = file.decoder
         self.added = [token for token in file.added_tokens if token.content]
         self.by_piece = vocab
-        # Like `tokenizers`, which numbers them in order, whatever ids the file gives them.
+        # New added tokens are numbered in order, whatever ids the file gives them, as the
+        # `tokenizers` library does.
         new = dict.fromkeys(token.content for token in self.added if token.content not in vocab)
         vocab.update(zip(new, range(size, size + len(new)), strict=True))

@@ -1,7 +1,7 @@
 """Messages of a weight update.
 
-The supervisor has every worker check the folder, and only then names it in the `Directory`.
-Each scheduler sees that, finishes its running sequences and has its workers load it.
+The supervisor has every worker check the folder, and only then names it in the `Directory`. Each
+scheduler sees the change, finishes its running sequences, and has its workers load the weights.
 """
 
 from .control import Message, Weights
@@ -9,7 +9,7 @@ from .sequences import Answer, Call
 
 
 class UpdateWeights(Call, frozen=True):
-    """To the supervisor, which answers once every replica has them."""
+    """To the supervisor, which answers once every replica has loaded the weights."""
 
     folder: str
     version: str | None
@@ -34,7 +34,7 @@ class LoadWeights(Message, frozen=True):
 
 
 class WeightsLoaded(Message, frozen=True):
-    """From each worker to its scheduler, and then from that to the supervisor."""
+    """From each worker to its scheduler, and then from the scheduler to the supervisor."""
 
     sender: int
     serial: int

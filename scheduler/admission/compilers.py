@@ -1,4 +1,4 @@
-"""The pool of compilers: processes that may stall or crash on a grammar so that no rank does."""
+"""The pool of compiler processes. A bad grammar stalls or crashes one of them, and not a worker."""
 
 from collections import deque
 from collections.abc import Callable
@@ -15,9 +15,10 @@ CompileError = Literal["no compiler", "timeout", "crash"]
 
 @dataclass
 class Task:
-    order: TryGrammar | TryValidation
+    message: TryGrammar | TryValidation
     finish: Callable[["Task", CompilerResult | CompileError], None]
-    deadline: float = 0.0  # first for the wait, then afresh for the work
+    # First for the wait in the queue, then reset when a compiler takes the task.
+    deadline: float = 0.0
     crashed: bool = False
 
 
@@ -45,20 +46,20 @@ class CompilerPool:
         self._queue.append(task)
         self._assign()
 
-    def receive(self, tried: CompilerResult) -> None:
-        if task := self._busy.pop(tried.compiler, None):  # otherwise it is being replaced
-            self._idle.append(tried.compiler)
+    def receive(self, result: CompilerResult) -> None:
+        if task := self._busy.pop(result.compiler, None):  # else it has timed out
+            self._idle.append(result.compiler)
             self._assign()
-            task.finish(task, tried)
+            task.finish(task, result)
 
     def meet(self, compilers: list[str]) -> None:
-        """These are the compilers that live now."""
+        """Update the list of live compilers, and retry or fail the tasks of those that died."""
         self._idle = [c for c in compilers if c in self._idle or c not in self._known]
         self._known = set(compilers)
         for task in [self._busy.pop(c) for c in list(self._busy) if c not in self._known]:
             if task.crashed:
                 task.finish(task, "crash")
-            else:  # once may not be the grammar's fault
+            else:  # one crash may not be the grammar's fault
                 task.crashed = True
                 self.submit(task)
         self._assign()
@@ -82,4 +83,4 @@ class CompilerPool:
             compiler, task = self._idle.pop(), self._queue.popleft()
             task.deadline = self._clock() + self._timeout
             self._busy[compiler] = task
-            self._send(compiler, replace(task.order, reply_to=self._inbox))
+            self._send(compiler, replace(task.message, reply_to=self._inbox))

@@ -1,4 +1,4 @@
-"""The grammar cache: what every rank holds, what is on its way, and who waits for it."""
+"""The grammar cache: the grammars that the ranks hold or are compiling, and who waits for them."""
 
 import functools
 import hashlib
@@ -18,8 +18,8 @@ from ...protocol.settings import EngineConfig
 from .compilers import CompileError, CompilerPool, Task
 from .negative_cache import NegativeCache
 
-UNUSED_CAPACITY = 512  # compiled grammars that are kept though no sequence needs them
-UNUSED_BYTES = 2 << 30  # of them all, on each rank
+UNUSED_CAPACITY = 512  # the most compiled grammars that are kept while no sequence uses them
+UNUSED_BYTES = 2 << 30  # the most memory that those may hold on each rank
 
 
 @dataclass(eq=False)
@@ -37,7 +37,10 @@ class GrammarEntry:
 
 @dataclass(eq=False)
 class Claim:
-    """Keeps a grammar from eviction. `resolve` is called once, unless it is released first."""
+    """A reference to a grammar, which protects it from eviction.
+
+    `resolve` is called once, with the grammar or its failure, unless the claim is released first.
+    """
 
     resolve: Callable[[GrammarEntry | Failure], None]
     grammar: GrammarEntry | None = None
@@ -77,14 +80,17 @@ class GrammarCache:
         self._negative_cache = NegativeCache(self._timeout, settings.grammar_compile_max_retries)
 
     def claim(self, constraint: Constraint, claim: Claim) -> None:
-        """Settled at once if the grammar is known, for better or worse."""
+        """Start a compile if needed.
+
+        The claim resolves at once if the outcome is already cached.
+        """
         key = hashlib.sha256(msgspec.msgpack.encode(constraint)).digest()
         if failure := self._negative_cache.get(key, self._clock()):
             claim.resolve(failure)
             return
         if (grammar := self._by_key.get(key)) is None:
             grammar = self._by_key[key] = GrammarEntry(next(self._ids), key, constraint.kind)
-            finish = functools.partial(self._tried, grammar)
+            finish = functools.partial(self._on_trial_compile, grammar)
             self._compilers.submit(Task(TryGrammar(constraint), finish))
         claim.grammar = grammar
         grammar.claims[claim] = None
@@ -94,7 +100,7 @@ class GrammarCache:
             claim.resolve(grammar)
 
     def release(self, claim: Claim) -> None:
-        """A compile goes on without its claims: whoever gave up may well ask again."""
+        """Drop a claim. A compile continues without any, since the client may well retry."""
         grammar, claim.grammar = claim.grammar, None
         if grammar is not None:
             del grammar.claims[claim]
@@ -109,15 +115,15 @@ class GrammarCache:
                 self._admit(grammar)
             elif verdict == Status.EXPIRED:
                 self._time_out(grammar)
-            else:  # it compiled in the compiler, so the fault is not held against it
+            else:  # it passed its trial compile, so this failure is not cached
                 self._fail(grammar, "error", Failure(500, "a worker failed to compile the grammar"))
 
     def flush(self) -> None:
-        """Forget all that no sequence is using."""
+        """Forget all cached failures, and every grammar that no sequence is using."""
         self._negative_cache.flush()
         self._trim(0)
 
-    def _tried(
+    def _on_trial_compile(
         self, grammar: GrammarEntry, task: Task, outcome: CompilerResult | CompileError
     ) -> None:
         if outcome == "timeout":

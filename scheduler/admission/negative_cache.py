@@ -1,4 +1,4 @@
-"""Grammars that have failed, so that asking again costs no compile."""
+"""A cache of the grammars that have failed, so that asking for one again costs no compile."""
 
 import math
 from collections import OrderedDict
@@ -23,17 +23,20 @@ class NegativeCache:
         self._by_key: OrderedDict[bytes, _CachedFailure] = OrderedDict()
 
     def get(self, key: bytes, now: float) -> Failure | None:
-        refusal = self._by_key.get(key)
-        if refusal is None or refusal.until <= now:
+        entry = self._by_key.get(key)
+        if entry is None or entry.until <= now:
             return None
         self._by_key.move_to_end(key)
-        return refusal.failure
+        return entry.failure
 
     def add_invalid(self, key: bytes, failure: Failure) -> None:
         self._add(key, _CachedFailure(failure, math.inf))
 
     def add_timeout(self, key: bytes, now: float) -> Failure:
-        """It may have been the machine's load, so the grammar gets more tries, but not at once."""
+        """Refuse the grammar for a while, and permanently after `max_timeouts`.
+
+        It gets more than one try because a timeout may be due to the machine's load.
+        """
         timeouts = 1 + (self._by_key[key].timeouts if key in self._by_key else 0)
         final = timeouts >= self._max_timeouts
         outlook = "it stays refused" if final else f"it is refused for {self._timeout:g} s"
@@ -49,8 +52,8 @@ class NegativeCache:
     def flush(self) -> None:
         self._by_key.clear()
 
-    def _add(self, key: bytes, refusal: _CachedFailure) -> None:
-        self._by_key[key] = refusal
+    def _add(self, key: bytes, entry: _CachedFailure) -> None:
+        self._by_key[key] = entry
         self._by_key.move_to_end(key)
         if len(self._by_key) > _CAPACITY:
             self._by_key.popitem(last=False)

@@ -1,4 +1,4 @@
-"""The scheduler's side of the consensus, on a thread of its own so that no step waits for it."""
+"""The scheduler's side of the consensus rounds, on its own thread so that no step waits for it."""
 
 import itertools
 import queue
@@ -28,22 +28,22 @@ class Rounds:
         self._mailbox = Mailbox[None](f"inproc://{id(self)}", None)
         threading.Thread(target=self._run, name="admission", daemon=True).start()
 
-    def propose(self, order: Compile, deadline: float) -> None:
-        self._proposals.put((order, deadline))
+    def propose(self, message: Compile, deadline: float) -> None:
+        self._proposals.put((message, deadline))
 
     def _run(self) -> None:
         pause = _FIRST_PAUSE
         for number in itertools.count():
             while not self._deadlines or not self._proposals.empty():
-                order, deadline = self._proposals.get()
-                self._deadlines[order.grammar_id] = deadline
-                self._tell_ranks(order)
+                message, deadline = self._proposals.get()
+                self._deadlines[message.grammar_id] = deadline
+                self._tell_ranks(message)
                 pause = _FIRST_PAUSE
             time.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_PAUSE)
-            self._hold_round(number)
+            self._run_round(number)
 
-    def _hold_round(self, number: int) -> None:
+    def _run_round(self, number: int) -> None:
         assert self._group
         ids = list(itertools.islice(self._deadlines, ROUND_SLOTS))
         self._tell_ranks(Round(number, ids))

@@ -1,4 +1,4 @@
-"""The grammar cache and the compiler pool, on a clock that the test turns."""
+"""The grammar cache and the compiler pool, on a fake clock."""
 
 import pytest
 from fake_engine import engine_config
