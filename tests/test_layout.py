@@ -5,6 +5,7 @@ import importlib.util
 import subprocess
 import sys
 import tomllib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,16 @@ def test_processes_share_only_the_protocol_and_never_pickle():
             assert top not in ("pickle", "cloudpickle", "multiprocessing"), path
             if top == "stretto":
                 assert rest.split(".")[0] in {own, *MAY_IMPORT[own]}, (path, name)
+
+
+def test_no_two_classes_have_the_same_name():
+    """Leading underscores aside, so that searching for a name finds one class."""
+    places = defaultdict(list)
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                places[node.name.lstrip("_")].append(f"{path.relative_to(ROOT)}:{node.lineno}")
+    assert {name: found for name, found in places.items() if len(found) > 1} == {}
 
 
 @pytest.mark.parametrize(
