@@ -3,7 +3,7 @@
     python bench/chaos.py [MODEL] [--requests 500] [--kills 10]
 
 Starts its own server on the CPU, and signals only processes that this server lists. The same
-seeded requests are sent twice, to a calm server and among the kills, and must give equal replies.
+seeded requests are sent twice, first without kills and then with them, and must get equal replies.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def make_requests(count, rng):
 
 
 async def complete(session, body):
-    """Each choice as its exact parts, and its numbers, which a prefill may round differently."""
+    """Each choice's token ids, text, finish reasons and floats, which a new prefill may round."""
     async with session.post("/v1/completions", json=body) as response:
         payload = await response.text()
     assert response.status == 200, payload
@@ -81,7 +81,7 @@ async def complete(session, body):
     return choices
 
 
-def same(calm, shaken):
+def same(expected, actual):
     return all(
         ours[:3] == theirs[:3]
         and all(
@@ -92,7 +92,7 @@ def same(calm, shaken):
             )
             for name, values in ours[3].items()
         )
-        for ours, theirs in zip(calm, shaken, strict=True)
+        for ours, theirs in zip(expected, actual, strict=True)
     )
 
 
@@ -131,8 +131,10 @@ def run(url, requests, kills, seed=0, concurrency=32):
     """Returns the requests whose replies differ."""
     rng = random.Random(seed)
     bodies = make_requests(requests, rng)
-    calm, shaken = (asyncio.run(send_all(url, bodies, n, rng, concurrency)) for n in (0, kills))
-    return [body for body, *replies in zip(bodies, calm, shaken, strict=True) if not same(*replies)]
+    expected, actual = (asyncio.run(send_all(url, bodies, n, rng, concurrency)) for n in (0, kills))
+    return [
+        body for body, *replies in zip(bodies, expected, actual, strict=True) if not same(*replies)
+    ]
 
 
 def main():

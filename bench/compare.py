@@ -55,7 +55,7 @@ def row(name, urls, seed, repeats, limit):
 
 
 def poisson(url, seed, rate):
-    """The runs of several clients that share the rate: one alone could not read so many events."""
+    """Share the rate among several clients, since one alone could not read so many events."""
     command = [sys.executable, "-m", "stretto.deploy", "bench", url, "--json"]
     command += ["--route=completions", f"--prompt-tokens={PROMPT}", f"--max-tokens={OUTPUT}"]
     command += [f"--rate={rate / CLIENTS}", f"--requests={round(rate * SECONDS / CLIENTS)}"]

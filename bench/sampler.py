@@ -74,7 +74,7 @@ class Bench:
         self.bits = torch.randint(-(2**31), 2**31 - 1, (ROWS, VOCAB // 32)).int().pin_memory()
 
     def prepare(self, batch: int, case: str) -> tuple[np.ndarray, Masks | None]:
-        """Seat the rows, and draw once so that the device has their inputs."""
+        """Add the requests, and sample once so that the device has their inputs."""
         needs, options = CASES[case]
         rng = np.random.default_rng(0)
         new_requests = [
@@ -101,7 +101,7 @@ class Bench:
         return baseline.graph_micros(partial(self.sampler.compute, batch, CASES[case][0]))
 
     def host_micros(self, batch: int, case: str) -> float:
-        """`draw` and `collect`, less the wait between them."""
+        """The host's time in `draw` and `collect`, without the wait between them."""
         rows, masks = self.prepare(batch, case)
         times = []
         for _ in range(101):

@@ -27,7 +27,7 @@ from grammar_walks import Walker, model_info, schema_errors
 from tiny_models import smollm2_folder
 
 
-def spellings(instance):
+def serializations(instance):
     for separators in ((",", ":"), (", ", ": ")):
         yield json.dumps(instance, separators=separators, ensure_ascii=False)
 
@@ -46,7 +46,7 @@ def judge(case, engines, walker, walks, report):
     report[f"compile ms, {grammar_source.engine}"].append(1e3 * (time.perf_counter() - start))
     found = {}
     for kind, fault in (("valid", "valid rejected"), ("invalid", "invalid accepted")):
-        for text in (text for instance in case[kind] for text in spellings(instance)):
+        for text in (text for instance in case[kind] for text in serializations(instance)):
             if engines.accepts(grammar, text) != (kind == "valid"):
                 found[fault] = text
     found = found or {"passing": ""}

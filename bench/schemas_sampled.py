@@ -29,7 +29,7 @@ PROMPT = [{"role": "user", "content": "Give a short example, as JSON."}]
 
 
 def closing_bias(server, bias):
-    """Without it, a hot model all but never ends a string."""
+    """A logit bias for closing tokens. At a high temperature, a model rarely ends a string."""
     spellings = [
         server.post("/tokenize", json={"prompt": text, "add_special_tokens": False}).json()[
             "tokens"
@@ -40,7 +40,7 @@ def closing_bias(server, bias):
 
 
 def outcomes(server, case, options):
-    """For each reply, what became of it and the evidence of a fault."""
+    """Each reply's outcome, with the evidence if it is a fault."""
     body = {"messages": PROMPT, "json_schema": json.dumps(case["schema"]), **options}
     response = server.post("/v1/chat/completions", json=body)
     if response.is_error:

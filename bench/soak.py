@@ -33,10 +33,10 @@ def make_request(number, rng):
 async def send(url, numbers, rng):
     async def client(session):
         for number in numbers:
-            patience = rng.uniform(0, 0.2) if rng.random() < 0.2 else 600
+            timeout_seconds = rng.uniform(0, 0.2) if rng.random() < 0.2 else 600
             with contextlib.suppress(TimeoutError):
                 async with (
-                    asyncio.timeout(patience),
+                    asyncio.timeout(timeout_seconds),
                     session.post("/v1/completions", json=make_request(number, rng)) as response,
                 ):
                     reply = await response.text()

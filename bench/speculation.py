@@ -1,4 +1,4 @@
-"""What drafts gain, one request at a time, on a real model; and what they cost where they fail.
+"""Measure what speculative decoding gains on a real model, and what it costs where drafts fail.
 
     python bench/speculation.py [MODEL] [--repeats 3] [--draft-model MODEL] [--only TASK,…]
 
@@ -88,7 +88,7 @@ def send(client, requests):
 
 
 def compare(task, requests, clients, repeats):
-    """The servers take turns, so that a change in the machine's speed meets them all."""
+    """The servers take turns, so that a change in the machine's speed affects them all alike."""
     replies = {name: send(client, requests)[1] for name, client in clients.items()}  # warms up
     before = {name: counters(client) for name, client in clients.items()}
     rounds = [{name: send(c, requests)[0] for name, c in clients.items()} for _ in range(repeats)]

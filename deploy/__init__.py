@@ -11,7 +11,7 @@ __all__ = ["StartError", "launch"]
 
 
 def __getattr__(name: str) -> Any:
-    # Every child process imports this package, and none of them needs the SDK.
+    # Imported lazily: every child process imports this package, and none needs the SDK.
     if name == "launch":
         from .launching import launch
 

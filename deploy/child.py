@@ -26,7 +26,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _die_with_parent() -> None:
-    """The parent holds our standard input open, and the kernel closes it however it dies."""
+    """Exit when standard input closes. The parent holds it open for as long as it lives."""
 
     def watch() -> None:
         while os.read(sys.stdin.fileno(), 4096):
@@ -39,7 +39,7 @@ def _die_with_parent() -> None:
 
 
 def _die_with_thread(failure: threading.ExceptHookArgs) -> None:
-    """Better a death that the supervisor sees than requests that wait for a dead thread."""
+    """Exit if any thread raises, so that we are restarted and no request waits for it forever."""
     log.error("Stopping: a thread failed", exc_info=failure.exc_value)
     os._exit(1)
 
@@ -50,14 +50,15 @@ def main() -> None:
     _die_with_parent()
     configure(process_config.settings, process_config.name)
     use_keys(process_config.network)
-    # Full collections of a heap with torch in it stall a step for tens of milliseconds.
+    # Make garbage collections rare: with torch imported, a full one stalls a step for tens of
+    # milliseconds.
     gc.set_threshold(50_000, 20, 100)
     try:
         importlib.import_module(f"stretto.{_MODULES[process_config.role]}").run(process_config)
     except StartError as error:
         mailbox = Mailbox[None](f"inproc://{os.getpid()}", None)
         mailbox.send(process_config.supervisor, CannotStart(process_config.id, str(error)))
-        signal.pause()  # so that the reason, and not our death, is what the supervisor reports
+        signal.pause()  # wait to be killed, so that the supervisor reports the reason, not our exit
     except Exception as error:
         log.error("Stopping: %s", error, exc_info=not isinstance(error, Fault))
         os._exit(1)  # an orderly exit could wait for ever on a stuck thread

@@ -39,14 +39,14 @@ def _serve(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _print_welcome(directory: Directory, locked: bool) -> None:
+def _print_welcome(directory: Directory, needs_key: bool) -> None:
     settings = directory.engine.settings
     route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     request = {"prompt": [1, 2, 3]} if settings.skip_tokenizer_init else body
     route = "completions" if settings.skip_tokenizer_init else route
     payload = json.dumps({"model": settings.served_model_name, **request, "max_tokens": 64})
     sdk = f" (SDK: {settings.zmq_endpoint})" if settings.zmq_endpoint else ""
-    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if locked else ""
+    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if needs_key else ""
     print(
         f"\nServing {settings.served_model_name} at {directory.url}{sdk}. Try:\n\n"
         f"  curl {directory.url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n"
@@ -68,7 +68,7 @@ def _command(words: list[str]) -> str:
 
 
 def command_parser(name: str) -> tuple[CommandParser, Run]:
-    """Only the chosen tool is imported, so that each starts quickly."""
+    """Build a command's parser. Only that command is imported, so that each starts quickly."""
     parser = CommandParser(
         f"stretto {name}",
         description=COMMANDS[name],
@@ -76,7 +76,7 @@ def command_parser(name: str) -> tuple[CommandParser, Run]:
         conflict_handler="resolve",  # `batch` gets --api-key both as a client and from `serve`
     )
     if name == "serve":
-        parser.usage = "%(prog)s [MODEL] [flags]"  # all of them would bury an error
+        parser.usage = "%(prog)s [MODEL] [flags]"  # listing every flag would bury an error
         add_flags(parser)
         return parser, _serve
     tool = importlib.import_module(f".commands.{name}", __package__)
@@ -98,7 +98,7 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, Run]:
 
 
 def _dashed(argument: str) -> str:
-    """vLLM also takes --max_model_len."""
+    """Replace underscores in a flag's name, since vLLM also accepts --max_model_len."""
     name, equals, value = argument.partition("=")
     return name.replace("_", "-") + equals + value if name.startswith("--") else argument
 

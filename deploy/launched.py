@@ -1,4 +1,7 @@
-"""The supervisor as `launch()` starts it: settings on standard input, the outcome on a pipe."""
+"""The supervisor's entry point under `launch()`.
+
+It reads its settings from standard input, and reports the outcome of the start on a pipe.
+"""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""`launch()`: a server for the length of a `with` block."""
+"""`launch()`, which runs a server for the length of a `with` block."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ def launch(model: str | os.PathLike[str], **settings: Any) -> Iterator[Client]:
         defaults = {"port": 0, "log_level": "warning", "zmq_endpoint": f"ipc://{folder}/sdk"}
         resolved = settings_from(defaults | settings | {"model": os.fspath(model)})
         if registry := sys.modules.get("stretto.worker.sampling.registry"):
-            # A provider registered in this process is unknown to the worker's.
+            # Workers don't know the providers registered in this process, so pass an import path.
             backend = registry.import_path(resolved.sampling_backend) or resolved.sampling_backend
             resolved = msgspec.structs.replace(resolved, sampling_backend=backend)
 

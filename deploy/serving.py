@@ -1,4 +1,4 @@
-"""From settings to a running supervisor."""
+"""Resolves the settings, binds the HTTP port and runs the supervisor."""
 
 import contextlib
 import importlib.util

@@ -21,7 +21,7 @@ from .batch_files import Error, Output, PendingLine, Record, RecordResponse, rea
 from .inputs import positive, printable
 from .remote import Refused, Remote, Unreachable, add_server
 
-_PASSING = (429, 502, 503, 504)  # statuses that say nothing about the request
+_TRANSIENT = (429, 502, 503, 504)  # statuses that are the server's fault, and are retried
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,7 +86,8 @@ def _server_settings(arguments: argparse.Namespace) -> Settings | None:
         return None
     if not given:
         raise CommandError("give --url for a running server, or --model to start one")
-    own = {"port": 0, "log_level": "warning"}  # a line for each request would bury the bar
+    # A log line for each request would bury the progress bar.
+    own = {"port": 0, "log_level": "warning"}
     own = {name: value for name, value in own.items() if name not in given}
     return settings_from_flags(argparse.Namespace(**vars(arguments) | own))
 
@@ -109,8 +110,8 @@ def _print_summary(output: Output, earlier: int) -> None:
 
 
 class BatchRun:
-    def __init__(self, remote: Remote, output: Output, patience: float) -> None:
-        self._remote, self._output, self._patience = remote, output, patience
+    def __init__(self, remote: Remote, output: Output, retry_for: float) -> None:
+        self._remote, self._output, self._retry_for = remote, output, retry_for
         self._last_answer = time.monotonic()
         console = Console(stderr=True)
         self._bar = progress.Progress(
@@ -143,18 +144,21 @@ class BatchRun:
             self._output.write(await self._answer(item) if isinstance(item, PendingLine) else item)
             self._bar.update(self._task, advance=1, description=f"{self._output.failed:,} failed")
 
-    async def _answer(self, job: PendingLine) -> Record:
-        """The server's trouble is never recorded as the line's: it passes, or the run stops."""
+    async def _answer(self, item: PendingLine) -> Record:
+        """Send one line, retrying transient errors.
+
+        Those are never recorded as the line's failure: either they end, or the run stops.
+        """
         pause, failing_since = 0.1, None
         while True:
             try:
-                record = await self._send(job)
-            except (Unreachable, Refused) as trouble:
-                status = trouble.status if isinstance(trouble, Refused) else None
+                record = await self._send(item)
+            except (Unreachable, Refused) as error:
+                status = error.status if isinstance(error, Refused) else None
                 now = time.monotonic()
                 failing_since = now if status == 429 else failing_since or now
                 silence = now - max(failing_since, self._last_answer)
-                if status not in (None, *_PASSING) or silence > self._patience:
+                if status not in (None, *_TRANSIENT) or silence > self._retry_for:
                     raise
                 self._bar.update(self._task, description="waiting for the server")
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
@@ -163,22 +167,22 @@ class BatchRun:
                 self._last_answer = time.monotonic()
                 return record
 
-    async def _send(self, job: PendingLine) -> Record:
+    async def _send(self, item: PendingLine) -> Record:
         try:
-            async with self._remote.request(job.request.url, job.request.body) as reply:
+            async with self._remote.request(item.request.url, item.request.body) as reply:
                 status, headers, body = 200, reply.headers, _one_line(await reply.read())
                 error = None
         except Refused as refusal:
-            if refusal.status in (401, 403, *_PASSING):
+            if refusal.status in (401, 403, *_TRANSIENT):
                 raise
             status, headers = refusal.status, refusal.headers
-            error = Error(f"http_{status}", f"Line {job.line}: {refusal.reason}", job.line)
+            error = Error(f"http_{status}", f"Line {item.line}: {refusal.reason}", item.line)
             try:
                 body = _one_line(refusal.body)
             except ValueError:
-                body = msgspec.Raw(b"null")  # such as a proxy's page
+                body = msgspec.Raw(b"null")  # it is not JSON, such as a proxy's error page
         response = RecordResponse(status, headers.get("X-Request-Id", ""), body)
-        return Record(job.id, job.request.custom_id, response, error)
+        return Record(item.id, item.request.custom_id, response, error)
 
 
 def _one_line(body: bytes) -> msgspec.Raw:

@@ -67,14 +67,14 @@ class _Body(msgspec.Struct):
 
 
 def read_input(path: Path) -> Iterator[PendingLine | Record]:
-    """For each line that isn't blank, its job, or the record of why it is bad."""
+    """For each line that isn't blank, yield its request, or an error record if it is invalid."""
     first_lines: dict[CustomId, int] = {}
     for number, line in _numbered_lines(path):
         custom_id = None
         try:
             custom_id = msgspec.json.decode(line, type=_Named).custom_id
             if custom_id is not None and first_lines.setdefault(custom_id, number) != number:
-                taken, custom_id = custom_id, None  # a reader by id must find the real answer
+                taken, custom_id = custom_id, None  # a lookup by id must find only the real answer
                 raise ValueError(f"custom_id {taken!r} is already on line {first_lines[taken]}")
             request = _request(line)
         except (ValueError, RecursionError) as error:
@@ -95,7 +95,7 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
             raise CommandError(f"{path} is compressed: unpack it first")
         try:
             for number, line in enumerate(io.TextIOWrapper(file, encoding, "surrogateescape"), 1):
-                if line := line.lstrip("\ufeff").strip():  # joined files have marks inside
+                if line := line.lstrip("\ufeff").strip():  # concatenated files have BOMs inside
                     yield number, line
         except UnicodeError as error:
             raise CommandError(f"{path} is not valid {encoding}: {error}") from None
@@ -119,7 +119,7 @@ def _id(*parts: CustomId) -> str:
 
 
 class Output:
-    """Opens the file for this run alone, and keeps what earlier runs left that still holds.
+    """The output file, locked for this run. It keeps the earlier records that are still valid.
 
     `pending` starts as the ids of all the input's lines, and ends as those without a record.
     """
@@ -132,7 +132,7 @@ class Output:
         self.first_error: Error | None = None
         self._stack = stack
         self._file = self._locked(path)
-        if dropped := self._review(retry_failed):
+        if dropped := self._load_earlier_records(retry_failed):
             self._rewrite(without=dropped)
         stack.callback(lambda: os.fsync(self._file.fileno()))
 
@@ -154,8 +154,11 @@ class Output:
             raise CommandError(f"another run is writing {self.path}") from None
         return file
 
-    def _review(self, retry_failed: bool) -> set[int]:
-        """Returns the numbers of the lines to drop. Nothing changes unless all is understood."""
+    def _load_earlier_records(self, retry_failed: bool) -> set[int]:
+        """Returns the numbers of the lines to drop.
+
+        An unexpected line leaves the file unchanged.
+        """
         dropped, torn, line = set(), 0, b""
         self._file.seek(0)
         for number, line in enumerate(self._file, 1):
@@ -189,13 +192,14 @@ class Output:
 
     def _rewrite(self, without: set[int]) -> None:
         target = self.path.resolve()
-        draft = target.with_name(f".{target.name}.draft")
-        draft.unlink(missing_ok=True)
-        kept = self._locked(draft)  # the old file stays locked too, for whoever has it open
-        shutil.copymode(target, draft)
+        temporary = target.with_name(f".{target.name}.draft")
+        temporary.unlink(missing_ok=True)
+        # The old file stays locked too, in case another run has opened it.
+        kept = self._locked(temporary)
+        shutil.copymode(target, temporary)
         self._file.seek(0)
         kept.writelines(line for n, line in enumerate(self._file, 1) if n not in without)
         kept.flush()
         os.fsync(kept.fileno())
-        draft.replace(target)
+        temporary.replace(target)
         self._file = kept

@@ -99,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
 class Timing:
     start: float
     end: float = 0
-    arrivals: list[float] = field(default_factory=list)  # of the events that had output
+    arrivals: list[float] = field(default_factory=list)  # the times of the events with output
     usage: Usage | None = None
     error: str | None = None
 
@@ -150,7 +150,10 @@ class Bench:
         return list(itertools.chain(*await asyncio.gather(*(user() for _ in range(concurrency)))))
 
     async def _at_rate(self, bodies: list[Json], rate: float) -> list[Timing]:
-        """A request's clock starts when it was due, so a late sender can't hide a slow server."""
+        """Poisson arrivals. Latency counts from when a request was due, not from when it was sent.
+
+        That avoids coordinated omission, in which a late sender hides a slow server.
+        """
         due, tasks = time.perf_counter(), []
         for body in bodies:
             await asyncio.sleep(due - time.perf_counter())
@@ -188,7 +191,7 @@ def _has_output(choice: StreamChoice) -> bool:
 def summary(timings: list[Timing]) -> Json:
     seconds = max(one.end for one in timings) - min(one.start for one in timings)
     good = [one for one in timings if one.error is None]
-    spoke = [one for one in good if one.arrivals]
+    with_output = [one for one in good if one.arrivals]
     output_tokens = sum(one.tokens for one in good)
     return {
         "requests": len(timings),
@@ -199,17 +202,23 @@ def summary(timings: list[Timing]) -> Json:
         "replies_without_usage": sum(one.usage is None for one in good),
         "requests_per_second": len(good) / seconds,
         "output_tokens_per_second": output_tokens / seconds,
-        "time_to_first_token_ms": _spread([one.arrivals[0] - one.start for one in spoke]),
-        "inter_token_latency_ms": _spread([gap for one in spoke for gap in np.diff(one.arrivals)]),
-        "time_per_output_token_ms": _spread(
-            [(one.end - one.arrivals[0]) / (one.tokens - 1) for one in spoke if one.tokens > 1]
+        "time_to_first_token_ms": _statistics([one.arrivals[0] - one.start for one in with_output]),
+        "inter_token_latency_ms": _statistics(
+            [gap for one in with_output for gap in np.diff(one.arrivals)]
         ),
-        "request_latency_ms": _spread([one.end - one.start for one in good]),
+        "time_per_output_token_ms": _statistics(
+            [
+                (one.end - one.arrivals[0]) / (one.tokens - 1)
+                for one in with_output
+                if one.tokens > 1
+            ]
+        ),
+        "request_latency_ms": _statistics([one.end - one.start for one in good]),
         "errors": Counter(one.error for one in timings if one.error),
     }
 
 
-def _spread(seconds: list[float]) -> dict[str, float] | None:
+def _statistics(seconds: list[float]) -> dict[str, float] | None:
     if not seconds:
         return None
     values = np.array(seconds) * 1000

@@ -88,7 +88,7 @@ def _read_grammar(path: Path, kind: str | None) -> tuple[str, str | list[str]]:
 
 
 def _read_sample(sample: str, kind: str) -> str:
-    """A text is taken as typed. A file's indentation and last newline are its editor's."""
+    """A text is taken as typed. A file loses its last newline, and its JSON is made compact."""
     if not _is_file(sample):
         return sample
     text = _without_last_newline(read_text(Path(sample)))

@@ -1,4 +1,4 @@
-"""Users' files and numbers, and text that is safe for their terminals."""
+"""Reads users' files and numbers, and makes text safe to print on a terminal."""
 
 import argparse
 import codecs
@@ -50,5 +50,5 @@ def positive(kind: type[Number]) -> Callable[[str], Number]:
 
 
 def printable(text: str) -> str:
-    """What a model or a server wrote must not steer the terminal."""
+    """Escape control characters, so that a model's or a server's text can't drive the terminal."""
     return _CONTROLS.sub(lambda found: ascii(found.group())[1:-1], text)

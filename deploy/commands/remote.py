@@ -1,4 +1,4 @@
-"""A running server, over HTTP."""
+"""The tools' HTTP client for a running server."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 class Unreachable(CommandError):
-    """No whole answer came."""
+    """No complete response arrived."""
 
 
 class Refused(CommandError):
@@ -72,7 +72,7 @@ class Remote:
             connector=aiohttp.TCPConnector(limit=0),
             headers=self._headers,
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=self._silence),
-            read_bufsize=2**22,  # also bounds one event of a stream
+            read_bufsize=2**22,  # also the limit for one event of a stream
         )
         return self
 

@@ -67,7 +67,10 @@ class Reading:
 
 
 class Window:
-    """One replica between two readings, as cells. What didn't happen then is told since start."""
+    """One replica's table cells, for the time between two readings.
+
+    If a metric didn't change in that time, its cell covers the time since the server started.
+    """
 
     def __init__(self, old: Reading, new: Reading, replica: str) -> None:
         self._old, self._new, self._replica = old, new, replica

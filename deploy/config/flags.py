@@ -1,4 +1,4 @@
-"""Settings from flags, a YAML file or keywords: three spellings of `Settings`."""
+"""Builds `Settings` from command-line flags, a YAML file or keyword arguments."""
 
 import argparse
 import contextlib
@@ -17,16 +17,16 @@ from ...protocol.errors import StartError
 from ...protocol.settings import Settings
 
 _NEGATED = {"disable-radix-cache": "enable_prefix_caching"}  # SGLang's switch for the opposite
-# Switches of vLLM and SGLang that ask for nothing that Stretto doesn't always do.
+# Switches of vLLM and SGLang that ask only for what Stretto always does.
 ALWAYS_ON = (
     "enable-auto-tool-choice",
     "enable-cache-report",
     "enable-chunked-prefill",
     "enable-metrics",
     "enable-prompt-tokens-details",
-    "trust-remote-code",  # a permission, which is never used
+    "trust-remote-code",  # accepted, but Stretto never runs a model's code
 )
-# Their flags that are refused, and what to do instead.
+# Flags of vLLM and SGLang that are refused, each with what to do instead.
 NOT_TAKEN = {
     "quantization q": "Weights must be unquantised.",
     "kv-cache-dtype": "The KV cache has the type of --dtype.",
@@ -93,7 +93,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def advice(name: str, known: Collection[str]) -> str:
-    """The end of the sentence that calls `name` unknown. Names have no leading dashes."""
+    """The hint that ends the error about the unknown flag `name`. Names have no leading dashes."""
     if _BY_NAME.keys() <= set(known):  # the command starts a server
         if name.removeprefix("no-") in ALWAYS_ON:
             return ". That can only be on."
@@ -170,7 +170,8 @@ def _read_config(path: Path) -> dict[str, Any]:
         if key.value in seen:  # YAML would silently keep the last
             raise StartError(f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice")
         seen.add(key.value)
-        # As typed, like a flag: YAML would read the revision 1.10 as 1.1, and the port 0100 as 64.
+        # Keep the value as typed, like a flag's. YAML would read the revision 1.10 as 1.1, and the
+        # port 0100 as 64.
         if value.tag.endswith((":int", ":float", ":timestamp")):
             values[key.value] = value.value
     return values

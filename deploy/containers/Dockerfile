@@ -11,7 +11,7 @@ RUN apt-get update \
  && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 
-# Prebuilt kernels belong to these versions, so later installs are held to them.
+# Prebuilt kernels work only with these versions, so later installs are pinned to them.
 ENV PIP_CONSTRAINT=/opt/constraints.txt
 RUN printf '%s\n' torch==2.11.0 flashinfer-python==0.6.18.post1 apache-tvm-ffi==0.1.16 \
       > "$PIP_CONSTRAINT" \
@@ -21,7 +21,7 @@ RUN printf '%s\n' torch==2.11.0 flashinfer-python==0.6.18.post1 apache-tvm-ffi==
 ARG CUDA_ARCHITECTURES="8.0 9.0a"
 ARG DTYPES="bfloat16"
 ARG HEAD_SIZES="64 128"
-# Compiles at once. Each takes several GB of memory.
+# Parallel compile jobs. Each takes several GB of memory.
 ARG MAX_JOBS=4
 COPY deploy/containers/prebuild.py /opt/prebuild.py
 RUN FLASHINFER_CUDA_ARCH_LIST="$CUDA_ARCHITECTURES" FLASHINFER_WORKSPACE_BASE=/tmp/kernels \

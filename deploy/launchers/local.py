@@ -1,4 +1,4 @@
-"""What the supervisor needs of a launcher, and the one that starts processes on this host."""
+"""The launcher interface, and the launcher that starts processes on this host."""
 
 import contextlib
 import os
@@ -17,22 +17,26 @@ from ...protocol.control import Network, ProcessConfig
 from ...protocol.sdk import API_KEY_VARIABLE
 from ...protocol.settings import Settings
 
-_SECRETS = (API_KEY_VARIABLE, "RAY_AUTH_TOKEN")  # a front gets its key on standard input
+# Variables that children don't inherit. A front gets the API key on standard input.
+_SECRETS = (API_KEY_VARIABLE, "RAY_AUTH_TOKEN")
 
 
 class Process(Protocol):
     exit_fd: int  # turns readable when the process is gone, or could not be started
-    started_at: float | None  # None while it waits for a place to run
+    started_at: float | None  # None while it waits for resources
 
     def stop(self, grace: float = 0) -> str:
         """Kill it unless it exits within `grace`, and say how it ended. May be called again."""
 
 
 class Launcher(Protocol):
-    network: Network | None  # of this host, if replicas may be on others
+    network: Network | None  # this host's settings, if replicas may run on other hosts
 
     def start_replica(self, members: list[ProcessConfig]) -> list[Process]:
-        """The scheduler, then the workers. Gives them a rendezvous and GPUs, and doesn't wait."""
+        """Start `members`, the scheduler and then the workers, without waiting for them.
+
+        The launcher assigns their rendezvous and GPUs.
+        """
 
     def close(self) -> None: ...
 
@@ -57,47 +61,50 @@ class LocalLauncher:
 
 
 class LocalProcess:
-    """It dies with the thread that made it."""
+    """A child process on this host. It is killed when the thread that started it exits."""
 
     def __init__(self, process_config: ProcessConfig) -> None:
         self._name = process_config.name
-        self._fate: str | None = None
-        self.exit_fd, held = os.pipe()  # the process is the only holder of the other end
+        self._exit_reason: str | None = None
+        self.exit_fd, write_fd = os.pipe()  # only the child keeps the write end open
         inherited = [
-            fd for fd in (held, process_config.http_fd, process_config.rendezvous_fd) if fd
+            fd for fd in (write_fd, process_config.http_fd, process_config.rendezvous_fd) if fd
         ]
         self._popen = subprocess.Popen(
-            # -P: a folder called `worker` or `tokenizers` in the user's directory is not ours.
+            # With -P, a folder called `worker` or `tokenizers` in the working directory can't
+            # shadow a package.
             [sys.executable, "-P", "-m", "stretto.deploy.child", process_config.role],
             stdin=subprocess.PIPE,
             bufsize=0,
             pass_fds=inherited,
             env=_environment(process_config),
-            process_group=0,  # Ctrl-C is for the supervisor, which stops us in order
+            # Ctrl-C goes only to the supervisor, which stops the children in order.
+            process_group=0,
         )
         self.started_at: float | None = time.monotonic()
-        os.close(held)
+        os.close(write_fd)
         assert self._popen.stdin
-        with contextlib.suppress(BrokenPipeError):  # killed already: `exit_fd` will tell
+        with contextlib.suppress(BrokenPipeError):  # it is already dead, as `exit_fd` will show
             self._popen.stdin.write(msgspec.json.encode(process_config) + b"\n")
 
     def __str__(self) -> str:
         return f"{self._name} (pid {self._popen.pid})"
 
     def stop(self, grace: float = 0) -> str:
-        if self._fate is None:
+        if self._exit_reason is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._popen.wait(grace)
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._popen.pid, signal.SIGKILL)  # with any compilers that it ran
+                # Kill the whole group, which includes any compiler, such as nvcc, that it started.
+                os.killpg(self._popen.pid, signal.SIGKILL)
             status = self._popen.wait()
             assert self._popen.stdin
             self._popen.stdin.close()
             os.close(self.exit_fd)
-            self._fate = (
+            self._exit_reason = (
                 f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
             )
-        return self._fate
+        return self._exit_reason
 
 
 def _environment(process_config: ProcessConfig) -> dict[str, str]:
@@ -109,10 +116,10 @@ def _environment(process_config: ProcessConfig) -> dict[str, str]:
 
 @contextlib.contextmanager
 def private_folder() -> Iterator[str]:
-    """For sockets. A shell removes it, so that even SIGKILL leaves nothing behind."""
+    """A temporary folder for sockets. A shell removes it, so even SIGKILL leaves nothing behind."""
     folder = tempfile.mkdtemp(prefix="stretto-")
     script = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$0"'
-    janitor = subprocess.Popen(
+    cleaner = subprocess.Popen(
         ["/bin/sh", "-c", script, folder],
         stdin=subprocess.PIPE,
         env={"PATH": os.defpath},
@@ -121,4 +128,5 @@ def private_folder() -> Iterator[str]:
     try:
         yield folder
     finally:
-        janitor.communicate(b"\n")  # a fork of this process may hold the pipe open
+        # Send a line, since a fork of this process may keep the pipe open.
+        cleaner.communicate(b"\n")

@@ -24,10 +24,11 @@ from ...protocol.settings import Settings
 from .local import Process
 from .ray_node import NodeActor
 
-_PATIENCE = 5  # seconds; what a server that has just stopped held is free by then
-_PAUSE = 0.25  # Ray's account of what is free lags by less
+_WAIT_SECONDS = 5  # by then, a server that has just stopped has released its resources
+_POLL_SECONDS = 0.25  # Ray's view of the free resources lags by less than this
 
-Place = Callable[[threading.Event], PlacementGroup | None]  # None if the event is set first
+# Reserves a replica's placement group. It returns None if the event is set first.
+Place = Callable[[threading.Event], PlacementGroup | None]
 
 
 class RayLauncher:
@@ -47,14 +48,18 @@ class RayLauncher:
         if self._device == "auto":
             self._device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
         self._kinds = ("GPU", "CPU") if self._device == "cuda" else ("CPU",)
-        self._placing = threading.Lock()  # so that two replicas don't count on the same room
+        # So that two replicas don't count the same resources.
+        self._placement_lock = threading.Lock()
         self._latest: dict[int | None, RayReplica] = {}
 
-        workers, deadline = self._ranks * settings.data_parallel_size, time.monotonic() + _PATIENCE
-        while sum(self._room()) < workers:
+        workers, deadline = (
+            self._ranks * settings.data_parallel_size,
+            time.monotonic() + _WAIT_SECONDS,
+        )
+        while sum(self._free_workers_by_node()) < workers:
             if time.monotonic() > deadline:
-                raise StartError(f"the server {self._shortage(workers)}")
-            time.sleep(_PAUSE)
+                raise StartError(f"the server {self._describe_shortage(workers)}")
+            time.sleep(_POLL_SECONDS)
 
     def start_replica(self, members: list[ProcessConfig]) -> list[Process]:
         replica = members[0].replica
@@ -66,46 +71,52 @@ class RayLauncher:
     def close(self) -> None:
         for replica in self._latest.values():
             replica.stop()
-            replica.thread.join(_PATIENCE)
-        ray.shutdown()  # Ray then frees all that this job holds, as it does if we are killed
+            replica.thread.join(_WAIT_SECONDS)
+        ray.shutdown()  # Ray then frees this job's resources, as it also does if we are killed
 
     def _place(
         self, predecessor: "RayReplica | None", stopped: threading.Event
     ) -> PlacementGroup | None:
-        """One bundle a node. A replica that has run before waits for room, however long."""
-        if predecessor:  # its room counts too, or the ranks might span nodes needlessly
+        """Reserve a placement group with one bundle for each node.
+
+        A first start fails if resources are short. A restart waits for them, however long that
+        takes.
+        """
+        if predecessor:  # wait for its resources, or the ranks might span nodes needlessly
             predecessor.thread.join()
-            time.sleep(_PAUSE)
-        deadline = time.monotonic() + _PATIENCE
+            time.sleep(_POLL_SECONDS)
+        deadline = time.monotonic() + _WAIT_SECONDS
         while (group := self._try_to_place()) is None:
             if time.monotonic() > deadline:
                 if not predecessor:
-                    raise StartError(f"it {self._shortage(self._ranks)}")
-                log.warning("Waiting for room: %s %s", predecessor, self._shortage(self._ranks))
+                    raise StartError(f"it {self._describe_shortage(self._ranks)}")
+                log.warning(
+                    "Waiting for room: %s %s", predecessor, self._describe_shortage(self._ranks)
+                )
                 deadline += 60
-            if stopped.wait(_PAUSE):
+            if stopped.wait(_POLL_SECONDS):
                 break
         return group
 
     def _try_to_place(self) -> PlacementGroup | None:
-        with self._placing:
-            shares = split(self._ranks, self._room())
+        with self._placement_lock:
+            shares = split(self._ranks, self._free_workers_by_node())
             if shares is None:
                 return None
             bundles = [dict.fromkeys(self._kinds, float(share)) for share in shares]
             group: PlacementGroup = placement_group(bundles, strategy="PACK")
-            if group.wait(_PATIENCE):
-                time.sleep(_PAUSE)
+            if group.wait(_WAIT_SECONDS):
+                time.sleep(_POLL_SECONDS)
                 return group
             remove_placement_group(group)
             return None
 
-    def _room(self) -> list[int]:
-        """For how many workers, on each node."""
+    def _free_workers_by_node(self) -> list[int]:
+        """How many more workers fit on each node."""
         nodes = free_resources_by_node().values()
         return [int(min(free.get(kind, 0) for kind in self._kinds)) for free in nodes]
 
-    def _shortage(self, workers: int) -> str:
+    def _describe_shortage(self, workers: int) -> str:
         hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
         needed = " and ".join(f"{workers} {kind}s" for kind in self._kinds)
         free = [
@@ -127,10 +138,10 @@ def free_resources_by_node() -> dict[str, dict[str, float]]:
     return dict(available_resources_per_node())
 
 
-def split(ranks: int, room: list[int]) -> list[int] | None:
-    """The ranks on each of as few nodes as possible, or None if there isn't room."""
+def split(ranks: int, capacities: list[int]) -> list[int] | None:
+    """Split the ranks over as few nodes as possible. Returns None if they don't fit."""
     shares: list[int] = []
-    for free in sorted(room, reverse=True):
+    for free in sorted(capacities, reverse=True):
         shares.append(min(free, ranks - sum(shares)))
         if sum(shares) == ranks:
             return shares
@@ -138,15 +149,15 @@ def split(ranks: int, room: list[int]) -> list[int] | None:
 
 
 class RayReplica:
-    """All of a replica's processes as one, watched by a thread so that no caller waits."""
+    """A replica's remote processes, as one `Process`. A thread watches them, so no call blocks."""
 
     def __init__(self, members: list[ProcessConfig], place: Place) -> None:
         self._members = members
-        self._fate = "was stopped"
+        self._exit_reason = "was stopped"
         self.started_at: float | None = None
         self._stopped = threading.Event()
-        self.exit_fd, self._held = os.pipe()
-        self.thread = threading.Thread(target=self._live, args=[place], daemon=True)
+        self.exit_fd, self._write_fd = os.pipe()
+        self.thread = threading.Thread(target=self._supervise, args=[place], daemon=True)
         self.thread.start()
 
     def __str__(self) -> str:
@@ -156,9 +167,9 @@ class RayReplica:
         if not self._stopped.is_set():
             self._stopped.set()
             os.close(self.exit_fd)
-        return self._fate
+        return self._exit_reason
 
-    def _live(self, place: Place) -> None:
+    def _supervise(self, place: Place) -> None:
         try:
             if group := place(self._stopped):
                 self.started_at = time.monotonic()
@@ -167,11 +178,11 @@ class RayReplica:
                 finally:
                     remove_placement_group(group)  # which kills its actors
         except StartError as error:
-            self._fate = f"can't start: {error}"
+            self._exit_reason = f"can't start: {error}"
         except Exception as error:  # Ray's errors have no common base
-            self._fate = f"was lost by Ray: {' '.join(str(error).split())}"
+            self._exit_reason = f"was lost by Ray: {' '.join(str(error).split())}"
         finally:
-            os.close(self._held)
+            os.close(self._write_fd)
 
     def _run(self, group: PlacementGroup) -> None:
         nodes = [_start_node(group, index) for index in range(group.bundle_count)]
@@ -185,12 +196,12 @@ class RayReplica:
             runs.append(
                 node.run.remote(msgspec.json.encode(local if runs else [scheduler, *local]))
             )
-        self._fate = self._first_of(runs) or self._fate
+        self._exit_reason = self._first_of(runs) or self._exit_reason
 
     def _first_of(self, results: list[Any]) -> Any:
-        """None if it is stopped before any comes."""
+        """The first result to arrive, or None if the replica is stopped before then."""
         while not self._stopped.is_set():
-            if ready := ray.wait(results, timeout=_PAUSE)[0]:
+            if ready := ray.wait(results, timeout=_POLL_SECONDS)[0]:
                 return ray.get(ready[0])
         return None
 
@@ -206,15 +217,18 @@ def _start_node(group: PlacementGroup, index: int) -> Any:
 
 
 def _join(address: str) -> None:
-    """Ray reads the user's token itself. Given "local" or nothing, it would start a cluster."""
+    """Connect to an existing cluster. Ray reads the user's token itself.
+
+    The address is checked first, because given "local" or nothing, Ray would start a new cluster.
+    """
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS") or "auto"
     host, _, port = address.rpartition(":")
     if address != "auto" and ("/" in host or not (host and port.isdecimal())):
         raise StartError(f"--ray-address must be auto or the head's HOST:PORT, not {address!r}")
     try:
-        if address != "auto":  # Ray would try for minutes
-            socket.create_connection((host, int(port)), _PATIENCE).close()
+        if address != "auto":  # fail fast, where Ray would retry for minutes
+            socket.create_connection((host, int(port)), _WAIT_SECONDS).close()
         ray.init(address, logging_level=logging.WARNING)
     except Exception as error:
         raise StartError(f"can't join the Ray cluster at {address}: {error}") from None

@@ -54,7 +54,7 @@ def percentile(name: str, percent: int, by: str = "") -> str:
     return f"histogram_quantile({percent / 100}, {buckets})"
 
 
-def spread(title: str, name: str, unit: str = "s") -> Panel:
+def percentiles(title: str, name: str, unit: str = "s") -> Panel:
     queries = {f"p{percent}": percentile(name, percent) for percent in (50, 90, 99)}
     return Panel(title, unit, queries, METRICS[name].help)
 
@@ -100,9 +100,9 @@ _TRAFFIC = {
         split("Refused", "refusals_total", "reqps", "status"),
     ],
     "Latency": [
-        spread("First token", "time_to_first_token_seconds"),
-        spread("Inter-token", "inter_token_latency_seconds"),
-        spread("Whole request", "request_seconds"),
+        percentiles("First token", "time_to_first_token_seconds"),
+        percentiles("Inter-token", "inter_token_latency_seconds"),
+        percentiles("Whole request", "request_seconds"),
     ],
     "KV cache": [
         split("KV cache in use", "kv_cache_usage_ratio", "percentunit"),
@@ -110,9 +110,9 @@ _TRAFFIC = {
         split("Preemptions", "preemptions_total", "cps"),
     ],
     "Steps": [
-        spread("Step time", "step_seconds"),
-        spread("Sequences in a step", "batch_size", "short"),
-        spread("Tokens in a step", "step_tokens", "short"),
+        percentiles("Step time", "step_seconds"),
+        percentiles("Sequences in a step", "batch_size", "short"),
+        percentiles("Tokens in a step", "step_tokens", "short"),
     ],
     "Speculative decoding": [
         rates(
@@ -138,7 +138,7 @@ _TRAFFIC = {
 _GRAMMARS = {
     "Admission": [
         _WAITING,
-        spread("Wait for a verdict", "grammar_wait_seconds"),
+        percentiles("Wait for a verdict", "grammar_wait_seconds"),
         rates("Cache", hits="grammar_cache_hits_total", compiles="grammar_compiles_total"),
     ],
     "Compiles": [
@@ -146,7 +146,7 @@ _GRAMMARS = {
         split("By engine", "grammar_compiles_total", "cps", "engine"),
     ],
     "Compile time": [
-        spread("All compiles", "grammar_compile_seconds"),
+        percentiles("All compiles", "grammar_compile_seconds"),
         Panel(
             "By engine and kind, p90",
             "s",
@@ -154,8 +154,8 @@ _GRAMMARS = {
         ),
     ],
     "Overhead": [
-        spread("Consensus round", "consensus_round_seconds"),
-        spread("Masks of a step", "mask_seconds"),
+        percentiles("Consensus round", "consensus_round_seconds"),
+        percentiles("Masks of a step", "mask_seconds"),
     ],
 }
 DASHBOARDS = {

@@ -15,12 +15,12 @@ from ...protocol.settings import EngineConfig, Settings
 Labels = dict[str, str]
 Key = tuple[int | None, tuple[str, ...]]  # replica and label values
 
-_OF_NO_REPLICA = {"refusals_total"}
+_WITHOUT_REPLICA = {"refusals_total"}
 _RECENT_SECONDS = 10  # SGLang publishes two rates as gauges; this is their window
 
 
 class Alias(NamedTuple):
-    """A peer's name for the sum of some of our series. It has none of their own labels."""
+    """vLLM's or SGLang's name for the sum of some of our series, whose own labels it drops."""
 
     name: str
     metric: str
@@ -106,16 +106,16 @@ class _Page:
 
 
 class Totals:
-    """Kept by the supervisor, so that counters outlive the processes that count."""
+    """The totals of every metric. The supervisor keeps them, so that counters survive restarts."""
 
     def __init__(self, settings: Settings) -> None:
         self._replicas = range(settings.data_parallel_size)
-        self._peer = settings.metrics_compat
+        self._compat = settings.metrics_compat
         self._recent: deque[tuple[float, Series]] = deque()
-        # A total is its value, and for a histogram then the count of each bucket.
+        # Each total is an array: the value, followed for a histogram by each bucket's count.
         self._totals: dict[str, dict[Key, np.ndarray]] = {}
         for name, metric in METRICS.items():
-            replicas = [None] if name in _OF_NO_REPLICA else self._replicas
+            replicas = [None] if name in _WITHOUT_REPLICA else self._replicas
             keys = itertools.product(replicas, itertools.product(*metric.labels.values()))
             self._totals[name] = {key: _zero(name) for key in keys}
 
@@ -127,7 +127,7 @@ class Totals:
             else:
                 total += [one.value, *one.counts]
         now = time.monotonic()
-        if self._peer == "sglang":
+        if self._compat == "sglang":
             self._recent.extend((now, one) for one in series)
         while self._recent and self._recent[0][0] < now - _RECENT_SECONDS:
             self._recent.popleft()
@@ -137,23 +137,23 @@ class Totals:
         self.add([Series(name, replica, (), 0) for name in gauges])
 
     def render(self, settings: EngineConfig) -> bytes:
-        """`settings` are those in force."""
+        """The text of one scrape."""
         page, model = _Page(), {"model_name": settings.served_model_name}
         for name, totals in self._totals.items():
             for (replica, values), total in totals.items():
                 labels = model | {"replica": "" if replica is None else str(replica)}
                 labels |= zip(METRICS[name].labels, values, strict=True)
                 page.write(PREFIX + name, name, labels, total)
-        if self._peer:
+        if self._compat:
             for replica in self._replicas:
-                self._write_aliases(page, self._peer, replica, model, settings)
+                self._write_aliases(page, self._compat, replica, model, settings)
         return prometheus_client.generate_latest(page)
 
     def _write_aliases(
-        self, page: _Page, peer: str, replica: int, model: Labels, settings: EngineConfig
+        self, page: _Page, compat: str, replica: int, model: Labels, settings: EngineConfig
     ) -> None:
         size, pages = settings.block_size, settings.kv_cache_tokens // settings.block_size
-        if peer == "vllm":
+        if compat == "vllm":
             labels = model | {"engine": str(replica)}
             cache = {"block_size": str(size), "num_gpu_blocks": str(pages)}
         else:
@@ -161,10 +161,10 @@ class Totals:
             labels = model | {"engine_type": "unified"} | ranks
             cache = {"page_size": str(size), "num_pages": str(pages)}
             self._write_rates(page, replica, labels)
-        page.gauge(f"{peer}:cache_config_info", "The KV cache's shape.", labels | cache, 1)
-        for alias in ALIASES[peer]:
+        page.gauge(f"{compat}:cache_config_info", "The KV cache's shape.", labels | cache, 1)
+        for alias in ALIASES[compat]:
             total = sum(self._parts(alias, replica), _zero(alias.metric))
-            page.write(f"{peer}:{alias.name}", alias.metric, labels | alias.labels, total)
+            page.write(f"{compat}:{alias.name}", alias.metric, labels | alias.labels, total)
 
     def _parts(self, alias: Alias, replica: int) -> Iterator[np.ndarray]:
         for (owner, values), total in self._totals[alias.metric].items():

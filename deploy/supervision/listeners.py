@@ -1,4 +1,4 @@
-"""The HTTP sockets. The supervisor binds them first, so that a taken port is reported at once."""
+"""The HTTP sockets. The supervisor binds them first, so that a port in use is reported at once."""
 
 import socket
 
@@ -6,14 +6,15 @@ from ...protocol.errors import StartError
 
 
 def bind_http(host: str, port: int, count: int) -> list[socket.socket]:
-    """One socket a front, all on one port. The kernel spreads connections over them."""
+    """One socket for each front, all on one port. The kernel spreads connections over them."""
     try:
-        # Alone at first: with SO_REUSEPORT, binding would also succeed beside another server.
-        alone = _bind(host, port, shared=False)
+        # Bind without SO_REUSEPORT first: with it, the bind would succeed even if another server
+        # had the port.
+        exclusive = _bind(host, port, shared=False)
         if count == 1:
-            return [alone]
-        with alone:
-            port = alone.getsockname()[1]
+            return [exclusive]
+        with exclusive:
+            port = exclusive.getsockname()[1]
         return [_bind(host, port, shared=True) for _ in range(count)]
     except OSError as error:
         raise StartError(f"can't listen on {host}:{port}: {error.strerror}") from None

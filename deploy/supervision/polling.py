@@ -1,4 +1,7 @@
-"""Asks the processes for their metrics, now and then and for each scrape. Silence is a hang."""
+"""Polls the processes for their metrics, periodically and for each scrape.
+
+The poll is also the watchdog: a process that stops answering counts as hung.
+"""
 
 import time
 from collections.abc import Callable
@@ -10,7 +13,7 @@ from ...protocol.settings import Settings
 from ..monitoring.exposition import Totals
 
 _POLLED = ("front", "detokenizer", "scheduler")  # a scheduler watches its workers and compilers
-_SCRAPE_PATIENCE = 1.0  # seconds; then what a busy process has not sent shows in the next scrape
+_SCRAPE_TIMEOUT = 1.0  # seconds; a busy process's later answer shows in the next scrape
 
 
 @dataclass
@@ -25,11 +28,12 @@ class Polling:
         self.totals = Totals(settings)
         self._send = send
         self._interval = min(2.0, settings.watchdog_timeout / 3)
-        # Counted in polls, not seconds: time that the supervisor itself slept is nobody's hang.
+        # The timeout is counted in polls, so that a pause of the supervisor itself is not taken for
+        # another process's hang.
         self._allowed_misses = round(settings.watchdog_timeout / self._interval)
         self._number = 0
         self._next_poll = 0.0
-        self._answered: dict[int, int] = {}  # each process's latest poll, by its id
+        self._answered: dict[int, int] = {}  # the last poll that each process answered, by its id
         self._misses: dict[int, int] = {}
         self._scrapes: list[_PendingScrape] = []
 
@@ -39,9 +43,7 @@ class Polling:
 
     def scrape(self, call: Scrape, directory: Directory) -> None:
         self._poll(directory)
-        self._scrapes.append(
-            _PendingScrape(call, self._number, time.monotonic() + _SCRAPE_PATIENCE)
-        )
+        self._scrapes.append(_PendingScrape(call, self._number, time.monotonic() + _SCRAPE_TIMEOUT))
 
     def receive(self, samples: Samples) -> None:
         if samples.sender in self._answered:  # a dead replica's gauges must stay at 0
@@ -50,7 +52,7 @@ class Polling:
             self._misses[samples.sender] = 0
 
     def tend(self, directory: Directory) -> list[int]:
-        """Do what is due. Returns the ids of the processes that hang."""
+        """Answer the scrapes and send the poll that are due. Returns the ids of hung processes."""
         now = time.monotonic()
         self.follow(directory)
         oldest = min(self._answered.values(), default=self._number)

@@ -1,4 +1,4 @@
-"""Processes that are restarted together, and when to stop trying."""
+"""Groups of processes that are restarted together, with exponential backoff and a limit."""
 
 import time
 from collections.abc import Callable
@@ -9,18 +9,18 @@ from ..launchers.local import Process
 
 MAX_DEATHS = 6  # in a row
 _FIRST_BACKOFF = 0.5
-_SETTLED_SECONDS = 60  # a crew that has lived this long starts its count afresh
+_STABLE_SECONDS = 60  # a group that has been up for this long gets its count of deaths reset
 
 
 class ProcessDied(Exception):
-    """The server can't go on."""
+    """A process has died and can't be restarted, so the server must stop."""
 
 
 @dataclass
 class Child:
     process_config: ProcessConfig
     process: Process
-    peer: Peer | None = None  # set once it has said hello
+    peer: Peer | None = None  # set once it has sent `Hello`
 
     @property
     def age(self) -> float:
@@ -38,7 +38,7 @@ class RestartGroup:
         self.deaths = 0
         self._start = start
         self._up_since: float | None = None
-        self._start_seconds = 0.0  # that its last successful start took
+        self._start_seconds = 0.0  # how long its last successful start took
 
     @property
     def peers(self) -> list[Peer]:
@@ -50,7 +50,7 @@ class RestartGroup:
         if self.start_at is not None and self.start_at <= time.monotonic():
             self.start_at, self.children = None, self._start()
 
-    def greet(self, peer: Peer) -> None:
+    def mark_ready(self, peer: Peer) -> None:
         for child in self.children:
             if child.process_config.id == peer.id:
                 child.peer = peer
@@ -58,9 +58,12 @@ class RestartGroup:
                     self._up_since, self._start_seconds = time.monotonic(), child.age
 
     def late_child(self, timeout: float) -> Child | None:
-        """One whose restart takes too long. Each try gets longer: a new node may just be slow."""
+        """A child whose restart is taking too long, if there is one.
+
+        The limit doubles with each attempt, since a new node may just be slow.
+        """
         limit = self._start_seconds + timeout * 2 ** max(self.deaths - 1, 0)
-        # A scheduler comes first, and may be waiting for a worker.
+        # Check the workers first: the scheduler may only be waiting for one of them.
         return next((c for c in reversed(self.children) if not c.peer and c.age > limit), None)
 
     def stop(self, grace: float = 0) -> None:
@@ -69,11 +72,12 @@ class RestartGroup:
         self.children, self.start_at = [], None
 
     def restart(self, cause: str) -> None:
-        """At once the first time, then after ever longer pauses."""
+        """Stop the group and schedule its restart: at once the first time, then with backoff."""
         self.stop()
         now, up_since, self._up_since = time.monotonic(), self._up_since, None
-        # Only a replica has to prove itself: a compiler is expected to be killed now and then.
-        if up_since and (self.replica is None or now - up_since > _SETTLED_SECONDS):
+        # Only a replica must stay up to have its count reset. Any other process just has to start,
+        # since a compiler is expected to be killed now and then.
+        if up_since and (self.replica is None or now - up_since > _STABLE_SECONDS):
             self.deaths = 0
         self.deaths += 1
         if self.deaths >= MAX_DEATHS:

@@ -1,4 +1,4 @@
-"""Starts the processes, introduces them to each other, restarts them and stops them."""
+"""Starts the processes, tells them each other's addresses, restarts them and stops them."""
 
 import functools
 import itertools
@@ -40,7 +40,7 @@ Lifecycle = Hello | Progress | CannotStart | Listening | ReplicaHealthy | Replac
 Incoming = Lifecycle | Samples | Scrape | UpdateWeights | WeightsChecked | WeightsLoaded
 
 _STOPPING = "The server is shutting down."
-_FRONT_GRACE = 2  # seconds for a front to tell its clients
+_FRONT_GRACE = 2  # seconds for a front to send its clients their errors
 
 
 class Supervisor:
@@ -54,7 +54,7 @@ class Supervisor:
         on_ready: Callable[[Directory], None],
     ) -> None:
         self._api_key = settings.api_key  # only fronts get it
-        # As asked; once all have started, those in force.
+        # The user's settings. Once all processes have started, these become the resolved ones.
         self._settings = replace(settings, api_key=None)
         self._model = model
         self._folder = folder
@@ -82,7 +82,7 @@ class Supervisor:
             signal.signal(number, lambda *_: None)
         reason = _STOPPING
         try:
-            while self._turn(signals):
+            while self._run_once(signals):
                 pass
         except ProcessDied as error:
             reason = f"The server is stopping: {error}"
@@ -101,15 +101,15 @@ class Supervisor:
             yield RestartGroup(functools.partial(self._start_replica, replica), replica)
         for rank in range(len(self._listeners)):
             self._fronts.append(
-                RestartGroup(functools.partial(self._start_here, "front", None, rank))
+                RestartGroup(functools.partial(self._start_local, "front", None, rank))
             )
             yield self._fronts[-1]
-            yield RestartGroup(functools.partial(self._start_here, "detokenizer", None, rank))
+            yield RestartGroup(functools.partial(self._start_local, "detokenizer", None, rank))
         if self._settings.grammar_backend != "none":
             for place in itertools.product(replicas, range(self._settings.grammar_compilers or 0)):
-                yield RestartGroup(functools.partial(self._start_here, "compiler", *place))
+                yield RestartGroup(functools.partial(self._start_local, "compiler", *place))
 
-    def _assign(self, role: Role, replica: int | None, rank: int) -> ProcessConfig:
+    def _process_config(self, role: Role, replica: int | None, rank: int) -> ProcessConfig:
         return ProcessConfig(
             id=next(self._ids),
             role=role,
@@ -124,23 +124,26 @@ class Supervisor:
             http_fd=self._listeners[rank].fileno() if role == "front" else None,
         )
 
-    def _start_here(self, role: Role, replica: int | None, rank: int) -> list[Child]:
-        process_config = self._assign(role, replica, rank)
+    def _start_local(self, role: Role, replica: int | None, rank: int) -> list[Child]:
+        process_config = self._process_config(role, replica, rank)
         return [Child(process_config, LocalProcess(process_config))]
 
     def _start_replica(self, replica: int) -> list[Child]:
         ranks = range(self._settings.tensor_parallel_size)
-        members = [self._assign("scheduler", replica, 0)]
-        members += [self._assign("worker", replica, rank) for rank in ranks]
+        members = [self._process_config("scheduler", replica, 0)]
+        members += [self._process_config("worker", replica, rank) for rank in ranks]
         return list(map(Child, members, self._launcher.start_replica(members)))
 
     def _children(self) -> Iterator[tuple[RestartGroup, Child]]:
-        """Safe to restart crews meanwhile: their children are then skipped."""
+        """Iterate over all children.
+
+        If a group restarts meanwhile, its old children are skipped.
+        """
         for group in self._groups:
             yield from ((group, child) for child in list(group.children) if child in group.children)
 
-    def _turn(self, signals: socket.socket) -> bool:
-        """Wait for something to happen, and deal with it. False when it is time to stop."""
+    def _run_once(self, signals: socket.socket) -> bool:
+        """Wait for events and handle them. Returns False when it is time to stop."""
         for group in self._groups:
             group.start_if_due()
         poller = zmq.Poller()
@@ -152,20 +155,20 @@ class Supervisor:
             return False
         for group, child in self._children():
             if child.process.exit_fd in ready:
-                self._lose(group, child, child.process.stop(grace=1))
+                self._on_failure(group, child, child.process.stop(grace=1))
         for message in self._mailbox.drain():
             self._handle(message)
-        self._introduce()
+        self._publish_directory()
         if self._directory:
             hanging = self._polling.tend(self._directory)
             for group, child in self._children():
                 if child.process_config.id in hanging:
-                    self._lose(group, child, "does not answer")
+                    self._on_failure(group, child, "does not answer")
             for group in self._groups:
                 if late := group.late_child(self._settings.restart_timeout):
-                    self._lose(group, late, f"is not ready after {late.age:.0f} s")
+                    self._on_failure(group, late, f"is not ready after {late.age:.0f} s")
             self._weights.tend(self._directory)
-            self._introduce()
+            self._publish_directory()
         if self._drain_until is None:
             return True
         return (
@@ -183,7 +186,7 @@ class Supervisor:
         return int(max(min(t for t in times if t is not None) - time.monotonic(), 0) * 1000) + 1
 
     def _begin_drain(self, signal_number: int) -> bool:
-        """Only a first SIGTERM is patient."""
+        """Start a graceful shutdown on a first SIGTERM. Returns False to stop at once instead."""
         if signal_number != signal.SIGTERM or self._drain_until or not self._directory:
             return False
         grace = self._settings.shutdown_timeout
@@ -191,7 +194,8 @@ class Supervisor:
         self._drain_until = time.monotonic() + grace
         self._tell_fronts(Shutdown(_STOPPING, drain=True))
         for group in self._fronts:
-            if not group.peers:  # it has no request to finish, and must take none
+            # A front that is still starting has no requests, and must not accept any.
+            if not group.peers:
                 group.stop()
         return True
 
@@ -199,8 +203,8 @@ class Supervisor:
         for front in self._directory.find("front") if self._directory else []:
             self._mailbox.send(front.address, message)
 
-    def _lose(self, group: RestartGroup, child: Child, fate: str) -> None:
-        cause = f"{child.process} {fate}"
+    def _on_failure(self, group: RestartGroup, child: Child, reason: str) -> None:
+        cause = f"{child.process} {reason}"
         if self._directory is None:
             raise ProcessDied(cause)
         if self._drain_until and group in self._fronts:
@@ -211,7 +215,7 @@ class Supervisor:
             self._polling.totals.replica_down(group.replica)
             self._polling.totals.add([Series("replica_restarts_total", group.replica, (), 1)])
         group.restart(cause)
-        self._introduce()
+        self._publish_directory()
         self._polling.follow(self._directory)
 
     def _handle(self, message: Incoming) -> None:
@@ -223,9 +227,9 @@ class Supervisor:
                     raise StartError(reason)
                 for group, child in self._children():
                     if child.process_config.id == sender:
-                        self._lose(group, child, f"can't start: {reason}")
+                        self._on_failure(group, child, f"can't start: {reason}")
             case Hello():
-                self._greet(message)
+                self._on_hello(message)
             case Listening():
                 self._fronts_not_listening -= 1
                 if self._directory and self._fronts_not_listening == 0:
@@ -235,7 +239,7 @@ class Supervisor:
             case ReplaceCompiler(address):
                 for group, child in self._children():
                     if child.peer and child.peer.address == address:
-                        self._lose(group, child, "is past its deadline")
+                        self._on_failure(group, child, "is past its deadline")
             case Samples():
                 self._polling.receive(message)
             case Scrape() if self._directory:
@@ -243,18 +247,18 @@ class Supervisor:
             case UpdateWeights() | WeightsChecked() | WeightsLoaded():
                 self._weights.handle(message)
 
-    def _greet(self, hello: Hello) -> None:
+    def _on_hello(self, hello: Hello) -> None:
         for group in self._groups:
-            group.greet(hello.peer)
+            group.mark_ready(hello.peer)
         if self._directory:
             return
         if hello.zmq_endpoint:
             self._settings = replace(self._settings, zmq_endpoint=hello.zmq_endpoint)
         if engines := [engine for engine in (self._engine, hello.engine) if engine]:
-            # Any request must fit any replica.
+            # Use the smallest KV cache, since any request must fit any replica.
             self._engine = min(engines, key=lambda engine: engine.settings.kv_cache_tokens)
 
-    def _introduce(self) -> None:
+    def _publish_directory(self) -> None:
         """Send everyone the directory, if it has changed."""
         if self._directory is None:
             if self._engine is None or not all(group.peers for group in self._groups):

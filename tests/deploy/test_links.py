@@ -1,4 +1,4 @@
-"""What guards the links between hosts, and what the Ray launcher decides without a cluster."""
+"""Authentication between hosts, and what the Ray launcher decides without a cluster."""
 
 import pytest
 import zmq

@@ -1,4 +1,4 @@
-"""When a restart counts as hung, on a clock that the test turns."""
+"""When a restart counts as hung, on a fake clock."""
 
 from types import SimpleNamespace
 
@@ -27,7 +27,7 @@ def group(clock):
     group.start_if_due()
     clock.now += 100
     for child in group.children:
-        group.greet(child.process_config)
+        group.mark_ready(child.process_config)
     group.restart("killed")
     group.start_if_due()
     return group
@@ -46,9 +46,9 @@ def test_the_allowance_is_beyond_the_last_start_and_doubles(group, clock):
 
 def test_only_a_process_that_is_not_ready_is_late(group, clock):
     clock.now += 1000
-    group.greet(group.children[1].process_config)
+    group.mark_ready(group.children[1].process_config)
     assert group.late_child(10) is group.children[0]
-    group.greet(group.children[0].process_config)
+    group.mark_ready(group.children[0].process_config)
     clock.now += 1e6
     assert group.late_child(10) is None
 

@@ -39,7 +39,7 @@ def test_added_tokens_get_the_ids_that_the_tokenizer_gives_them(tmp_path, model,
 
 def test_grammars_spell_a_misnumbered_token_as_the_tokenizer_does(tmp_path):
     tokenizer = write(tmp_path, BPE, [(3, "<x>"), (2, "<y>")])
-    model = replace(FAKE_MODEL, folder=str(tmp_path), vocab_size=4, eos_ids=())
+    model = replace(FAKE_MODEL, tokenizer_folder=str(tmp_path), vocab_size=4, eos_ids=())
     assert Vocabulary(model).tokens == [tokenizer.decode([i]).encode() for i in range(4)]
 
 
