@@ -9,6 +9,7 @@ import torch
 import triton
 
 from stretto.worker.kernels.decode import DecodeAttention
+from stretto.worker.kv_cache import AttentionSpec
 from stretto.worker.rows import RowTables
 
 KV_HEADS, HEAD_DIM, PAGE, LAYERS = 8, 128, 16, 8
@@ -28,7 +29,7 @@ def microseconds(heads: int, lengths: list[int], kv_cache: torch.Tensor) -> floa
     for row, pages in enumerate(torch.randperm(int(counts.sum())).split(counts.tolist())):
         tables.pages[row, : len(pages)] = pages
     tables.lengths[: len(lengths)] = torch.tensor(lengths)
-    attention = DecodeAttention(tables, heads, KV_HEADS, HEAD_DIM)
+    attention = DecodeAttention(tables, AttentionSpec(heads, KV_HEADS, HEAD_DIM, HEAD_DIM**-0.5))
     rows = torch.arange(len(lengths), dtype=torch.int32, device="cuda")
     attention.plan(rows, tables.lengths[rows] - 1)
     queries = torch.randn(len(lengths), heads, HEAD_DIM, device="cuda").bfloat16()

@@ -2,7 +2,7 @@
 
     python bench/host_time.py MODEL_FOLDER
 
-The batcher and a GPU worker run in one process. The worker's wait for the GPU is left out.
+The scheduler and a GPU worker run in one process. The worker's wait for the GPU is left out.
 """
 
 import random
@@ -47,7 +47,7 @@ def microseconds(scheduler, worker, reports, rows):
             times.append((scheduling, time.perf_counter() - started))
     for request in list(scheduler.table.requests.values()):
         scheduler.end(request, "abort")
-    worker.step(scheduler.table.make_step(step.decode_rows[:0], [], None))
+    worker.step(scheduler.running.changes.build(step.decode_rows[:0], [], None))
     reports.clear()
     return [statistics.mean(column) * 1e6 for column in zip(*times, strict=True)]
 
@@ -55,13 +55,13 @@ def microseconds(scheduler, worker, reports, rows):
 @torch.inference_mode()
 def main():
     reports = deque()
-    settings, model, worker = start_worker(
+    settings, model, spec, worker = start_worker(
         sys.argv[1], reports.append, max_num_seqs=1024, kv_cache_tokens=270_000
     )
     print(" rows  context  waiting  scheduler µs  worker µs")
     for rows, context, waiting in CASES:
         scheduler = Scheduler(
-            replace(settings, max_num_seqs=rows), model, Meter(0), lambda *_: None
+            replace(settings, max_num_seqs=rows), model, spec, Meter(0), lambda *_: None
         )
         for i in range(rows + waiting):  # lengths differ, so that pages fill in different steps
             queue_up(scheduler, 1, context + random.randrange(settings.block_size), STEPS + 32, i)

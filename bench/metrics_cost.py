@@ -2,7 +2,7 @@
 
     python bench/metrics_cost.py [--rows 256] [--step-ms 2.5]
 
-The real batcher handles one step in which every row gets a token. Its calls of the meter are
+The real scheduler handles one step in which every row gets a token. Its calls of the meter are
 recorded, and then replayed on a real one and timed. It needs no model and no GPU.
 """
 
@@ -15,6 +15,7 @@ from unittest.mock import Mock
 import numpy as np
 
 from stretto.protocol.metrics import Meter
+from stretto.protocol.model import ModelSpec
 from stretto.protocol.options import Sampling
 from stretto.protocol.sequences import SamplerOutput, Sequence
 from stretto.protocol.settings import EngineConfig
@@ -27,7 +28,7 @@ WARM_STEPS = 3  # a request's first steps also count its prompt, its wait and it
 
 def scheduler_calls(settings, sequences):
     meter = Mock(Meter)
-    scheduler = Scheduler(settings, Mock(vocab_size=100, eos_ids=(0,)), meter, Mock())
+    scheduler = Scheduler(settings, Mock(vocab_size=100, eos_ids=(0,)), ModelSpec(), meter, Mock())
     for number, sequence in enumerate(sequences):
         scheduler.waiting.push(Request(sequence, number))
     for number in range(WARM_STEPS):
@@ -36,7 +37,7 @@ def scheduler_calls(settings, sequences):
         scheduler.update(StepReport(ones, SamplerOutput(ones)), (number + 1) / 400)
         scheduler.outbox.take()
     assert len(ones) == len(sequences)
-    for name in ("step_seconds", "mask_seconds"):  # the loop around the batcher adds these
+    for name in ("step_seconds", "mask_seconds"):  # the loop around the scheduler adds these
         meter.observe(name, 0.002)
     return meter.method_calls
 

@@ -1,4 +1,4 @@
-"""Where a step's time goes on a GPU: the worker and the batcher in one process, under a profiler.
+"""Where a step's time goes on a GPU: the worker and the scheduler in one process, under a profiler.
 
 python bench/step_profile.py MODEL_FOLDER ROWS,PROMPT,OUTPUT [...]
 """
@@ -31,7 +31,12 @@ def start_worker(folder, report, **asked):
     )
     settings, (runner,), sampler = build(process_config, print)
     host_tokens = HostTokenTable(settings.table_rows, settings.max_model_len)
-    return settings, model, StepExecutor(runner, sampler, host_tokens, None, None, report)
+    return (
+        settings,
+        model,
+        runner.spec,
+        StepExecutor(runner, sampler, host_tokens, None, None, report),
+    )
 
 
 def queue_up(scheduler, count, prompt_len, output_len, first_id=0):
@@ -58,8 +63,10 @@ def generate(scheduler, worker, reports, *sizes):
 @torch.inference_mode()
 def main():
     reports = deque()
-    settings, model, worker = start_worker(sys.argv[1], reports.append, kv_cache_tokens=200_000)
-    engine = Scheduler(settings, model, Meter(0), lambda *_: None), worker
+    settings, model, spec, worker = start_worker(
+        sys.argv[1], reports.append, kv_cache_tokens=200_000
+    )
+    engine = Scheduler(settings, model, spec, Meter(0), lambda *_: None), worker
     for case in sys.argv[2:]:
         sizes = [int(size) for size in case.split(",")]
         generate(*engine, reports, *sizes)

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from .model import ModelInfo
+from .model import ModelInfo, ModelSpec
 from .settings import EngineConfig, Settings
 
 Role = Literal["front", "scheduler", "worker", "detokenizer", "compiler"]
@@ -71,6 +71,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
     settings: EngineConfig
     sampling_features: frozenset[str]  # those of `options.FEATURES` that the provider supports
     observers: tuple[str, ...]
+    spec: ModelSpec = ModelSpec()
 
 
 class Hello(Message, frozen=True):

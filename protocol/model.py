@@ -1,46 +1,18 @@
-"""What every process knows about the model. The supervisor reads it from the checkpoint."""
+"""What processes other than the workers know about the model. None of it names an architecture."""
+
+from typing import Any
 
 import msgspec
 
 
-class Llama3Rope(msgspec.Struct, frozen=True):
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
-
-
-class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """All that tells the supported architectures apart."""
-
-    num_layers: int
-    hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    norm_eps: float
-    rope_theta: float
-    rope_scaling: Llama3Rope | None
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    tied_embeddings: bool
-
-    @property
-    def layer_weights(self) -> int:
-        """In one layer's matrices."""
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
-        return self.hidden_size * (attention + 3 * self.intermediate_size)
-
-
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What the supervisor reads from the checkpoint, before any process starts."""
+
     folder: str  # local, with config.json and the weights
     tokenizer_folder: str  # local; the same, unless --tokenizer names another
+    config: dict[str, Any] = {}  # config.json with --hf-overrides applied, for the model registry
     architecture: str  # such as "LlamaForCausalLM"
     model_type: str  # such as "llama"
-    shape: ModelConfig = None  # type: ignore[assignment]
     stored_dtype: str
     context: int  # the model's own limit; `max_model_len` is the one in force
     vocab_size: int  # width of the logits
@@ -49,3 +21,13 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     # From generation_config.json, under the request options' names (max_tokens, top_p, ...).
     generation_defaults: dict[str, float]
     draft: "ModelInfo | None" = None
+
+
+class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What scheduling needs to know. A worker derives it from the layers that it has built."""
+
+    flops_per_token: int = 0  # of one rank's GEMMs
+    flops_per_pair: int = 0  # of its attention, for a token and one that it attends to
+    # LongRoPE: a longer sequence has other rotary frequencies at all its positions, so a request
+    # that grows past this length is prefilled again.
+    rope_switch_length: int | None = None

@@ -1,8 +1,8 @@
-"""Scheduler ↔ worker.
+"""Messages between a scheduler and its workers.
 
-A worker reports step n only once it has step n+1, which may be empty, and the scheduler sends
-n+1 only after the report of n-1. So before reporting n, the worker knows of every row that
-ended in n-1, and drops the token that it drew for it while running ahead.
+Two steps are in flight. A worker reports step n once it has step n+1, which may be empty, and the
+scheduler sends n+1 only after the report of n-1. So before it reports n, the worker knows of every
+row that ended in n-1, and drops the extra token that step n sampled for such a row.
 """
 
 import msgspec
@@ -25,37 +25,37 @@ class NewRequest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprobs: LogprobOptions | None = None
     grammar_id: int | None = None
     observers: tuple[str, ...] = ()
-    # For a beam: the row, vacated in this step, whose sequence it continues by one token.
+    # For a beam: the row, removed in this step, whose sequence it continues by one token.
     parent_row: int | None = None
 
 
 class Chunk(msgspec.Struct, frozen=True, array_like=True):
-    """A run of known tokens whose KV is to be computed."""
+    """A prefill chunk: adjacent known tokens of one row, whose KV is to be computed."""
 
     row: int
     start: int
     count: int
-    samples: bool  # it reaches the row's last token, and the next one is wanted
-    scored: tuple[int, int] | None = None  # the range of prompt positions to score
+    samples: bool  # it reaches the row's last token, and the next token is wanted
+    scored: tuple[int, int] | None = None  # the range of positions that need prompt logprobs
 
 
 class Step(Message, frozen=True):
-    """Only what changed. Its fields apply in this order."""
+    """What changed since the last step, and what to run. Its fields apply in this order."""
 
     removed_rows: list[int]
-    ended_ids: list[int]  # sequences that have had a seat and will never have another
+    ended_ids: list[int]  # sequences that have held a row and will never hold another
     evicted_grammars: list[int]
     new_requests: list[NewRequest]
     new_pages: np.ndarray  # int32 [3, pages]: row, index in that row's page table, page
     copied_pages: list[tuple[int, int]]  # from, to; all are read before any is written
-    decode_rows: np.ndarray  # int32: rows that run from their last token, wherever that is
+    decode_rows: np.ndarray  # int32: rows that run their last token, which only the device knows
     chunks: list[Chunk]
     # int32: the longest draft for each decoding row. Such a step waits for the one before it.
     draft_limits: np.ndarray | None = None
 
     @property
     def runs(self) -> bool:
-        """A step that runs nothing gets no report."""
+        """Whether it has a forward pass. A step without one gets no report."""
         return bool(len(self.decode_rows) or self.chunks)
 
     @property
@@ -79,7 +79,7 @@ class Step(Message, frozen=True):
 class StepReport(Message, frozen=True):
     counts: np.ndarray  # int32: tokens that each of `Step.sampled_rows()` commits, from 0
     drawn: SamplerOutput  # `counts.sum()` tokens
-    scores: list[Logprobs] = []  # one for each chunk that scores
+    scores: list[Logprobs] = []  # prompt logprobs, one entry for each chunk that has `scored`
     failures: dict[int, Failure] = {}  # by row; such a row commits nothing
     checksum: int = 0
     mask_seconds: float = 0.0
@@ -87,7 +87,7 @@ class StepReport(Message, frozen=True):
 
 
 class Checksum(Message, frozen=True):
-    """What the other ranks send in place of a report: a digest of the tokens that they drew."""
+    """What the ranks other than 0 send in place of a report: a digest of their sampled tokens."""
 
     rank: int
     value: int

@@ -1,1 +1,1 @@
-"""The scheduler process: queues, KV pages, the prefix cache and every verdict."""
+"""The scheduler: continuous batching, the KV and prefix caches, and grammar admission."""

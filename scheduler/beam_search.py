@@ -1,4 +1,8 @@
-"""Beam search. Each live beam is a job that draws one token's logprobs, and then rests."""
+"""Beam search.
+
+Each live beam is a request that computes the top logprobs of one position, and is then idle. Once
+all are idle, the best continuations become the next beams, forked from their parents' pages.
+"""
 
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -8,7 +12,9 @@ from msgspec.structs import replace
 
 from ..protocol.options import LogprobOptions
 from ..protocol.sequences import Ending, Logprobs, SamplerOutput
-from .request import Request
+from ..protocol.stopping import StopRule
+from .request import Request, WaitingQueue
+from .running import RunningBatch
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +22,7 @@ class Hypothesis:
     """An output, as its last token and the hypothesis before it."""
 
     parent: "Hypothesis | None" = None
-    options: Logprobs | None = None  # the record of its last position
+    options: Logprobs | None = None  # the top logprobs at its last position
     choice: int = 0  # its last token's place among the options
     length: int = 0
     logprob: float = 0.0  # of all its tokens
@@ -28,14 +34,14 @@ class Hypothesis:
         return int(self.options.top_ids[0, self.choice])
 
     def record(self) -> Logprobs:
-        """As if its last token had been sampled."""
+        """The logprobs that sampling would have reported for its last token."""
         assert self.options
         top = self.options.top
         chosen = top[:, self.choice]
         return replace(self.options, chosen=chosen, ranks=1 + (top > chosen).sum(1, dtype=np.int32))
 
     def chain(self) -> list["Hypothesis"]:
-        """One for each of its tokens, in order."""
+        """The hypothesis that ends at each of its tokens, in order."""
         links, link = [], self
         while link.parent:
             links.append(link)
@@ -53,18 +59,17 @@ class BeamSearch:
         assert lead.sequence.beam
         self._length_penalty = lead.sequence.beam.length_penalty
         self._max_tokens = sampling.max_tokens
-        self._eos_ids = () if sampling.ignore_eos else eos_ids
-        self._stop_ids = sampling.stop_token_ids
+        self._stop_rule = StopRule(sampling, eos_ids, bool(lead.sequence.constraint))
         self._finished: list[Hypothesis] = []
         self._candidates: list[tuple[Request, Hypothesis]] = []
         self.live = {lead: Hypothesis()}
-        self.resting: set[Request] = set()
+        self.idle: set[Request] = set()
         lead.logprobs = replace(asked, top=max(2 * len(members), asked.top or 0))
         for member in members:
             member.search = self
 
-    def offer(self, beam: Request, drawn: SamplerOutput) -> bool:
-        """Its best 2n tokens are candidates, so that n go on if some finish. True if all rest."""
+    def add_candidates(self, beam: Request, drawn: SamplerOutput) -> bool:
+        """Take the beam's best 2n tokens, so that n go on if some stop. True if all are idle."""
         assert self.lead.logprobs and drawn.logprobs
         record, satisfied = drawn.logprobs, drawn.satisfied is None or bool(drawn.satisfied[0])
         top, picks = self.lead.logprobs.top, len(self.lead.logprobs.token_ids)
@@ -79,18 +84,18 @@ class BeamSearch:
         options = zip(record.top_ids[0, :width].tolist(), record.top[0].tolist(), strict=False)
         for choice, (token_id, logprob) in enumerate(options):
             if logprob > -np.inf:
-                stops = token_id in self._eos_ids or (satisfied and token_id in self._stop_ids)
+                stops = self._stop_rule.stops(token_id, parent.length, satisfied)
                 total = parent.logprob + logprob
                 child = Hypothesis(parent, record, choice, parent.length + 1, total, stops)
                 self._candidates.append((beam, child))
-        self.resting.add(beam)
-        return len(self.resting) == len(self.live)
+        self.idle.add(beam)
+        return len(self.idle) == len(self.live)
 
     def select(self) -> list[tuple[Request, Hypothesis]]:
-        """Once all beams rest: the next ones, each with its parent. None at the end."""
+        """Once all beams are idle: the next ones, each with its parent. Empty at the end."""
         width, order = len(self.members), {beam: i for i, beam in enumerate(self.live)}
         candidates = sorted(self._candidates, key=lambda pair: (-pair[1].logprob, order[pair[0]]))
-        self._candidates, self.live, self.resting = [], {}, set()
+        self._candidates, self.live, self.idle = [], {}, set()
         going = [(beam, child) for beam, child in candidates if not child.stopped][:width]
         self._finished += [child for _, child in candidates if child.stopped]
         if going and going[0][1].length == self._max_tokens:
@@ -107,7 +112,10 @@ class BeamSearch:
         return going
 
     def results(self) -> tuple[SamplerOutput, np.ndarray, list[Ending]]:
-        """The tokens, whose each is, and the endings. A constraint may leave members without."""
+        """The outputs' tokens, each token's sequence id, and the endings.
+
+        A constraint may allow fewer outputs than there are members. The others are aborted.
+        """
         ids, best = [member.sequence.id for member in self.members], self._finished
         links = [link for hypothesis in best for link in hypothesis.chain()]
         scored = links and self.lead.sequence.logprobs
@@ -122,3 +130,34 @@ class BeamSearch:
 
     def _score(self, hypothesis: Hypothesis) -> float:
         return float(hypothesis.logprob / hypothesis.length**self._length_penalty)
+
+
+def advance_beam(
+    beam: Request, drawn: SamplerOutput, running: RunningBatch, waiting: WaitingQueue
+) -> None:
+    """Take a beam's logprobs. After its search's last, replace all its beams by the next ones."""
+    search = beam.search
+    assert search and beam.row is not None
+    running.table.stop_decoding(beam.row)
+    running.blocked_head = None  # an idle beam may give up its row
+    if not search.add_candidates(beam, drawn):
+        return
+    cache = running.cache
+    parents = {
+        parent: (parent.row, cache.pin(parent.row, len(parent.token_ids)))
+        for parent in search.live
+        if parent.row is not None
+    }
+    for parent in parents:
+        running.remove(parent)
+    for parent, hypothesis in search.select():
+        child = parent.child_beam(hypothesis.token_id)
+        search.live[child] = hypothesis
+        cache.inherit_hashes(child, parent)
+        parent_row, prefix = parents.get(parent, (None, None))
+        if prefix and not running.table.full and cache.can_fork(prefix):
+            running.add(child, prefix, parent_row)
+        else:
+            waiting.push(child)
+    for _, prefix in parents.values():
+        cache.unpin(prefix)

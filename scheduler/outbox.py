@@ -1,4 +1,4 @@
-"""Gathers what each detokenizer is to be told, into one message a step."""
+"""Collects each detokenizer's share of a step's results, into one `Committed` message."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class _PendingMessage:
 
 
 class Outbox:
-    """Holds the tokens of at most one step: `take` after each."""
+    """It holds the tokens of at most one step, so call `take` after each."""
 
     def __init__(self) -> None:
         self._pending: defaultdict[int, _PendingMessage] = defaultdict(_PendingMessage)  # by front
@@ -56,7 +56,7 @@ class Outbox:
         sequence_ids: np.ndarray,
         endings: list[Ending],
     ) -> None:
-        """All its results in one message, so that no crash leaves a part of it to be sent again."""
+        """A beam search's results go in one message, so that a crash can't deliver only some."""
         openings = [Opening(m.sequence, 0, self.weight_version) for m in members if not m.opened]
         message = _PendingMessage(openings, [], sequence_ids, drawn, endings)
         self._searches.append((members[0].sequence.front, message))

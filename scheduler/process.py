@@ -1,4 +1,4 @@
-"""The scheduler's loop."""
+"""The scheduler process: its message loop, around `Scheduler`."""
 
 import gc
 import itertools
@@ -48,16 +48,18 @@ class SchedulerProcess:
         directory: Directory,
         group: ProcessGroupGloo | None,
     ) -> None:
-        self._mailbox, self._me = mailbox, mailbox.process_config
+        self._mailbox, self._config = mailbox, mailbox.process_config
         self._settings = settings = directory.engine.settings
-        self._meter = Meter(self._me.replica)
+        self._meter = Meter(self._config.replica)
         self._workers = Workers(mailbox, directory)
-        self._scheduler = Scheduler(settings, self._me.model, self._meter, self._forget)
+        self._scheduler = Scheduler(
+            settings, self._config.model, directory.engine.spec, self._meter, self._on_end
+        )
         compilers = CompilerPool(
             settings.grammar_compile_timeout,
             mailbox.send,
             mailbox.address,
-            self._me.supervisor,
+            self._config.supervisor,
             time.monotonic,
         )
         rounds = Rounds(group, [peer.admission for peer in self._workers.peers], mailbox.address)
@@ -69,8 +71,7 @@ class SchedulerProcess:
         self._arrivals = itertools.count()
         self._report_withheld = False  # the workers need one more step before they report
         self._reported_healthy = False
-        self._suspect: Request | None = None  # the last to be seated, if it was to run alone
-        self._meet(directory)
+        self._follow_directory(directory)
         self._workers.tell_supervisor_of_weights()
 
     def serve(self) -> None:
@@ -108,7 +109,7 @@ class SchedulerProcess:
                 )
             case FlushCaches():
                 if message.prefixes:
-                    self._scheduler.table.pool.flush()
+                    self._scheduler.cache.pool.flush()
                 if message.grammars:
                     self._grammars.cache.flush()
                 self._answer(message, Answer(call_id=message.call_id))
@@ -124,14 +125,14 @@ class SchedulerProcess:
                 self._grammars.cache.decide(message)
             case WeightsLoaded():
                 self._workers.note_loaded()
-                self._scheduler.table.pool.flush()
+                self._scheduler.cache.pool.flush()
             case Poll(number):
                 self._send_samples(number)
                 self._workers.probe()
             case Samples():
                 self._workers.note_awake()
             case Directory():
-                self._meet(message)
+                self._follow_directory(message)
 
     def _commit(self, report: StepReport) -> None:
         now = time.monotonic()
@@ -156,20 +157,18 @@ class SchedulerProcess:
             self._report_withheld = step.runs
             if not step.runs:
                 break
-        for front, committed in scheduler.outbox.take(self._me.id):
+        for front, committed in scheduler.outbox.take(self._config.id):
             self._mailbox.send(self._routes[front].detokenizer, committed)
         if outdated and not scheduler.in_flight and not scheduler.table.requests:
             workers.load(self._directory.weights)
 
     def _announce_new_requests(self, step: Step) -> None:
-        """Before the step is sent, so that the fronts know who ran if it crashes."""
+        """Tell the fronts before the step is sent, so that they know who ran if it crashes."""
         scheduled = defaultdict(list)
         for new_request in step.new_requests:
             request = self._requests[new_request.sequence_id]
-            # Named again, it is cleared: the next crash may overtake the tokens that show it.
-            for named in filter(None, (self._suspect, request)):
+            for named in self._scheduler.quarantine.to_announce(request):
                 scheduled[named.sequence.front].append(named.sequence.id)
-            self._suspect = request if request.quarantined else None
         for front, sequence_ids in scheduled.items():
             self._mailbox.send(self._routes[front].front, Scheduled(sequence_ids))
 
@@ -185,9 +184,9 @@ class SchedulerProcess:
             sequence = request.sequence
             self._routes[sequence.front] = submit.route
             if request.search:
-                continue  # it only takes a result
+                continue  # a later member of a beam search: it only receives a result
             if sequence.beam:
-                BeamSearch(requests[i : i + sequence.beam.width], self._me.model.eos_ids)
+                BeamSearch(requests[i : i + sequence.beam.width], self._config.model.eos_ids)
             if full:
                 self._scheduler.end(request, "error", Failure.queue_full(limit))
             elif sequence.constraint:
@@ -199,7 +198,7 @@ class SchedulerProcess:
         for request in requests:
             self._scheduler.end(request, "abort")
 
-    def _forget(self, request: Request, ending: Ending) -> None:
+    def _on_end(self, request: Request, ending: Ending) -> None:
         del self._requests[request.sequence.id]
         self._grammars.release(request)
         if (
@@ -208,10 +207,10 @@ class SchedulerProcess:
             and ending.reason != "error"
         ):
             self._reported_healthy = True
-            self._mailbox.tell_supervisor(ReplicaHealthy(self._me.replica or 0))
+            self._mailbox.tell_supervisor(ReplicaHealthy(self._config.replica or 0))
 
     def _load(self, call_id: int) -> Load:
-        scheduler, pool = self._scheduler, self._scheduler.table.pool
+        scheduler, pool = self._scheduler, self._scheduler.cache.pool
         unadmitted = (request for request in self._requests.values() if request.grammar_id is None)
         return Load(
             call_id=call_id,
@@ -233,19 +232,19 @@ class SchedulerProcess:
         meter.add("requests_running", load.running)
         meter.add("requests_waiting", load.waiting)
         meter.add("requests_waiting_grammar", load.waiting_grammar)
-        meter.add("kv_cache_usage_ratio", load.pages_in_use / self._scheduler.table.pool.size)
-        self._mailbox.tell_supervisor(Samples(self._me.id, poll, meter.take()))
+        meter.add("kv_cache_usage_ratio", load.pages_in_use / self._scheduler.cache.pool.size)
+        self._mailbox.tell_supervisor(Samples(self._config.id, poll, meter.take()))
 
     def _answer(self, call: Call, answer: Message) -> None:
         self._mailbox.send(call.reply_to, answer)
 
-    def _meet(self, directory: Directory) -> None:
+    def _follow_directory(self, directory: Directory) -> None:
         self._directory = directory
         gone = {peer.id for peer in self._mailbox.follow(directory)}
         self._abort(
             [request for request in self._requests.values() if request.sequence.front in gone]
         )
-        compilers = directory.find("compiler", self._me.replica)
+        compilers = directory.find("compiler", self._config.replica)
         self._grammars.compilers.meet([peer.address for peer in compilers])
 
 

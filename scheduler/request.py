@@ -13,60 +13,59 @@ if TYPE_CHECKING:
 
 
 class Request:
+    """One choice for one prompt. A lower request is scheduled earlier, and preempted later."""
+
     def __init__(self, sequence: Sequence, arrival: int, now: float = 0.0) -> None:
         self.sequence = sequence
-        self.order = (sequence.priority, arrival)  # lower is served first and preempted last
-        self.quarantined = (
-            sequence.quarantined
-        )  # goes before all others, until it has cleared its name
-        self.queued_at = now  # for its grammar, and then for a row
+        self.order = (sequence.priority, arrival)
+        self.quarantined = sequence.quarantined  # see quarantine.py
+        self.queued_at = now  # when it began to wait for its grammar, and then for a row
         self.last_token_at = now
         self.prompt_len = len(sequence.prompt_ids)
-        self.token_ids = sequence.prompt_ids  # with the output as of its last seating
-        self.logprobs = sequence.logprobs  # what the workers compute
+        self.token_ids = sequence.prompt_ids  # with the output it had when it last left a row
+        self.logprobs = sequence.logprobs  # what the workers compute; beams need more than asked
         self.search: BeamSearch | None = None
         self.grammar_id: int | None = None
-        self.opened = False  # the detokenizer knows of it
-        self.waiting = False  # for a row
+        self.row: int | None = None
+        self.opened = False  # the detokenizer has been told of it
+        self.waiting = False  # it is in the waiting queue
         self.ended = False
 
-        # The first prompt position that is still to be scored; `prompt_len` when none is.
+        # The first prompt position whose logprob is still needed; `prompt_len` when none is.
         self.unscored = self.prompt_len
         if sequence.resumed:
             self.token_ids = np.concatenate([sequence.prompt_ids, sequence.resumed.token_ids])
         elif sequence.logprobs and sequence.logprobs.prompt_start is not None:
             self.unscored = min(sequence.logprobs.prompt_start, self.prompt_len)
 
-        self.page_hashes: list[bytes] = []  # of its full pages
-        self.row: int | None = None
-        self.pages: list[int] = []
-        self.prefilled = 0  # tokens whose KV has been found or planned since it was seated
-
     def __lt__(self, other: "Request") -> bool:
         return (not self.quarantined, self.order) < (not other.quarantined, other.order)
 
-    def continued(self, token_id: int) -> "Request":
-        """A beam that follows this one, which has been vacated."""
+    def child_beam(self, token_id: int) -> "Request":
+        """A copy that is one token longer. This request must hold no row."""
         beam = copy.copy(self)
         beam.token_ids = np.append(self.token_ids, np.int32(token_id))
-        beam.page_hashes = list(self.page_hashes)
         beam.quarantined = False
         return beam
 
     @property
-    def rests(self) -> bool:
-        """It is a beam that has made its offer, and waits for the others."""
-        return self.search is not None and self in self.search.resting
+    def max_length(self) -> int:
+        return self.prompt_len + self.sequence.sampling.max_tokens
+
+    @property
+    def is_idle_beam(self) -> bool:
+        """It is a beam that has its candidates, and waits for the other beams to get theirs."""
+        return self.search is not None and self in self.search.idle
 
     @property
     def reusable_tokens(self) -> int:
-        """How much may come from the prefix cache: a token's logits come from the one before."""
+        """How many tokens may be prefix hits. The one before a needed logit must be run."""
         needs_logits_for = self.unscored if self.unscored < self.prompt_len else len(self.token_ids)
         return needs_logits_for - 1
 
 
 class WaitingQueue:
-    """A heap from which ended jobs are removed lazily."""
+    """A heap from which ended requests are removed lazily."""
 
     def __init__(self) -> None:
         self._heap: list[Request] = []
@@ -77,7 +76,7 @@ class WaitingQueue:
         return len(self._heap) + len(self._held or ()) - self._ended
 
     def hold_back_new(self, hold: bool) -> None:
-        """While new weights wait to be loaded, only jobs that have already run come first."""
+        """While a weight update waits, `first` gives only requests that have already run."""
         if hold and self._held is None:
             self._held = []
         elif not hold and self._held is not None:

@@ -1,169 +1,109 @@
-"""Who holds which row and pages, and what the workers have yet to hear of it."""
+"""The rows of the running requests. State is in columns, so a step's work is NumPy work."""
 
 import numpy as np
 
+from ..protocol.model import ModelInfo
 from ..protocol.settings import EngineConfig
-from ..protocol.steps import Chunk, NewRequest, Step
-from .cache.pool import PagePool, extend_page_hashes
+from ..protocol.stopping import StopRule
 from .request import Request
 
 
 class RequestTable:
-    """Per-row state is kept in columns, so that a step's work on all rows is array work."""
+    """Anyone may read the columns. Only its own methods write them."""
 
-    def __init__(self, settings: EngineConfig, vocab_size: int) -> None:
-        rows, max_len = settings.max_num_seqs, settings.max_model_len
-        self.page_size = settings.block_size
-        self.pool = PagePool(settings.kv_cache_tokens // self.page_size)
-        self._caches_prefixes = settings.enable_prefix_caching
+    def __init__(self, config: EngineConfig, model: ModelInfo) -> None:
+        rows = config.max_num_seqs
+        self._eos_ids = model.eos_ids
         self._free_rows = list(range(rows))[::-1]
         self._generations = 0
 
         self.requests: dict[int, Request] = {}  # by row
-        self.tokens = np.empty((rows, max_len), np.int32)
+        self.stop_rules: dict[int, StopRule] = {}
+        self.tokens = np.empty((rows, config.max_model_len), np.int32)
         self.length = np.zeros(rows, np.int32)  # committed tokens, the prompt's included
-        self.num_pending_tokens = np.zeros(rows, np.int32)  # the most that steps in flight may add
-        self.max_length = np.zeros(rows, np.int32)  # the length at which it ends
-        self.capacity = np.zeros(rows, np.int32)  # tokens that its pages hold
-        self.decoding = np.zeros(rows, bool)
-        self.searching = np.zeros(rows, bool)  # it is a beam
-        self.generation = np.zeros(rows, np.int64)  # tells a row's occupants apart; 0 when vacant
+        self.num_pending_tokens = np.zeros(rows, np.int32)  # the most that steps in flight add
+        self.max_length = np.zeros(rows, np.int32)  # it decodes no further in this row
+        self.decoding = np.zeros(rows, bool)  # its prefill has been scheduled to the end
+        self.is_beam = np.zeros(rows, bool)
+        # Differs for each request that has held the row, so that a late report can't be
+        # mistaken for the next holder's. 0 while the row is free.
+        self.generation = np.zeros(rows, np.int64)
         self.sequence_id = np.zeros(rows, np.int64)
         self.front = np.zeros(rows, np.int32)
-        self.stalled_since = np.full(rows, np.inf)  # when it began to sit steps out
-        self.last_token_at = np.zeros(rows)  # at first, when it arrived
-        self.awaits_first = np.zeros(rows, bool)  # it has no output yet
-        self.stop_id_users = np.zeros(vocab_size, np.int32)  # by token id
+        self._stalled_since = np.full(rows, np.inf)  # since when its steps have given no token
+        self._last_token_at = np.zeros(rows)  # before the first token, when it arrived
+        self._awaits_first_token = np.zeros(rows, bool)
+        # By token id: how many rows it might stop. Few tokens then need a look at a `StopRule`.
+        self.stop_id_users = np.zeros(model.vocab_size, np.int32)
+        self.stop_id_users[list(model.eos_ids)] += 1
 
-        self._removed_rows: list[int] = []
-        self._ended_ids: list[int] = []
-        self._evicted: list[int] = []
-        self._new_requests: list[NewRequest] = []
-        self._new_pages: list[tuple[int, int, int]] = []
-        self._copied_pages: list[tuple[int, int]] = []
+    @property
+    def full(self) -> bool:
+        return not self._free_rows
 
-    def find_room(self, request: Request) -> list[int] | None:
-        """The cached pages that `request` would start from, or None if it doesn't fit now."""
-        if not self._free_rows:
-            return None
-        self._name_pages(request, request.token_ids)
-        cached = self.pool.lookup(request.page_hashes[: request.reusable_tokens // self.page_size])
-        needed = -(-len(request.token_ids) // self.page_size) - len(cached)
-        # A spare page for each running row, or it would be preempted as soon as it is seated.
-        return cached if needed + len(self.requests) <= self.pool.available_beside(cached) else None
-
-    def add(self, request: Request, cached: list[int], parent_row: int | None = None) -> None:
-        """Give it a row, and pages for all its known tokens."""
-        sequence = request.sequence
+    def add(self, request: Request, max_length: int) -> int:
+        sequence, length = request.sequence, len(request.token_ids)
         row = request.row = self._free_rows.pop()
         self.requests[row] = request
+        self.stop_rules[row] = StopRule(sequence.sampling, self._eos_ids, bool(sequence.constraint))
         self._generations += 1
         self.generation[row] = self._generations
-        self.tokens[row, : len(request.token_ids)] = request.token_ids
-        self.length[row] = len(request.token_ids)
+        self.tokens[row, :length] = request.token_ids
+        self.length[row] = length
         self.num_pending_tokens[row] = 0
-        self.max_length[row] = request.prompt_len + sequence.sampling.max_tokens
-        self.searching[row] = request.search is not None
-        if request.search:
-            self.max_length[row] = len(request.token_ids) + 1
+        self.max_length[row] = max_length
+        self.is_beam[row] = request.search is not None
         self.sequence_id[row] = sequence.id
         self.front[row] = sequence.front
-        self.stalled_since[row] = np.inf
-        self.last_token_at[row] = request.last_token_at
-        self.awaits_first[row] = len(request.token_ids) == request.prompt_len
+        self._stalled_since[row] = np.inf
+        self._last_token_at[row] = request.last_token_at
+        self._awaits_first_token[row] = length == request.prompt_len
         self.stop_id_users[list(sequence.sampling.stop_token_ids)] += 1
+        return row
 
-        self.pool.hold(cached)
-        request.pages = list(cached)
-        request.prefilled = self.capacity[row] = len(cached) * self.page_size
-        self._new_pages += [(row, index, page) for index, page in enumerate(cached)]
-        while self.capacity[row] < len(request.token_ids):
-            self.add_page(row)
-        self._new_requests.append(
-            NewRequest(
-                row=row,
-                sequence_id=sequence.id,
-                token_ids=request.token_ids,
-                prompt_len=request.prompt_len,
-                sampling=sequence.sampling,
-                logprobs=request.logprobs,
-                grammar_id=request.grammar_id,
-                observers=sequence.observers,
-                parent_row=parent_row,
-            )
-        )
-
-    def fork(self, beam: Request, parent_row: int, parent_pages: list[int]) -> bool:
-        """Seat it on its parent's full pages and a copy of the last, if there is room."""
-        if not self._free_rows or not self.pool.available:
-            return False
-        computed = len(beam.token_ids) - 1
-        full = computed // self.page_size
-        self.add(beam, parent_pages[:full], parent_row)
-        assert beam.row is not None
-        if computed % self.page_size:
-            self._copied_pages.append((parent_pages[full], beam.pages[full]))
-        beam.prefilled = computed
-        self.decoding[beam.row] = True
-        return True
-
-    def add_page(self, row: int) -> None:
-        pages = self.requests[row].pages
-        pages.append(self.pool.allocate())
-        self._new_pages.append((row, len(pages) - 1, pages[-1]))
-        self.capacity[row] += self.page_size
-
-    def advance_prefill(self, request: Request, computed: int) -> None:
-        """Record that the KV of its first `computed` tokens is planned, and offer it to others."""
-        pages = slice(request.prefilled // self.page_size, computed // self.page_size)
-        request.prefilled = computed
-        if self._caches_prefixes:
-            self.pool.publish(request.pages[pages], request.page_hashes[pages])
-
-    def remove(self, request: Request) -> None:
-        """Free its row and pages. Tokens still in flight for it will be dropped."""
-        row = request.row
-        assert row is not None
+    def remove(self, row: int) -> None:
+        """The request takes its committed tokens along. Those still in flight will be dropped."""
+        request = self.requests.pop(row)
+        del self.stop_rules[row]
+        request.row = None
         request.token_ids = self.tokens[row, : self.length[row]].copy()
-        request.last_token_at = self.last_token_at[row]
-        if (computed := len(request.token_ids) - 1) > request.prefilled and self.decoding[row]:
-            self._name_pages(request, request.token_ids)
-            self.advance_prefill(request, computed)
-        if request.search:  # a beam may be seated, and then vacated, between two steps
-            self._new_requests = [
-                new_request for new_request in self._new_requests if new_request.row != row
-            ]
-            self._new_pages = [entry for entry in self._new_pages if entry[0] != row]
-            self._copied_pages = [
-                pair for pair in self._copied_pages if pair[1] != request.pages[-1]
-            ]
-        self.pool.release(request.pages)
-        request.row, request.pages = None, []
-        del self.requests[row]
+        request.last_token_at = self._last_token_at[row]
         self.generation[row] = 0
         self.decoding[row] = False
         self.stop_id_users[list(request.sequence.sampling.stop_token_ids)] -= 1
         self._free_rows.append(row)
-        self._removed_rows.append(row)
 
-    def note_ended(self, request: Request) -> None:
-        self._ended_ids.append(request.sequence.id)
+    def start_decoding(self, row: int) -> None:
+        self.decoding[row] = True
 
-    def note_evicted(self, grammar_id: int) -> None:
-        """It travels with a step, so that it can't overtake a seat that needs the grammar."""
-        self._evicted.append(grammar_id)
+    def stop_decoding(self, row: int) -> None:
+        """The request keeps its row and its pages."""
+        self.max_length[row] = self.length[row]
 
-    def make_step(
-        self, decode_rows: np.ndarray, chunks: list[Chunk], draft_limits: np.ndarray | None
-    ) -> Step:
-        pages = np.array(self._new_pages, np.int32).reshape(-1, 3).T
-        changes = self._removed_rows, self._ended_ids, self._evicted, self._new_requests
-        self._removed_rows, self._ended_ids, self._evicted, self._new_requests = [], [], [], []
-        self._new_pages, copies, self._copied_pages = [], self._copied_pages, []
-        return Step(*changes, pages, copies, decode_rows, chunks, draft_limits)
+    def add_pending_tokens(self, rows: np.ndarray, counts: np.ndarray) -> None:
+        self.num_pending_tokens[rows] += counts
 
-    def _name_pages(self, request: Request, token_ids: np.ndarray) -> None:
-        if self._caches_prefixes:
-            extend_page_hashes(
-                request.page_hashes, token_ids, self.page_size, request.sequence.cache_salt
-            )
+    def append_tokens(self, rows: np.ndarray, positions: np.ndarray, token_ids: np.ndarray) -> None:
+        """The arrays have an entry for each token."""
+        self.tokens[rows, positions] = token_ids
+        np.add.at(self.length, rows, np.int32(1))
+
+    def time_tokens(self, rows: np.ndarray, now: float) -> tuple[np.ndarray, np.ndarray]:
+        """These rows got tokens now. Returns how long each waited, and which got their first."""
+        waits, first = now - self._last_token_at[rows], self._awaits_first_token[rows]
+        self._last_token_at[rows] = now
+        if np.count_nonzero(first):
+            self._awaits_first_token[rows] = False
+        return waits, first
+
+    def track_stalls(
+        self, rows: np.ndarray, counts: np.ndarray, now: float, timeout: float
+    ) -> list[int]:
+        """These rows got so many tokens. Returns those that have had none for over `timeout`."""
+        if np.count_nonzero(counts) == len(counts):
+            self._stalled_since[rows] = np.inf
+            return []
+        since = np.where(counts > 0, np.inf, np.minimum(self._stalled_since[rows], now))
+        self._stalled_since[rows] = since
+        stalled: list[int] = rows[since < now - timeout].tolist()
+        return stalled

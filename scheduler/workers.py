@@ -8,25 +8,17 @@ from ..protocol.control import Directory, Message, Weights
 from ..protocol.errors import Fault
 from ..protocol.mailbox import ProcessMailbox
 from ..protocol.metrics import Poll
-from ..protocol.model import ModelInfo
 from ..protocol.steps import Step
 from ..protocol.weights import LoadWeights, WeightsLoaded
 
-# Operations a second that even a slow, shared device reaches.
+# FLOP/s that even a slow, shared device reaches.
 _SLOWEST = {"cpu": 2e9, "cuda": 2e12}
 _LEAST_TOKENS = 16  # below this, a step costs as much as reading the weights
 _LOAD_SECONDS = 1800
 
 
-def _operations(model: ModelInfo) -> tuple[int, int]:
-    """For each token, and for each pair of a token and one that it attends to."""
-    shape = model.shape
-    weights = shape.num_layers * shape.layer_weights + shape.hidden_size * model.vocab_size
-    return 2 * weights, 4 * shape.num_layers * shape.num_heads * shape.head_dim
-
-
 class Workers:
-    """Raises `Fault`, which ends the replica, if they hang or disagree."""
+    """Raises `Fault`, which ends the replica, if the workers hang or disagree."""
 
     def __init__(self, mailbox: ProcessMailbox[Any], directory: Directory) -> None:
         process_config, settings = mailbox.process_config, directory.engine.settings
@@ -35,10 +27,11 @@ class Workers:
         self.weights = process_config.weights  # those that they hold
         self._mailbox = mailbox
         self._timeout = settings.watchdog_timeout
-        self._token_seconds, self._pair_seconds = (
-            count / _SLOWEST[settings.device] for count in _operations(process_config.model)
-        )
-        self._allowances: deque[float] = deque()  # seconds for each job that is unanswered
+        # The ranks may share one device, so the work of all of them is counted.
+        spec, flops = directory.engine.spec, _SLOWEST[settings.device] / len(self.peers)
+        self._token_seconds = spec.flops_per_token / flops
+        self._pair_seconds = spec.flops_per_pair / flops
+        self._allowances: deque[float] = deque()  # extra seconds for each unanswered step or load
         self._busy_since = 0.0
         self._checksums: list[deque[int]] = [deque() for _ in self.peers]
         self._loading: Weights | None = None
@@ -65,7 +58,7 @@ class Workers:
             raise Fault("the tensor-parallel ranks have sampled different tokens")
 
     def load(self, weights: Weights) -> None:
-        """Only when no step is in flight."""
+        """Call it only when no step is in flight."""
         if self._loading is None:
             self._loading, self._ranks_loading = weights, len(self.peers)
             self._tell(LoadWeights(weights))
@@ -84,7 +77,7 @@ class Workers:
         )
 
     def probe(self) -> None:
-        """Idle workers must answer too: admission and weight updates would wait for ever."""
+        """Check that idle workers are alive, or admission and updates could wait for ever."""
         if not self._allowances and not self._ranks_probed:
             self._ranks_probed, self._probed_at = len(self.peers), time.monotonic()
             self._tell(Poll(0))

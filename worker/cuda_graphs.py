@@ -10,9 +10,22 @@ import torch
 
 Result = TypeVar("Result")
 
+_PREFILL_SIZES = [16, 32, *range(64, 512, 64), *range(512, 2048, 128)]
+_PREFILL_SIZES += [*range(2048, 4096, 512), *range(4096, 8193, 1024)]
+# Tokens times weights that a GPU multiplies while a slow host launches one layer's kernels.
+_MAX_GRAPH_WORK_PER_LAYER = 4 * 10**11
+
+
+def prefill_capture_sizes(layer_weights: int, max_tokens: int) -> list[int]:
+    """Only steps so small that kernel launches would be the bottleneck get graphs."""
+    worthwhile = max(_MAX_GRAPH_WORK_PER_LAYER // layer_weights, 256)
+    return sorted(
+        size for size in {min(n, max_tokens) for n in _PREFILL_SIZES} if size <= worthwhile
+    )
+
 
 class CudaGraphs:
-    """Without `enabled`, nothing is padded or captured, and callers need no second path."""
+    """Without `enabled`, nothing is padded or captured, so callers need no second path."""
 
     def __init__(self, max_rows: int, enabled: bool) -> None:
         self.enabled = enabled
@@ -21,7 +34,7 @@ class CudaGraphs:
         self._pool = torch.cuda.graph_pool_handle() if enabled else None
         self._stream = torch.cuda.Stream() if enabled else None
         self._capturing: torch.cuda.CUDAGraph | None = None
-        self._parts: list[Callable[[], None]] = []  # of what is being captured
+        self._parts: list[Callable[[], None]] = []  # of the piecewise graph being captured
 
     def padded(self, rows: int) -> int:
         return self.sizes[bisect.bisect_left(self.sizes, rows)] if self.enabled else rows
@@ -31,8 +44,8 @@ class CudaGraphs:
     ) -> Callable[[], Result]:
         """Return a callable that repeats `work`'s kernels on the same addresses.
 
-        `work` is really run once first, so that kernels compile: point it at the padding row.
-        A `warm_up` that meets the same kernels sooner is run in its place.
+        `work` is really run once first, so that its kernels compile: point it at the padding row.
+        If a cheaper `warm_up` launches the same kernels, that is run instead.
         All graphs share their scratch memory, so a tensor that `work` allocates and returns
         is valid only until the next replay of a graph captured before this one.
         """
@@ -59,7 +72,7 @@ class CudaGraphs:
         return replay
 
     def graph_break(self, function: Callable[..., None], *tensors: torch.Tensor) -> None:
-        """Within `work`, for what can't be captured. Each replay calls it between two graphs."""
+        """Make the graph piecewise: each replay calls `function` eagerly between two parts."""
         if self._capturing is None:
             function(*tensors)
             return
@@ -79,8 +92,9 @@ class CudaGraphs:
 
 
 def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, without keeping it from reuse by the rest of the graph."""
-    assert tensor.is_contiguous()
-    layout = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": (tensor.data_ptr(), False)}
+    """A view of the same memory that doesn't keep the rest of the graph from reusing it."""
+    storage = tensor.untyped_storage()
+    layout = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": (storage.data_ptr(), False)}
     memory = SimpleNamespace(__cuda_array_interface__=layout | {"version": 2})
-    return torch.as_tensor(memory, device=tensor.device).view(tensor.dtype).view(tensor.shape)
+    whole = torch.as_tensor(memory, device=tensor.device).view(tensor.dtype)
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -1,4 +1,4 @@
-"""The host's copy of each row's tokens, for those who need them there: matchers and proposers."""
+"""The host's copy of each row's tokens, for grammar matchers and draft proposers."""
 
 import numpy as np
 
@@ -6,10 +6,10 @@ from ..protocol.steps import NewRequest
 
 
 class HostTokenTable:
-    """Settled tokens only, so a step behind the device's tables."""
+    """Holds only collected tokens, so it is one step behind the device's tables."""
 
     def __init__(self, rows: int, max_len: int) -> None:
-        self.tokens = np.empty((rows, max_len + 2), np.int32)  # run-ahead tokens may be too many
+        self.tokens = np.empty((rows, max_len + 2), np.int32)  # 2 steps may overrun
         self.lengths = np.zeros(rows, np.int32)
         self.prompt_lens = np.zeros(rows, np.int32)
 

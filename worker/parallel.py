@@ -11,7 +11,7 @@ from ..protocol.control import ProcessConfig
 
 
 class Parallel:
-    """All ranks must make the same calls in the same order. With "auto", there is only one."""
+    """All ranks must make the same calls in the same order. The backend "auto" means one rank."""
 
     def __init__(self, process_config: ProcessConfig, backend: str) -> None:
         self.rank, self.size = 0, 1
@@ -30,7 +30,7 @@ class Parallel:
         return part
 
     def all_gather(self, columns: torch.Tensor) -> torch.Tensor:
-        """Every rank's equally many columns, side by side."""
+        """The ranks' columns side by side. Each must give equally many."""
         parts = columns.new_empty(self.size, *columns.shape)
         self._device.allgather([list(parts)], [columns]).wait()
         return parts.transpose(0, 1).flatten(1)
@@ -41,7 +41,7 @@ class Parallel:
             self._host.allreduce(torch.from_numpy(flags.view(np.uint8)), ReduceOp.MAX).wait()
 
     def broadcast(self, values: np.ndarray) -> None:
-        """In place: every rank gets rank 0's."""
+        """In place: every rank gets the values of rank 0."""
         if self.connected:
             self._host.broadcast(torch.from_numpy(values), 0).wait()
 

@@ -1,4 +1,4 @@
-"""The worker's loop."""
+"""The worker process: its message loop, around `StepExecutor`."""
 
 import gc
 
@@ -21,7 +21,7 @@ Incoming = Directory | Step | CheckWeights | LoadWeights | Poll
 
 def _check_weights(runner: ModelRunner, folder: str) -> str | None:
     try:
-        runner.decoder.weights.check(folder)
+        runner.weights.check(folder)
     except StartError as error:
         return str(error)
     return None
@@ -50,7 +50,7 @@ def run(process_config: ProcessConfig) -> None:
         settings, process_config.model, runners, sampler, host_tokens, constraints
     )
     gc.freeze()
-    engine = EngineInfo(settings, sampler.features, sampler.observers)
+    engine = EngineInfo(settings, sampler.features, sampler.observers, runner.spec)
     mailbox.say_hello(engine, admission=constraints.store.address if constraints else "")
     directory, early = mailbox.await_directory()
     scheduler = directory.find("scheduler", process_config.replica)[0].address
@@ -73,5 +73,5 @@ def run(process_config: ProcessConfig) -> None:
                 problem = _check_weights(runner, weights.folder)
                 mailbox.tell_supervisor(WeightsChecked(process_config.id, weights.serial, problem))
             case LoadWeights(weights):
-                runner.decoder.weights.load(weights.folder)
+                runner.weights.load(weights.folder)
                 mailbox.send(scheduler, WeightsLoaded(process_config.id, weights.serial))

@@ -1,4 +1,4 @@
-"""The device's record of every running sequence."""
+"""The device's tables of every running sequence: its tokens, length and pages."""
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ class RowTables:
         self.pages = torch.zeros(max_rows + 1, max_pages, dtype=torch.int32, device=device)
         # Known tokens. The sampler appends, so the host's count may be a step behind.
         self.lengths = torch.ones(max_rows + 1, dtype=torch.int32, device=device)
-        self.host_pages = np.zeros((max_rows + 1, max_pages), np.int32)  # to plan prefills
+        self.host_pages = np.zeros((max_rows + 1, max_pages), np.int32)  # FlashInfer plans here
 
     def add(self, new_requests: list[NewRequest]) -> None:
         rows = np.array([request.row for request in new_requests], np.int64)
@@ -41,6 +41,6 @@ class RowTables:
         self.pages.put_(to_device(cells, self.device), to_device(new_pages[2], self.device))
 
     def slots(self, rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Where in the KV cache these tokens are."""
+        """The KV cache slots of these tokens."""
         pages = self.pages[rows, positions // self.page_size]
         return torch.add(positions % self.page_size, pages, alpha=self.page_size)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from msgspec.structs import replace
 
-from ..protocol.control import ProcessConfig
+from ..protocol.control import ProcessConfig, Weights
 from ..protocol.errors import StartError
 from ..protocol.model import ModelInfo
 from ..protocol.settings import EngineConfig, Settings
@@ -29,7 +29,7 @@ _GPU_RESERVE_BYTES = 2 * _GIB
 def build(
     process_config: ProcessConfig, say: Callable[[str], None]
 ) -> tuple[EngineConfig, list[ModelRunner], Sampler]:
-    """The model's runner, and then the draft model's if there is one."""
+    """Returns the settings in force, the runners (the draft model's second) and the sampler."""
     asked, model = process_config.settings, process_config.model
     settings = _with_device_defaults(asked, model)
     device = _claim_device(settings, process_config.gpu)
@@ -40,15 +40,15 @@ def build(
         name = torch.cuda.get_device_name() if on_gpu else "the CPU"
         say(f"Loading {model.architecture} as {settings.dtype} on {name}")
         runner = ModelRunner(settings, model, parallel, device)
-        runner.decoder.weights.load(
-            process_config.weights.folder if process_config.weights else model.folder
-        )
+        weights = process_config.weights or Weights(model.folder)
+        dummy = settings.load_format == "dummy"
+        _load(runner, None if dummy and not weights.serial else weights.folder, say)
         runners = [runner]
         if model.draft:  # every rank has all of it
             runners.append(
                 ModelRunner(settings, model.draft, Parallel(process_config, "auto"), device, runner)
             )
-            runners[1].decoder.weights.load(model.draft.folder)
+            _load(runners[1], None if dummy else model.draft.folder, say)
         sampler = Sampler(
             settings, model, runner.tables, runner.graphs, runner.logits, parallel.rank == 0
         )
@@ -58,17 +58,26 @@ def build(
                 each.warm_up(settings.max_num_batched_tokens)
         sampler.warm_up()
         room = _gpu_room(settings, free_at_start) if on_gpu else _CPU_KV_BYTES
-        token_bytes = sum(each.kv_bytes_per_token for each in runners)
+        token_bytes = sum(each.kv_cache.bytes_per_token for each in runners)
         tokens_that_fit = parallel.all_reduce_min(room // token_bytes)
         settings = _with_kv_size(settings, asked, tokens_that_fit, say)
         size = settings.kv_cache_tokens * token_bytes / _GIB
         say(f"KV cache: {settings.kv_cache_tokens:,} tokens ({size:.1f} GiB)")
         for each in runners:
-            each.allocate_kv(settings.kv_cache_tokens // settings.block_size)
+            each.kv_cache.allocate(settings.kv_cache_tokens // settings.block_size)
             each.capture()
     except torch.OutOfMemoryError as error:
         raise StartError(f"the model and its cache don't fit the GPU: {error}") from None
     return replace(settings, sampling_backend=sampler.backend), runners, sampler
+
+
+def _load(runner: ModelRunner, folder: str | None, say: Callable[[str], None]) -> None:
+    """Without a folder, the weights are random."""
+    if folder is None:
+        runner.weights.load_dummy()
+    elif unused := runner.weights.load(folder):
+        more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+        say(f"Tensors outside the served layers are not loaded: {', '.join(unused[:3])}{more}")
 
 
 def build_drafter(
@@ -88,7 +97,7 @@ def build_drafter(
         return ModelProposer(runners[1], sampler, settings.max_num_batched_tokens)
 
     proposers = [proposer(name) for name in settings.proposers]
-    parallel = runners[0].decoder.parallel
+    parallel = runners[0].parallel
     return Drafter(proposers, host_tokens, model.eos_ids, parallel) if proposers else None
 
 
@@ -171,7 +180,7 @@ def _claim_device(settings: Settings, gpu: int) -> torch.device:
 
 
 def _gpu_room(settings: Settings, free_at_start: int) -> int:
-    """Bytes left of our share, or of the card if others use so much of it."""
+    """Bytes left of our share of the GPU, or of the whole GPU if that is less."""
     free, total = torch.cuda.mem_get_info()
     share = int(total * settings.gpu_memory_utilization) - (free_at_start - free)
     return min(share, free) - _GPU_RESERVE_BYTES

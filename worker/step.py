@@ -1,4 +1,4 @@
-"""One step on one rank."""
+"""One step on one rank. docs/architecture.md has the timeline of two overlapped steps."""
 
 import time
 import zlib
@@ -22,13 +22,13 @@ from .sampling.sampler import PendingSample, Sampler
 from .speculative.drafter import Drafter
 from .transfer import Event
 
-Scores = list[Callable[[], Logprobs]]  # the pieces of one chunk, still on their way to the host
+Scores = list[Callable[[], Logprobs]]  # one chunk's prompt logprobs, on their way to the host
 
 
 @dataclass
 class LaunchedStep:
     step: Step
-    plan: StepMasks | None
+    step_masks: StepMasks | None
     pending: PendingSample | None  # None when the step samples no row
     scores: list[Scores]
     mask_seconds: float
@@ -55,10 +55,10 @@ class StepExecutor:
         self._launched: LaunchedStep | None = None
 
     def step(self, step: Step) -> None:
-        """Launch this step's forward pass, settle the last step meanwhile, then sample."""
+        """Launch the forward pass, collect the last step's tokens meanwhile, then sample."""
         self._update_rows(step)
         if not step.runs or (self._launched and self._launched.event.query()):
-            self._send(self._collect())  # nothing to overlap with, so the scheduler need not wait
+            self._send(self._collect())  # there is nothing to overlap, so report at once
         if not step.runs:
             return
         drafts = report = None
@@ -70,15 +70,17 @@ class StepExecutor:
 
         rows = drafts.rows if drafts else step.sampled_rows()
         started = time.monotonic()
-        plan = self._constraints.masks.make(rows, drafts) if self._constraints else None
-        mask_seconds = time.monotonic() - started if plan else 0.0
-        if plan:
-            self._runner.decoder.parallel.all_reduce_any(plan.masks.late)
+        step_masks = self._constraints.masks.make(rows, drafts) if self._constraints else None
+        mask_seconds = time.monotonic() - started if step_masks else 0.0
+        if step_masks:
+            self._runner.parallel.all_reduce_any(step_masks.masks.late)
         pending = (
-            self._sampler.draw(rows, plan.masks if plan else None, drafts) if len(rows) else None
+            self._sampler.draw(rows, step_masks.masks if step_masks else None, drafts)
+            if len(rows)
+            else None
         )
         event = pending.event if pending else Event(self._runner.tables.device)
-        self._launched = LaunchedStep(step, plan, pending, scores, mask_seconds, event)
+        self._launched = LaunchedStep(step, step_masks, pending, scores, mask_seconds, event)
 
     def _update_rows(self, step: Step) -> None:
         if step.removed_rows:
@@ -99,7 +101,7 @@ class StepExecutor:
         if step.new_pages.size:
             self._runner.tables.add_pages(step.new_pages)
         if step.copied_pages:
-            self._runner.copy_pages(step.copied_pages)
+            self._runner.kv_cache.copy_pages(step.copied_pages)
 
     def _forward(self, step: Step, drafts: Drafts | None) -> list[Scores]:
         if drafts:
@@ -135,9 +137,9 @@ class StepExecutor:
         self._host_tokens.append(rows, drawn.token_ids, offsets)
         if self._drafter and (pending.drafts or failures):
             self._drafter.commit(pending, collected)
-        if plan := launched.plan:
-            drawn = replace(drawn, satisfied=plan.satisfied[collected.kept])
-            failures = failures | plan.failures
+        if step_masks := launched.step_masks:
+            drawn = replace(drawn, satisfied=step_masks.satisfied[collected.kept])
+            failures = failures | step_masks.failures
         drafted = None if launched.step.draft_limits is None else 0 * collected.counts
         if pending.drafts:
             drafted = pending.drafts.per_run(pending.drafts.offsets > 0)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-# CUDA takes in so much pageable memory at once, without waiting. That is quicker than pinning it.
+# CUDA copies up to this much pageable memory without waiting, which is quicker than pinning it.
 _INLINE_BYTES = 64 << 10
 
 
@@ -29,13 +29,13 @@ def upload(target: torch.Tensor, array: np.ndarray) -> None:
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A private copy, valid once a `Event` made after this call has been passed."""
+    """A copy on the host, valid once an `Event` made after this call has completed."""
     host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     return host.copy_(tensor, non_blocking=True)
 
 
 class Event:
-    """Marks the work queued on the device so far."""
+    """A CUDA event, recorded now. On a CPU it is complete at once."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = torch.Event(device) if device.type == "cuda" else None

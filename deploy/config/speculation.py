@@ -85,13 +85,13 @@ def _read_draft(settings: Settings, model: ModelInfo) -> ModelInfo | None:
         return None
     context = settings.max_model_len or model.context
     own = {"revision": None, "tensor_parallel_size": 1, "max_model_len": context}
+    own |= {"tokenizer": None, "hf_overrides": None}  # those are for the target model
     try:
         draft = read_checkpoint(replace(settings, model=settings.draft_model, **own))
     except StartError as error:
         raise StartError(f"--draft-model: {error}") from None
-    if draft.tokenizer_vocab_size != model.tokenizer_vocab_size or _vocabulary(
-        draft
-    ) != _vocabulary(model):
+    ours, theirs = ((each.tokenizer_vocab_size, _vocabulary(each)) for each in (model, draft))
+    if ours != theirs:
         raise StartError(f"--draft-model {settings.draft_model} has another vocabulary")
     return draft
 

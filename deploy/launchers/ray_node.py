@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from ...protocol import VERSION
 from ...protocol.control import ProcessConfig, Weights
 from ...protocol.errors import StartError
-from ...protocol.model import ModelInfo
 from ..config.checkpoint import DESCRIPTIONS, WEIGHTS, download
 from .local import LocalProcess
 
@@ -71,20 +70,26 @@ class NodeActor:
 
 def _with_local_models(worker: ProcessConfig) -> ProcessConfig:
     assert worker.weights
-    model = _local(worker.model, worker.settings.model)
-    if model.draft and worker.settings.draft_model:
-        model = replace(model, draft=_local(model.draft, worker.settings.draft_model))
-    weights = worker.weights if worker.weights.serial else Weights(model.folder)
+    settings = worker.settings
+    files = DESCRIPTIONS if settings.load_format == "dummy" else [*DESCRIPTIONS, *WEIGHTS]
+    folder = tokenizer_folder = _local(worker.model.folder, settings.model, files)
+    if worker.model.tokenizer_folder != worker.model.folder and settings.tokenizer:
+        tokenizer_folder = _local(worker.model.tokenizer_folder, settings.tokenizer, DESCRIPTIONS)
+    model = replace(worker.model, folder=folder, tokenizer_folder=tokenizer_folder)
+    if model.draft and settings.draft_model:
+        draft_folder = _local(model.draft.folder, settings.draft_model, files)
+        model = replace(model, draft=replace(model.draft, folder=draft_folder))
+    weights = worker.weights if worker.weights.serial else Weights(folder)
     return replace(worker, model=model, weights=weights)
 
 
-def _local(model: ModelInfo, name: str) -> ModelInfo:
+def _local(launchers_folder: str, name: str, files: list[str]) -> str:
     """A hub model is fetched into this node's own cache, at the launcher's commit."""
-    folder = Path(model.folder)
+    folder = Path(launchers_folder)
     from_hub = folder.parent.parent.name == "models--" + name.replace("/", "--")
     # In this node's own cache, a folder of the same name may be incomplete.
     if folder.is_dir() and not (from_hub and folder.is_relative_to(HF_HUB_CACHE)):
-        return model
+        return launchers_folder
     if not from_hub:
         raise StartError(f"it has no {folder}: a model's folder must be on every node")
-    return replace(model, folder=str(download(name, folder.name, [*DESCRIPTIONS, *WEIGHTS])))
+    return str(download(name, folder.name, files))

@@ -1,11 +1,11 @@
-"""Takes weight updates through their stages, one at a time, whatever dies meanwhile."""
+"""Runs weight updates in turn: every worker checks the folder, then every replica loads it."""
 
 import itertools
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from ...protocol.control import Directory, Message, Weights
 from ...protocol.errors import Failure, StartError
@@ -19,6 +19,7 @@ from ...protocol.weights import (
     WeightsLoaded,
     WeightsUpdated,
 )
+from ...worker.models import registry
 from ..config.checkpoint import describe
 
 
@@ -30,14 +31,16 @@ class WeightUpdates:
         self._settings, self._model, self._send = settings, model, send
         self._serials = itertools.count(1)
         self._queue: deque[tuple[UpdateWeights, Weights]] = deque()
-        self._checks: dict[int, bool] = {}  # by worker: whether it has passed the first in line
+        self._checks: dict[
+            int, bool
+        ] = {}  # by worker: whether the next update has passed its check
         self._loaded: dict[int, int] = {}  # each scheduler's serial
 
     def handle(self, message: UpdateWeights | WeightsChecked | WeightsLoaded) -> None:
         match message:
             case UpdateWeights():
                 try:
-                    folder, serial = self._vet(message.folder), next(self._serials)
+                    folder, serial = self._check_folder(message.folder), next(self._serials)
                     weights = Weights(folder, message.version or str(serial), serial)
                     self._queue.append((message, weights))
                 except Exception as error:  # no file, however malformed, may end the supervisor
@@ -74,7 +77,7 @@ class WeightUpdates:
         failure = Failure(400, f"The weights were not changed: {reason}", "model_path")
         self._send(call.reply_to, Answer(call_id=call.call_id, failure=failure))
 
-    def _vet(self, given: str) -> str:
+    def _check_folder(self, given: str) -> str:
         """Links are followed first, so that none leads out of the allowed folder."""
         assert self._settings.allow_weight_updates
         root = Path(self._settings.allow_weight_updates).resolve()
@@ -85,10 +88,11 @@ class WeightUpdates:
             raise StartError("`model_path` leads outside the folder of --allow-weight-updates")
         model = describe(folder, replace(self._settings, skip_tokenizer_init=True))
         ours, theirs = (
-            asdict(m.shape) | {"vocab_size": m.vocab_size} for m in (self._model, model)
+            registry.parse_config(each.config).summary() for each in (self._model, model)
         )
-        if name := next((name for name in ours if ours[name] != theirs[name]), None):
-            raise StartError(
-                f"{name} is {theirs[name]} there, and {ours[name]} in the served model"
-            )
+        for name in ours | theirs:
+            if (ours.get(name) or None) != (theirs.get(name) or None):  # absent is the same as off
+                raise StartError(
+                    f"{name} is {theirs.get(name)} there, and {ours.get(name)} in the served model"
+                )
         return str(folder)

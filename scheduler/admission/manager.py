@@ -1,4 +1,4 @@
-"""All that the scheduler's loop asks about grammars."""
+"""The scheduler's entry point to admission: it holds requests until their grammars are ready."""
 
 import time
 from collections.abc import Callable
@@ -42,13 +42,13 @@ class GrammarManager:
             settings,
             compilers,
             propose,
-            scheduler.table.note_evicted,
+            scheduler.running.changes.evict_grammar,
             scheduler.meter,
             time.monotonic,
         )
 
     def hold(self, request: Request) -> None:
-        """The job joins the waiting queue, in its place by arrival, once its grammar is ready."""
+        """Once its grammar is ready, the request joins the waiting queue, in order of arrival."""
 
         def resolve(outcome: GrammarEntry | Failure) -> None:
             arrived_at, request.queued_at = request.queued_at, time.monotonic()
@@ -89,7 +89,7 @@ class GrammarManager:
 
         claim = Claim(resolve)
         self.cache.claim(call.constraint, claim)
-        cached = False  # unless it has been settled already
+        cached = False  # if the grammar was cached, `resolve` has already run
 
     def validate(self, call: ValidateText) -> None:
         self._try(call, TryValidation(call.constraint, call.text), Answer(call_id=call.call_id))

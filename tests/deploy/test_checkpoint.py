@@ -1,17 +1,20 @@
+import contextlib
 import json
 import shutil
+from pathlib import Path
 
 import pytest
-import safetensors.torch
-import torch
 
+from stretto.deploy import launch
+from stretto.deploy.config import checkpoint
 from stretto.deploy.config.checkpoint import read_checkpoint
 from stretto.protocol.errors import StartError
 from stretto.protocol.settings import Settings
-from stretto.worker.models.shards import shard_of
-from stretto.worker.models.weights import ModelWeights
+from stretto.worker.models import registry
 
 MISTRAL = {"architectures": ["MistralForCausalLM"], "sliding_window": 4096}
+GRANITE = {"architectures": ["GraniteMoeHybridForCausalLM"]}
+QWEN = {"architectures": ["Qwen2ForCausalLM"]}
 
 
 @pytest.fixture
@@ -27,15 +30,21 @@ def edited(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        (
+            {"architectures": ["GPT2LMHeadModel"]},
+            "GPT2LMHeadModel .* these are: .*Qwen3ForCausalLM",
+        ),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
-        ({"rope_scaling": {"type": "linear", "factor": 4}}, "linear"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "dynamic"),
+        ({"rope_scaling": {"type": "linear"}}, "linear needs factor"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}, "have 8"),
+        (GRANITE | {"layer_types": ["attention", "mamba"], "num_local_experts": 0}, "Mamba"),
+        (GRANITE | {"layer_types": ["attention"] * 2, "num_local_experts": 4}, "experts"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (MISTRAL, "sliding window .* --max-model-len 4096"),
-        ({"use_sliding_window": True, "sliding_window": 100}, "sliding window"),
-        ({"num_hidden_layers": "two"}, "num_layers"),
+        (QWEN | {"use_sliding_window": True, "max_window_layers": 1}, "sliding window"),
+        ({"num_hidden_layers": "two"}, "num_hidden_layers"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(edited, changes, named):
@@ -64,18 +73,51 @@ def test_generation_config_gives_defaults_and_every_eos_id(edited):
     assert model.generation_defaults == {"temperature": 0.6, "max_tokens": 5}
 
 
-def test_weights_that_do_not_fit_are_refused_by_name(edited):
-    def load(model):
-        ModelWeights(model, shard_of(model, 0, 1), torch.device("cpu"), torch.float32).load(
-            model.folder
-        )
+@pytest.mark.parametrize("spelling", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("saved_by", [4, 5])
+def test_overrides_extend_the_context_with_yarn_and_keep_the_base(edited, spelling, saved_by):
+    saved = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    if saved_by == 4:
+        saved = {"rope_parameters": None, "rope_theta": 1e6, "rope_scaling": {"type": "default"}}
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    model = edited(saved, hf_overrides=json.dumps({spelling: yarn}), max_model_len=16384)
+    rope = registry.parse_config(model.config).rope
+    assert (model.context, rope.rope_type, rope.rope_theta) == (16384, "yarn", 1e6)
 
-    with pytest.raises(StartError, match=r"gate_proj.weight has shape \[96, 64\]"):
-        load(edited({"intermediate_size": 100}))
-    with pytest.raises(StartError, match=r"lack model\.layers\.2"):
-        load(edited({"num_hidden_layers": 3}))
-    model = edited({})
-    weights = safetensors.torch.load_file(path := f"{model.folder}/model.safetensors")
-    safetensors.torch.save_file({name: w.to(torch.int8) for name, w in weights.items()}, path)
-    with pytest.raises(StartError, match="I8: quantisation"):
-        load(model)
+
+def test_an_override_of_the_base_reaches_into_rope_parameters(edited):
+    rope = registry.parse_config(edited({}, hf_overrides={"rope_theta": 7}).config).rope
+    assert (rope.rope_type, rope.rope_theta) == ("llama3", 7)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [("[1]", "JSON object"), ("{'a': 1}", "JSON object"), ({"rope_scalin": 1}, "rope_scalin$")],
+)
+def test_overrides_that_would_do_nothing_are_refused(edited, overrides, named):
+    with pytest.raises(StartError, match=f"--hf-overrides.*{named}"):
+        edited({}, hf_overrides=overrides)
+
+
+@pytest.mark.parametrize(
+    ("changes", "load_format", "fetches_weights"),
+    [({}, "auto", True), ({}, "dummy", False), ({"hidden_act": "relu"}, "auto", False)],
+)
+def test_weights_are_downloaded_only_when_they_will_be_served(
+    edited, monkeypatch, changes, load_format, fetches_weights
+):
+    folder, asked = Path(edited({}).folder), []
+    monkeypatch.setattr(checkpoint, "download", lambda *call: asked.append(call[2]) or folder)
+    with pytest.raises(StartError, match="relu") if changes else contextlib.nullcontext():
+        read_checkpoint(Settings(model="a/b", hf_overrides=changes, load_format=load_format))
+    assert (checkpoint.WEIGHTS in asked) == fetches_weights
+
+
+def test_a_tokenizer_from_another_folder_serves_chats_and_grammars(
+    tiny_model, tiny_server, tmp_path
+):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(tiny_model / name, tmp_path)
+    chat, options = [{"role": "user", "content": "Hi"}], {"regex": "[a-z ]{12}", "temperature": 0}
+    with launch(tmp_path, tokenizer=tiny_model, device="cpu", grammar_compilers=1) as client:
+        assert client.chat(chat, **options).text == tiny_server.chat(chat, **options).text

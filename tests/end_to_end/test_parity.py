@@ -1,11 +1,11 @@
-"""In float32, greedy output is transformers', however the engine gets there."""
+"""A real server's greedy output is transformers'. tests/worker/models covers each architecture."""
 
 import random
 
 import pytest
 import transformers
 from reference import greedy, load_reference
-from tiny_models import VARIANTS, smollm2_folder, write_tiny_model
+from tiny_models import smollm2_folder, write_tiny_model
 
 from stretto.deploy import launch
 
@@ -28,12 +28,12 @@ def prompts_for(variant, folder):
     return [tokenizer.encode(QUESTIONS[0]), *rendered]
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, "smollm2"])
+@pytest.mark.parametrize("variant", ["qwen3", "smollm2"])
 def test_greedy_tokens_are_those_of_transformers(variant, tmp_path):
     if variant == "smollm2":
         folder = smollm2_folder()
     else:
-        folder = write_tiny_model(tmp_path, variant, "5MB" if variant == "mistral" else "1GB")
+        folder = write_tiny_model(tmp_path, variant, max_shard_size="5MB")
     prompts = prompts_for(variant, folder)
     reference = load_reference(folder)
     expected = [greedy(reference, prompt, OUTPUT) for prompt in prompts]

@@ -88,7 +88,7 @@ def test_weights_that_do_not_fit_or_lie_outside_change_nothing(server, tiny_mode
     (allowed / "links/model.safetensors").symlink_to(tiny_model / "model.safetensors")
     outside = [str(tiny_model), f"../{tiny_model.name}", "link", "links"]
     causes = dict.fromkeys(outside, "outside") | {
-        "deeper": "num_layers is 3",
+        "deeper": "num_hidden_layers is 3",
         "malformed": "not changed",
         "lacking": f"lack {name}",
         "narrow": "has shape",

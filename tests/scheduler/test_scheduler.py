@@ -1,4 +1,4 @@
-"""The batcher against a worker whose every token depends on what its KV pages really hold."""
+"""The scheduler against a worker whose every token depends on what its KV pages really hold."""
 
 import random
 import zlib
@@ -9,6 +9,7 @@ import pytest
 from fake_engine import FAKE_EOS, FAKE_MODEL, FAKE_VOCAB, engine_config, make_sequence
 
 from stretto.protocol.metrics import Meter
+from stretto.protocol.model import ModelSpec
 from stretto.protocol.options import Beam, LogprobOptions
 from stretto.protocol.sequences import Logprobs, SamplerOutput
 from stretto.protocol.steps import StepReport
@@ -66,7 +67,8 @@ def expected_output(sequence):
 class PagedWorker:
     """A slot's KV is the prefix that it was computed from, so any stale or shared page shows."""
 
-    def __init__(self, settings, draw_count):
+    def __init__(self, settings, spec, draw_count):
+        self.rope_switch_length = spec.rope_switch_length or MAX_LEN
         self.settings, self.draw_count = settings, draw_count
         self.tokens, self.limits, self.pages, self.kv = {}, {}, {}, {}
 
@@ -75,10 +77,12 @@ class PagedWorker:
         return self.pages[row][position // size], position % size
 
     def compute(self, row, positions):
+        tokens = self.tokens[row]
+        long_rope = len(tokens) > self.rope_switch_length
         for position in positions:
-            self.kv[self.slot(row, position)] = self.tokens[row][: position + 1]
+            self.kv[self.slot(row, position)] = long_rope, tokens[: position + 1]
         for position in range(positions[-1] + 1):
-            assert self.kv[self.slot(row, position)] == self.tokens[row][: position + 1]
+            assert self.kv[self.slot(row, position)] == (long_rope, tokens[: position + 1])
 
     def run(self, step):
         for new_request in step.new_requests:
@@ -130,13 +134,14 @@ class PagedWorker:
 
 
 class Simulation:
-    def __init__(self, draw_count=lambda most: 1, **overrides):
+    def __init__(self, draw_count=lambda most: 1, rope_switch_length=None, **overrides):
+        spec = ModelSpec(rope_switch_length=rope_switch_length)
         defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
         settings = engine_config(
             max_model_len=MAX_LEN, **defaults | {"kv_cache_tokens": 80} | overrides
         )
-        self.scheduler = Scheduler(settings, FAKE_MODEL, Meter(0), lambda *_: None)
-        self.worker = PagedWorker(settings, draw_count)
+        self.scheduler = Scheduler(settings, FAKE_MODEL, spec, Meter(0), lambda *_: None)
+        self.worker = PagedWorker(settings, spec, draw_count)
         self.requests, self.reports, self.now = [], deque(), 0.0
         self.cached, self.endings = {}, {}
         self.outputs, self.scored = defaultdict(list), defaultdict(list)
@@ -225,13 +230,15 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         lambda most: rng.choice([0, 1, 1, 1, rng.randint(1, most)]),
         speculative_algorithm=rng.choice([None, "ngram"]),
         speculative_adaptive=False,
+        rope_switch_length=rng.choice([None, None, 24, 33]),
         max_num_seqs=rng.randint(1, 6),
         max_num_batched_tokens=rng.choice([6, 17, 100]),
         block_size=rng.choice([1, 4, 16]),
         kv_cache_tokens=rng.choice([64, 96, 400]),
         enable_prefix_caching=rng.random() < 0.8,
     )
-    scheduler, table = simulation.scheduler, simulation.scheduler.table
+    scheduler = simulation.scheduler
+    table, pool = scheduler.table, scheduler.cache.pool
     stems = [rng.choices(range(FAKE_VOCAB), k=40) for _ in range(3)]
     while len(simulation.requests) < 40:
         while rng.random() < 0.2:
@@ -241,10 +248,10 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         ) and rng.random() < 0.03:
             scheduler.end(rng.choice(live), "abort")
         if rng.random() < 0.01:
-            table.pool.flush()
+            pool.flush()
         simulation.tick()
-        held = {page for request in table.requests.values() for page in request.pages}
-        assert len(held) + table.pool.available == table.pool.size
+        held = {page for row in scheduler.cache._rows.values() for page in row.pages}
+        assert len(held) + pool.available == pool.size
     simulation.finish()
 
     for i, request in enumerate(simulation.requests):
@@ -256,8 +263,8 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         start = request.sequence.logprobs.prompt_start if request.sequence.logprobs else MAX_LEN
         assert simulation.scored[i] == [*range(start, request.prompt_len)]
     assert not table.requests and not len(scheduler.waiting)
-    every_page = [table.pool.allocate() for _ in range(table.pool.available)]
-    assert sorted(every_page) == [*range(1, table.pool.size + 1)]
+    every_page = [pool.allocate() for _ in range(pool.available)]
+    assert sorted(every_page) == [*range(1, pool.size + 1)]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -312,7 +319,7 @@ def test_prompts_and_outputs_are_reused_only_under_the_same_salt():
 def test_beams_share_their_pages():
     simulation, most = Simulation(), 0
     simulation.search(4, 1.0, [1] * 40, 10, {"ignore_eos": True})
-    pool = simulation.scheduler.table.pool
+    pool = simulation.scheduler.cache.pool
     while not simulation.endings:
         simulation.tick()
         most = max(most, pool.size - pool.available)

@@ -1,4 +1,4 @@
-"""The governor, against machines on which drafts pay and on which they don't."""
+"""The speculation policy, against machines on which drafts pay and on which they don't."""
 
 import numpy as np
 import pytest
@@ -17,9 +17,7 @@ def policy_of(rows, adaptive=True):
     )
     policy = SpeculationPolicy(settings)
     for row in range(rows):
-        request = Request(make_sequence(row, [1], 9), row)
-        request.row = row
-        policy.add(request)
+        policy.add(row, Request(make_sequence(row, [1], 9), row))
     return policy, np.arange(32) < rows
 
 

@@ -27,8 +27,6 @@ VARIANTS = {
             "mlp_bias": True,
         },
     ),
-    "mistral": ("MistralConfig", {"sliding_window": None}),
-    "qwen2": ("Qwen2Config", {"tie_word_embeddings": True}),
     "qwen3": ("Qwen3Config", {"head_dim": 32, "vocab_size": VOCAB + 64}),  # padded embedding
 }
 

@@ -7,17 +7,19 @@ import torch
 pytest.importorskip("triton")
 
 from stretto.protocol.steps import Chunk
-from stretto.worker.attention.prefill import PrefillAttention
-from stretto.worker.kernels import ops as fused
+from stretto.worker.attention.flashinfer_backend import FlashInferPrefill
+from stretto.worker.forward_batch import TokenInputs
 from stretto.worker.kernels.decode import DecodeAttention
 from stretto.worker.kernels.gemm import choose_tiles
-from stretto.worker.kernels.prefill import ChunkAttention
+from stretto.worker.kernels.ops import FusedOps
+from stretto.worker.kernels.prefill import PrefillAttention
+from stretto.worker.kv_cache import AttentionSpec
+from stretto.worker.layers.ops import LinearWeights, NormWeights, Ops, Residual
 from stretto.worker.model_runner import _GEMM_WARM_UP_SIZES
-from stretto.worker.models import ops as plain
-from stretto.worker.models.weights import Linear
 from stretto.worker.rows import RowTables
 from stretto.worker.transfer import Event, to_device, upload
 
+plain, fused = Ops(), FusedOps(invariant=False)
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]
@@ -29,19 +31,29 @@ def randn(request):
     return lambda *shape: torch.randn(shape, device=DEVICE).to(request.param)
 
 
-def assert_close(ours, exact):
+def assert_close(ours, expected):
     tolerance = 4 * torch.finfo(ours.dtype).eps
-    torch.testing.assert_close(ours.double(), exact, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(ours.double(), expected, rtol=tolerance, atol=tolerance)
+
+
+def exact(value):
+    """A float64 copy of a tensor, or of the tensors in a named tuple."""
+    if isinstance(value, tuple):
+        return type(value)(*map(exact, value))
+    return value.double() if isinstance(value, torch.Tensor) else value
+
+
+def spec_of(heads, kv_heads, dim):
+    return AttentionSpec(heads, kv_heads, dim, dim**-0.5)
 
 
 @pytest.mark.parametrize("width", [576, 4096])
-@pytest.mark.parametrize("adds", [False, True])
-def test_add_norm(randn, width, adds):
-    update, residual, weight = randn(3, width), randn(3, width), randn(width)
-    exact_residual = residual.double()
-    exact = plain.add_norm(update.double() if adds else None, exact_residual, weight.double(), 1e-5)
-    assert_close(fused.add_norm(update if adds else None, residual, weight, 1e-5), exact)
-    assert_close(residual, exact_residual)
+@pytest.mark.parametrize(("adds", "scale"), [(False, 1.0), (True, 1.0), (True, 0.3)])
+def test_add_norm(randn, width, adds, scale):
+    x = Residual(randn(3, width), randn(3, width) if adds else None, scale)
+    norm, exact_x = NormWeights(randn(width), 1e-5, scale), exact(x)
+    assert_close(fused.add_norm(x, norm), plain.add_norm(exact_x, exact(norm)))
+    assert_close(x.stream, exact_x.stream)
 
 
 @pytest.mark.parametrize(
@@ -49,50 +61,47 @@ def test_add_norm(randn, width, adds):
     [(1, False), (3, False), (16, False), (20, False), (520, False), (9, True), (70, True)],
 )
 @pytest.mark.parametrize("biased", [False, True])
-@pytest.mark.parametrize("op", ["linear", "gated_silu"])
+@pytest.mark.parametrize("op", ["linear", "gated_linear"])
 @pytest.mark.parametrize("depth", [320, 328])  # only a multiple of 64 is prefetched
-def test_matrix_products(randn, op, rows, invariant, biased, depth):
+def test_gemms(randn, op, rows, invariant, biased, depth):
     x = randn(rows, depth) / 32
-    layer = Linear(randn(2 * 41, depth), randn(2 * 41) / 2 if biased else None)
-    exact = Linear(layer.weight.double(), layer.bias.double() if biased else None)
-    assert_close(
-        getattr(fused, op)(x, layer, invariant), getattr(plain, op)(x.double(), exact, False)
-    )
+    layer = LinearWeights(randn(2 * 41, depth), randn(2 * 41) / 2 if biased else None)
+    ours = getattr(FusedOps(invariant), op)(x, layer)
+    assert_close(ours, getattr(plain, op)(exact(x), exact(layer)))
 
 
 @pytest.mark.parametrize(
     ("rows", "depth"),
     [(1, 576), (1, 1024), (2, 576), pytest.param(1, 12288, marks=pytest.mark.gpu)],
 )
-@pytest.mark.parametrize(("adds", "biased"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("adds", "biased", "scale"), [(False, False, 1.0), (True, False, 1.0), (True, True, 0.7)]
+)
 @pytest.mark.parametrize("gated", [False, True])
-def test_a_product_of_a_norm(randn, rows, depth, adds, biased, gated):
-    update, residual, gain = randn(rows, depth) if adds else None, randn(rows, depth), randn(depth)
-    layer = Linear(randn(2 * 41, depth) / depth**0.5 / 2, randn(2 * 41) / 2 if biased else None)
-    given = update, residual, gain, layer.weight, layer.bias
-    exact = [each if each is None else each.double() for each in given]
-    product, summed = plain.normed_linear(*exact[:3], 1e-5, Linear(*exact[3:]), False, gated)
-    ours = fused.normed_linear(update, residual, gain, 1e-5, layer, False, gated)
-    assert_close(ours[0], product)
-    assert_close(ours[1], summed)
+def test_a_linear_layer_after_a_norm(randn, rows, depth, adds, biased, scale, gated):
+    x = Residual(randn(rows, depth), randn(rows, depth) if adds else None, scale)
+    norm, bias = NormWeights(randn(depth), 1e-5, scale), randn(2 * 41) / 2 if biased else None
+    layer = LinearWeights(randn(2 * 41, depth) / depth**0.5 / 2, bias)
+    expected, summed = plain.normed_linear(exact(x), exact(norm), exact(layer), gated)
+    ours, our_sum = fused.normed_linear(x, norm, layer, gated)
+    assert_close(ours, expected)
+    assert_close(our_sum.stream, summed.stream)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", [fused.linear, fused.gated_silu])
+@pytest.mark.parametrize("op", ["linear", "gated_linear"])
 @pytest.mark.parametrize("width", [1024, 4096])
-def test_an_invariant_product_gives_a_row_the_same_bits_in_any_batch(randn, op, width):
-    x, layer = randn(3000, 1024) / 32, Linear(randn(width, 1024), None)
-    whole = op(x, layer, True)
-    assert_close(
-        whole, getattr(plain, op.__name__)(x.double(), Linear(layer.weight.double(), None), False)
-    )
+def test_an_invariant_gemm_gives_a_row_the_same_bits_in_any_batch(randn, op, width):
+    x, layer = randn(3000, 1024) / 32, LinearWeights(randn(width, 1024), None)
+    invariant = getattr(FusedOps(invariant=True), op)
+    assert_close(whole := invariant(x, layer), getattr(plain, op)(exact(x), exact(layer)))
     for count in (1, 65, 130, 300, 800, 1500):
-        assert torch.equal(op(x[-count:], layer, True), whole[-count:])
+        assert torch.equal(invariant(x[-count:], layer), whole[-count:])
 
 
 @pytest.mark.parametrize("invariant", [False, True])
 @pytest.mark.parametrize("width", [576, 896, 1024, 1536, 2048, 4096, 6144, 24576, 151936])
-def test_rehearsing_meets_every_kernel_of_a_product(width, invariant):
+def test_warm_up_compiles_every_gemm_kernel(width, invariant):
     def kernel(count):
         tiles = choose_tiles(count, width, invariant)
         return tiles, count >= tiles.rows
@@ -106,7 +115,7 @@ def test_prepare_inputs():
     tables.pages.random_(100)
     tables.lengths[:3] = torch.tensor([5, 17, 30])
     columns = [(1, 0, 1, -1), (1, 1, 1, 77), (2, 9, 0, -1), (0, -1, 1, -1)]
-    inputs = torch.tensor(columns, dtype=torch.int32, device=DEVICE).T.contiguous()
+    inputs = TokenInputs(torch.tensor(columns, dtype=torch.int32, device=DEVICE).T.contiguous())
     prepared = torch.stack(fused.prepare_inputs(tables, inputs))
     assert prepared[1].tolist() == [16, 17, 9, 3] and tables.tokens[1, 17] == 77
     assert torch.equal(prepared, torch.stack(plain.prepare_inputs(tables, inputs)))
@@ -123,12 +132,14 @@ def exact_attention(query, kv, slots):
     ("heads", "kv_heads", "dim", "start", "count"),
     [
         (6, 2, 64, 121, 30),
+        (2, 1, 80, 60, 9),
+        pytest.param(8, 8, 96, 1000, 100, marks=pytest.mark.gpu),
         pytest.param(16, 8, 128, 0, 300, marks=pytest.mark.gpu),
         pytest.param(28, 4, 128, 3000, 200, marks=pytest.mark.gpu),
         pytest.param(32, 1, 256, 500, 20, marks=pytest.mark.gpu),
     ],
 )
-def test_chunk_attention(randn, heads, kv_heads, dim, start, count, invariant):
+def test_prefill_attention(randn, heads, kv_heads, dim, start, count, invariant):
     """When invariant, a chunk has the very bits of decoding."""
     tables = RowTables(count, start + count + 99, 16, DEVICE)
     tables.pages[1] = torch.randperm(tables.pages.shape[1])
@@ -137,11 +148,13 @@ def test_chunk_attention(randn, heads, kv_heads, dim, start, count, invariant):
     slots, queries = tables.slots(rows, positions), 2 * randn(count, heads, dim)
     kv = randn(1).new_full((2, tables.pages.shape[1] * 16, kv_heads, dim), torch.nan)
     kv[:, slots] = randn(2, len(slots), kv_heads, dim)
-    exact = [exact_attention(query, kv, slots[: start + i + 1]) for i, query in enumerate(queries)]
+    expected = [
+        exact_attention(query, kv, slots[: start + i + 1]) for i, query in enumerate(queries)
+    ]
 
-    # As in a graph: the first two tokens decode, and there are more pieces than are needed.
-    decode = DecodeAttention(tables, heads, kv_heads, dim, invariant)
-    chunked = ChunkAttention(tables, heads, kv_heads, dim, invariant)
+    # As in a graph: the first two tokens decode, and there are more query tiles than are needed.
+    decode = DecodeAttention(tables, spec_of(heads, kv_heads, dim), invariant)
+    chunked = PrefillAttention(tables, spec_of(heads, kv_heads, dim), invariant)
     out, decoded = torch.full_like(queries, torch.nan), torch.full_like(queries, torch.nan)
     query_tiles = chunked.plan_query_tiles(
         2, [Chunk(1, start + 2, 3, False), Chunk(1, start + 5, count - 5, True)]
@@ -151,32 +164,35 @@ def test_chunk_attention(randn, heads, kv_heads, dim, start, count, invariant):
     decode.run(count, queries, kv, out)
     assert out[2:].isnan().all()
     chunked.run(query_tiles, queries, kv, out)
-    assert_close(out, torch.stack(exact))
+    assert_close(out, torch.stack(expected))
     if invariant and ON_GPU:  # NumPy's products depend on the row
         decode.plan(rows[:count], positions[start:].clone())
         decode.run(count, queries, kv, decoded)
         assert torch.equal(decoded, out)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (32, 8, 128)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotary_dim"),
+    [
+        (9, 3, 64, 64),
+        (32, 8, 128, 128),
+        (4, 2, 96, 96),
+        (4, 4, 80, 32),
+        (6, 2, 128, 96),
+        (2, 1, 64, 0),
+    ],
+)
 @pytest.mark.parametrize("normalises", [False, True])
-def test_rotate_and_store(randn, heads, kv_heads, dim, normalises):
-    qkv, norm, kv = randn(3, heads + 2 * kv_heads, dim), randn(2, dim), randn(2, 8, kv_heads, dim)
-    rotations = randn(3, dim).float()
-    slots = torch.tensor([5, 0, 7], dtype=torch.int32, device=DEVICE)
-    exact_kv = kv.double()
-    exact = plain.rotate_and_store(
-        qkv.double(),
-        norm.double() if normalises else None,
-        1e-6,
-        rotations.double(),
-        slots,
-        exact_kv,
-    )
-    ours = fused.rotate_and_store(qkv, norm if normalises else None, 1e-6, rotations, slots, kv)
-    assert_close(ours, exact)
+def test_rope_and_cache(randn, heads, kv_heads, dim, rotary_dim, normalises):
+    qkv, kv = randn(3, heads + 2 * kv_heads, dim), randn(2, 8, kv_heads, dim)
+    norm = NormWeights(randn(2, dim), 1e-6) if normalises else None
+    rotations = randn(3, rotary_dim).float() if rotary_dim else None
+    slots, exact_kv = torch.tensor([5, 0, 7], dtype=torch.int32, device=DEVICE), exact(kv)
+    expected = plain.rope_and_cache(exact(qkv), exact(norm), exact(rotations), slots, exact_kv)
+    ours = fused.rope_and_cache(qkv, norm, rotations, slots, kv)
+    assert_close(ours.queries, expected.queries)
     assert_close(kv, exact_kv)
-    assert torch.equal(qkv[:, heads:], torch.cat(list(kv[:, slots]), dim=1))
+    assert torch.equal(torch.stack([ours.keys, ours.values]), kv[:, slots])
 
 
 @pytest.mark.gpu
@@ -194,18 +210,18 @@ def test_prefills_with_and_without_pages_beside_a_prompt_that_is_not_finite():
     slots = tables.slots(rows, positions)
     slots[:3] = 0  # they stand for decoding rows
     rotations = torch.rand(len(places), dim, device=DEVICE)
-    queries = fused.rotate_and_store(qkv, None, 1e-6, rotations, slots, kv)
+    queries, keys, values = fused.rope_and_cache(qkv, None, rotations, slots, kv)
 
     out = torch.zeros_like(queries)
-    prefills = PrefillAttention(tables, heads, kv_heads, dim, qkv.dtype).plan(3, chunks)
+    prefills = FlashInferPrefill(spec_of(heads, kv_heads, dim), tables, qkv.dtype).plan(3, chunks)
     for prefill in prefills:
-        prefill(queries, kv, qkv, out)
+        prefill(queries, keys, values, kv, out)
     assert len(prefills) == 2 and not out[:3].any() and not out[-33:].isfinite().all()
-    exact = [
+    expected = [
         exact_attention(queries[i], kv, tables.slots(rows[i], torch.arange(at + 1, device=DEVICE)))
         for i, (_, at) in enumerate(places[3:-33], 3)
     ]
-    assert_close(out[3:-33], torch.stack(exact))
+    assert_close(out[3:-33], torch.stack(expected))
 
 
 @pytest.mark.gpu
@@ -227,8 +243,9 @@ def test_an_upload_does_not_wait_for_the_device(size):
     ("heads", "kv_heads", "dim", "page", "lengths"),
     [
         (9, 3, 64, 16, [1, 64, 65, 200]),
-        (8, 1, 128, 5, [700, 3]),  # more pieces than are merged at once
-        (2, 1, 64, 16, [520] * 9),  # more pieces than a few rows are cut into
+        (2, 2, 96, 16, [90, 5]),
+        (8, 1, 128, 5, [700, 3]),  # more splits than are merged at once
+        (2, 1, 64, 16, [520] * 9),  # more splits than a few rows are cut into
         pytest.param(32, 8, 128, 16, [8000, *range(1, 1000, 7)], marks=pytest.mark.gpu),
         pytest.param(28, 4, 128, 1, [5000], marks=pytest.mark.gpu),
         pytest.param(32, 1, 256, 32, [100, 3000], marks=pytest.mark.gpu),
@@ -244,15 +261,15 @@ def test_decode_attention(randn, monkeypatch, heads, kv_heads, dim, page, length
     tables.lengths[rows] = torch.tensor(lengths, dtype=torch.int32, device=DEVICE)
     kv = randn(1).new_full((2, tables.pages.numel() * page, kv_heads, dim), torch.nan)
     queries = randn(count, heads, dim)
-    exact = []
+    expected = []
     for query, row, length in zip(queries, rows, lengths, strict=True):
         slots = tables.slots(row[None], torch.arange(length, device=DEVICE))
         kv[:, slots] = randn(2, length, kv_heads, dim)
-        exact.append(exact_attention(query, kv, slots))
+        expected.append(exact_attention(query, kv, slots))
 
-    attention = DecodeAttention(tables, heads, kv_heads, dim)
+    attention = DecodeAttention(tables, spec_of(heads, kv_heads, dim))
     attention.plan(rows, tables.lengths[rows] - 1)
     for _ in range(200 if ON_GPU else 2):  # every layer reuses the plan and the arrival counts
         out = torch.full_like(queries, torch.nan)
         attention.run(count, queries, kv, out)
-        assert_close(out, torch.stack(exact))
+        assert_close(out, torch.stack(expected))

@@ -1,1 +1,1 @@
-"""Triton kernels for the decoder's steps."""
+"""Triton kernels of the forward pass. `ops` chooses among them; so do the attention back ends."""

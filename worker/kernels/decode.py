@@ -1,23 +1,31 @@
-"""Decode attention that reads lengths and page tables on the device, so a graph can replay it.
+"""Split-KV decode attention. It reads lengths and pages on the device, so graphs can replay it.
 
-A step's KV is cut into pieces of equal length, about as many as keep the GPU busy. One long row
-among short ones is thus shared out, while the grid and the scratch memory have fixed bounds.
-Each program attends over one piece for one KV head; the last to finish a row merges its pieces.
+A step's KV is cut into splits of equal length, about as many as keep the GPU busy. So one long row
+among short ones is shared out, while the grid and the scratch memory have fixed bounds. Each
+program attends over one split for one KV head, and the last to finish a row merges its splits.
 
-To be invariant, rows are not cut, and tiles are those of chunks.
+For batch invariance, rows are not split, and the KV tiles are those of the prefill kernel.
 """
 
 import torch
 import triton
 import triton.language as tl
 
+from ..kv_cache import AttentionSpec
 from ..rows import RowTables
-from .online_softmax import TILE, attend_over, init_softmax_state, layout_of
+from .online_softmax import (
+    KV_TILE,
+    attend_over,
+    dim_block,
+    head_dims,
+    init_softmax_state,
+    layout_of,
+)
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
-_FIELDS = tl.constexpr(8)  # int32s that describe a piece; six are used
-_SHORT_TILE = 32  # one warp takes it, so that many programs share a multiprocessor
-_AMPLE_SPLIT = tl.constexpr(256)  # tokens: shorter ones cost more to merge than they even out
+_FIELDS = tl.constexpr(8)  # int32s in a split's record; six are used
+_SHORT_TILE = 32  # tokens of KV: one warp takes it, so that many programs share a multiprocessor
+_AMPLE_SPLIT = tl.constexpr(256)  # tokens: shorter splits cost more to merge than they gain
 
 
 @triton.jit(do_not_specialize=["row_count", "spare"])
@@ -28,21 +36,23 @@ def _plan_splits(
     decodes,
     splits,
     spare,
-    LEAST: tl.constexpr,
+    MIN_SPLITS: tl.constexpr,
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Describe BLOCK pieces. There are at most `row_count + spare`; the others are empty."""
+    """Write the records of BLOCK splits. At most `row_count + spare` of all are not empty."""
     index = tl.arange(0, ROWS)
     row = tl.load(rows + index, index < row_count, other=0)
     length = tl.load(positions + index, index < row_count, other=-1) + 1
     if decodes is not None:
         length *= tl.load(decodes + index, index < row_count, other=0)
     size = tl.max(length)
-    if LEAST:
+    if MIN_SPLITS:
         total = tl.sum(length)
-        size = tl.maximum(tl.cdiv(total, spare), tl.minimum(tl.cdiv(total, LEAST), _AMPLE_SPLIT))
+        size = tl.maximum(
+            tl.cdiv(total, spare), tl.minimum(tl.cdiv(total, MIN_SPLITS), _AMPLE_SPLIT)
+        )
         size = tl.cdiv(size, TILE) * TILE
     size = tl.maximum(size, 1)
     count = tl.cdiv(length, size)
@@ -62,8 +72,10 @@ def _plan_splits(
 
 
 @triton.jit
-def _merge(partials, log_sums, first, count, HEADS, DIM, heads, is_head, AT_ONCE: tl.constexpr):
-    """The attention over a whole row, from that over each of its pieces, always in one order."""
+def _merge(partials, log_sums, first, count, heads, is_head, layout, AT_ONCE: tl.constexpr):
+    """Combine a row's splits by their log-sum-exp, always in the same order."""
+    HEADS: tl.constexpr = layout.KV_HEADS * layout.GROUP
+    DIM: tl.constexpr = layout.DIM_BLOCK
     dims = tl.arange(0, DIM)
     m = tl.full(heads.shape, float("-inf"), tl.float32)
     total = tl.zeros(heads.shape, tl.float32)
@@ -117,20 +129,21 @@ def _decode_attention(
     if count == 0:
         return
 
-    dims = tl.arange(0, DIM)
+    dims, in_head = head_dims(layout)
     heads, is_head = kv_head * GROUP + tl.arange(0, DOT_ROWS), tl.arange(0, DOT_ROWS) < GROUP
     cells = (token * HEADS + heads)[:, None] * DIM + dims
-    query = tl.load(queries + cells, is_head[:, None], other=0.0)
+    query = tl.load(queries + cells, is_head[:, None] & in_head, other=0.0)
     keys, values = keys + kv_head * DIM, values + kv_head * DIM
     pages += row * layout.MAX_PAGES
-    state, ends = init_softmax_state(DOT_ROWS, DIM), tl.full((DOT_ROWS,), end, tl.int32)
+    state, ends = init_softmax_state(DOT_ROWS, layout), tl.full((DOT_ROWS,), end, tl.int32)
     m, l_sum, acc = attend_over(state, query, keys, values, pages, start, end, ends, layout)
     acc /= l_sum[:, None]
 
     if count == 1:
-        tl.store(out + cells, acc, is_head[:, None])
+        tl.store(out + cells, acc, is_head[:, None] & in_head)
         return
-    tl.store(partials + (split * HEADS + heads)[:, None] * DIM + dims, acc, is_head[:, None])
+    partial = partials + (split * HEADS + heads)[:, None] * layout.DIM_BLOCK + dims
+    tl.store(partial, acc, is_head[:, None])
     tl.store(log_sums + split * HEADS + heads, m + tl.log2(l_sum), is_head)
     tl.debug_barrier()  # every thread's stores come before the one thread's atomic
     arrived = arrivals + token * KV_HEADS + kv_head
@@ -138,24 +151,24 @@ def _decode_attention(
         tl.store(arrived, 0)
         group = kv_head * GROUP + tl.arange(0, GROUP_BLOCK)
         in_group = tl.arange(0, GROUP_BLOCK) < GROUP
-        AT_ONCE: tl.constexpr = max(4096 // (GROUP_BLOCK * DIM), 1)
-        merged = _merge(partials, log_sums, first, count, HEADS, DIM, group, in_group, AT_ONCE)
-        tl.store(out + (token * HEADS + group)[:, None] * DIM + dims, merged, in_group[:, None])
+        AT_ONCE: tl.constexpr = max(4096 // (GROUP_BLOCK * layout.DIM_BLOCK), 1)
+        merged = _merge(partials, log_sums, first, count, group, in_group, layout, AT_ONCE)
+        target = out + (token * HEADS + group)[:, None] * DIM + dims
+        tl.store(target, merged, in_group[:, None] & in_head)
 
 
 class DecodeAttention:
-    # How many the KV is shared out to, beyond one for each row and KV head. With many long rows
-    # it is up to 8 times as many, so that the last ones don't run alone.
+    # Programs that share the KV, beyond one for each row and KV head. With many long rows there
+    # are up to 8 times as many, so that the last ones don't leave the GPU half idle.
     PROGRAMS = 512
     WARPS = 1  # for a short tile of heads of 128
     STAGES = 3
     _PLAN_BLOCK = 8
 
-    def __init__(
-        self, tables: RowTables, heads: int, kv_heads: int, head_dim: int, invariant: bool = False
-    ) -> None:
+    def __init__(self, tables: RowTables, spec: AttentionSpec, invariant: bool = False) -> None:
+        heads, kv_heads, head_dim = spec.heads, spec.kv_heads, dim_block(spec)
         self._tables = tables
-        self._least = 0 if invariant else max(self.PROGRAMS // kv_heads, 1)
+        self._min_splits = 0 if invariant else max(self.PROGRAMS // kv_heads, 1)
         self._row_block = triton.next_power_of_2(tables.padding_row + 1)
         most = self._max_splits(tables.padding_row) + self._PLAN_BLOCK
         device = tables.device
@@ -166,8 +179,8 @@ class DecodeAttention:
             torch.zeros(tables.padding_row, kv_heads, dtype=torch.int32, device=device),
         )
         self._kv_heads = kv_heads
-        tile, self._stages = (TILE, 2) if invariant else (_SHORT_TILE, self.STAGES)
-        self._layout = layout_of(tables, heads, kv_heads, head_dim, invariant, tile)
+        tile, self._stages = (KV_TILE, 2) if invariant else (_SHORT_TILE, self.STAGES)
+        self._layout = layout_of(tables, spec, invariant, tile)
         self._group_block = triton.next_power_of_2(heads // kv_heads)
         cells = max(tile, 2 * self._group_block) * head_dim  # what registers must hold
         self._warps = self.WARPS * max(cells // (_SHORT_TILE * 128), 1)
@@ -175,9 +188,9 @@ class DecodeAttention:
     def plan(
         self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor | None = None
     ) -> None:
-        """Once a step, for all layers. A row with a draft comes once for each of its tokens.
+        """Plan the splits, once a step for all layers. There is an entry for each token.
 
-        Tokens for which `decodes` has 0, and not 1, are left out.
+        So a row with drafts comes several times. Tokens for which `decodes` is 0 are left out.
         """
         splits = self._max_splits(len(rows))
         _plan_splits[(triton.cdiv(splits, self._PLAN_BLOCK),)](
@@ -187,7 +200,7 @@ class DecodeAttention:
             decodes,
             self._scratch[0],
             splits - len(rows),
-            self._least,
+            self._min_splits,
             self._layout.TILE,
             self._row_block,
             self._PLAN_BLOCK,
@@ -212,4 +225,4 @@ class DecodeAttention:
         )
 
     def _max_splits(self, row_count: int) -> int:
-        return row_count + self._least * min(-(-row_count // 8), 8)
+        return row_count + self._min_splits * min(-(-row_count // 8), 8)

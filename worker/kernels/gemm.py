@@ -1,7 +1,6 @@
-"""A matrix product that sums each output in one order, however many rows there are.
+"""A GEMM that sums each output in one order whatever the number of rows, so it is batch-invariant.
 
-For small weights and a batch that decodes, it is also quicker than cuBLAS, whose launches don't
-overlap.
+For small weights and decode batches it also beats cuBLAS, whose kernels don't use PDL.
 """
 
 from typing import NamedTuple
@@ -11,20 +10,21 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..layers.ops import LinearWeights
 from .pdl import CAPABILITY, HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait, prefetch
 
 _PROCESSORS = 132  # of an H100 or H200
 _FEW_ROWS, _FEW_WEIGHTS = 16, 1 << 23
 # Up to here it beats cuBLAS. The larger tiles need an H100's or H200's shared memory.
-_MOST_ROWS = 512 if CAPABILITY == (9, 0) else _FEW_ROWS
-# Older GPUs have none, and Triton's stand-in for it spills registers. The interpreter's is fine.
+_MAX_ROWS = 512 if CAPABILITY == (9, 0) else _FEW_ROWS
+# Older GPUs have no TMA, and Triton's fallback for it spills registers. The interpreter's is fine.
 _USE_TMA = HOPPER or not torch.cuda.is_available()
 _BAND = tl.constexpr(8)  # row tiles that go through the weights together, to share them in L2
 
 
 class Tiles(NamedTuple):
     rows: int
-    columns: int  # gates included
+    columns: int  # gate and up together
     depth: int
     warps: int
     stages: int
@@ -59,15 +59,15 @@ def _gemm(
     STEP: tl.constexpr,
     PREFETCH: tl.constexpr,
 ):
-    """With GATED, `weights` are WIDTH gates and then WIDTH values, and `out` their gated SiLU.
+    """With GATED, `weights` are WIDTH gate rows and WIDTH up rows, and `out` is their SwiGLU.
 
-    The copy engine brings `x_tiles` and `weight_tiles`, if they are given. The bits are the same.
+    If the descriptors `x_tiles` and `weight_tiles` are given, TMA loads. The bits are the same.
     """
     in_band: tl.constexpr = _BAND * ((WIDTH + COLUMNS - 1) // COLUMNS)
     band, place = tl.program_id(0) // in_band, tl.program_id(0) % in_band
     height = tl.minimum(tl.cdiv(count, ROWS) - band * _BAND, _BAND)
     top, left = (band * _BAND + place % height) * ROWS, place // height * COLUMNS
-    if x_tiles is not None:  # a tile that overhangs is slow to copy, so the last one overlaps
+    if x_tiles is not None:  # TMA is slow on a tile that overhangs, so the last one overlaps
         top = tl.minimum(top, count - ROWS)
     rows = (top + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = left + tl.arange(0, COLUMNS)
@@ -106,11 +106,11 @@ def _gemm(
 
 
 def beats_cublas(x: torch.Tensor, weights: torch.Tensor) -> bool:
-    return len(x) <= _MOST_ROWS and weights.numel() <= _FEW_WEIGHTS
+    return len(x) <= _MAX_ROWS and weights.numel() <= _FEW_WEIGHTS
 
 
 def choose_tiles(count: int, width: int, invariant: bool) -> Tiles:
-    """The smallest with which all programs run at once."""
+    """The smallest tiles with which all programs fit the GPU at once."""
     options = _FOR_MANY if invariant or count > _FEW_ROWS else _FOR_FEW
     options = [tiles for tiles in options if tiles.rows <= 64 or count > 64]
     programs = [-(-count // tiles.rows) * -(-width // tiles.columns) for tiles in options]
@@ -120,12 +120,12 @@ def choose_tiles(count: int, width: int, invariant: bool) -> Tiles:
 
 def gemm(
     x: torch.Tensor,
-    weights: torch.Tensor,
-    bias: torch.Tensor | None,
+    layer: LinearWeights,
     gated: bool,
     invariant: bool,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    weights, bias = layer
     count, width = len(x), len(weights) // (1 + gated)
     out = x.new_empty(count, width) if out is None else out
     if not count:
@@ -134,7 +134,7 @@ def gemm(
     columns = max(tiles.columns // (1 + gated), 16)
     small = weights.numel() <= _FEW_WEIGHTS and x.shape[1] % 64 == 0
     sources = [None, None]
-    if _USE_TMA and count >= tiles.rows and x.shape[1] % 8 == 0:  # it needs aligned rows
+    if _USE_TMA and count >= tiles.rows and x.shape[1] % 8 == 0:  # TMA needs aligned rows
         sources = [
             TensorDescriptor.from_tensor(source, [height, tiles.depth])
             for source, height in ((x, tiles.rows), (weights, columns))

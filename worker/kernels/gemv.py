@@ -1,39 +1,26 @@
-"""Products for one row, where reading the weights is all the work.
+"""GEMV: a linear layer for one token, where reading the weights is all the work.
 
-A program holds its weights in registers, and loads them while the kernels before it still run.
-It also holds the whole row, so the row's norm needs no kernel of its own.
+A program holds its weights in registers, and with PDL loads them while earlier kernels still run.
+It also holds the whole input, so the residual add and the RMS norm need no kernel of their own.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..models.weights import Linear
+from ..layers.ops import LinearWeights, NormWeights, Residual
+from .norm import scaled
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
-_MOST_DEPTH = 1 << 14
-_WEIGHTS_A_WARP = 1 << 11
+_MAX_DEPTH = 1 << 14
+_WEIGHTS_PER_WARP = 1 << 11
 _FEW_WEIGHTS = 1 << 23
-
-
-class Norm(NamedTuple):
-    """The product is of the RMS norm of `x + update`, and that sum is left in `summed`."""
-
-    update: torch.Tensor | None
-    summed: torch.Tensor | None
-    gain: torch.Tensor | None
-    eps: float
-
-
-_NO_NORM = Norm(None, None, None, 0.0)
 
 
 @triton.jit
 def _gemv(
     x,
-    update,
+    pending,
     summed,
     gain,
     eps,
@@ -45,7 +32,10 @@ def _gemv(
     GATED: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PENDING_SCALE: tl.constexpr,
+    NORM_SCALE: tl.constexpr,
 ):
+    """With `gain`, the input is the RMS norm of `x + pending`, and that sum goes to `summed`."""
     pdl_launch_dependents()
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     inner = tl.arange(0, BLOCK)[None, :]
@@ -59,44 +49,59 @@ def _gemv(
     pdl_wait()
 
     row, scale = tl.load(x + inner, inside, other=0.0).to(tl.float32), 1.0
-    if update is not None:
-        row += tl.load(update + inner, inside, other=0.0).to(tl.float32)
+    if pending is not None:
+        row += scaled(tl.load(pending + inner, inside, other=0.0).to(tl.float32), PENDING_SCALE)
         tl.store(summed + inner, row, inside & (tl.program_id(0) == 0))
     if gain is not None:
-        scale = tl.rsqrt(tl.sum(row * row, 1) / DEPTH + eps)
+        scale = scaled(tl.rsqrt(tl.sum(row * row, 1) / DEPTH + eps), NORM_SCALE)
         row *= gains.to(tl.float32)
     total = tl.sum(first.to(tl.float32) * row, 1) * scale
     if bias is not None:
         total += tl.load(bias + columns % WIDTH).to(tl.float32)
     if GATED:
-        value = tl.sum(second.to(tl.float32) * row, 1) * scale
+        up = tl.sum(second.to(tl.float32) * row, 1) * scale
         if bias is not None:
-            value += tl.load(bias + WIDTH + columns % WIDTH).to(tl.float32)
-        total *= tl.sigmoid(total) * value
+            up += tl.load(bias + WIDTH + columns % WIDTH).to(tl.float32)
+        total *= tl.sigmoid(total) * up
     tl.store(out + columns, total, columns < WIDTH)
 
 
 def suits_gemv(x: torch.Tensor) -> bool:
-    return len(x) == 1 and x.shape[1] <= _MOST_DEPTH
+    return len(x) == 1 and x.shape[1] <= _MAX_DEPTH
 
 
-def gemv(
-    x: torch.Tensor,
-    layer: Linear,
-    gated: bool = False,
-    norm: Norm = _NO_NORM,
-    out: torch.Tensor | None = None,
+def gemv(x: torch.Tensor, layer: LinearWeights, out: torch.Tensor | None = None) -> torch.Tensor:
+    return _launch(Residual(x), None, None, layer, False, out)
+
+
+def normed_gemv(
+    x: Residual, norm: NormWeights, layer: LinearWeights, gated: bool
+) -> tuple[torch.Tensor, Residual]:
+    # The sum can't be made in place, since every program reads the whole stream.
+    summed = x.stream if x.pending is None else torch.empty_like(x.stream)
+    return _launch(x, summed, norm, layer, gated, None), Residual(summed)
+
+
+def _launch(
+    x: Residual,
+    summed: torch.Tensor | None,
+    norm: NormWeights | None,
+    layer: LinearWeights,
+    gated: bool,
+    out: torch.Tensor | None,
 ) -> torch.Tensor:
-    """If `gated`, the weights are gates and then values, and the result is their gated SiLU."""
-    depth, width = x.shape[1], len(layer.weight) // (1 + gated)
-    out = x.new_empty(1, width) if out is None else out
+    depth, width = x.stream.shape[1], len(layer.weight) // (1 + gated)
+    out = x.stream.new_empty(1, width) if out is None else out
     block = 1 << (depth - 1).bit_length()
-    cells = block << gated  # for the weights of one column
-    warps = max(4 if layer.weight.numel() <= _FEW_WEIGHTS else 8, cells // _WEIGHTS_A_WARP)
-    columns = warps * _WEIGHTS_A_WARP // cells
+    cells = block << gated  # the weights of one output
+    warps = max(4 if layer.weight.numel() <= _FEW_WEIGHTS else 8, cells // _WEIGHTS_PER_WARP)
+    columns = warps * _WEIGHTS_PER_WARP // cells
     _gemv[(-(-width // columns),)](
-        x,
-        *norm,
+        x.stream,
+        x.pending,
+        summed,
+        norm.weight if norm else None,
+        norm.eps if norm else 0.0,
         layer.weight,
         layer.bias,
         out,
@@ -105,6 +110,8 @@ def gemv(
         gated,
         columns,
         block,
+        x.pending_scale,
+        norm.scale if norm else 1.0,
         num_warps=warps,
         **PDL_LAUNCH,
     )

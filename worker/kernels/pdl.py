@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: on Hopper, a kernel starts while the one before it still runs.
+"""Programmatic dependent launch (PDL): on Hopper, a kernel starts while the one before it runs.
 
 A decode step of a small model is hundreds of kernels of a few microseconds, so the time to start
 each matters. Every kernel launched with `PDL_LAUNCH` must call `pdl_wait` on every path,
@@ -29,7 +29,7 @@ def pdl_launch_dependents():
 
 @triton.jit
 def prefetch(starts, BYTES: tl.constexpr):
-    """Have so many bytes from each pointer brought into L2. Both are multiples of 16."""
+    """Prefetch BYTES from each pointer into L2. Pointers and size are multiples of 16."""
     if _ENABLED:
         order: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
         sizes = tl.full(starts.shape, BYTES, tl.int32)

@@ -16,13 +16,13 @@ from ...protocol.options import (
     Sampling,
 )
 from ...protocol.steps import NewRequest
+from ...protocol.stopping import FOR_EVER, StopRule
 from ..rows import RowTables
 from ..transfer import to_device
 from .noise import GROUP
 
 MODES: tuple[LogprobsMode, ...] = get_args(LogprobsMode)
 MODEL, MASKED, TEMPERED, SAMPLED = range(4)
-FOR_EVER = 2**31 - 1
 
 
 class Needs(enum.IntFlag):
@@ -197,11 +197,10 @@ class TableWriter:
 
     def _held(self, request: NewRequest) -> tuple[list[int], int]:
         """The ids that would end the sequence too early, and the position up to which they do."""
-        sampling, constrained = request.sampling, request.grammar_id is not None
-        ids = self._eos_ids if constrained else self._eos_ids + sampling.stop_token_ids
-        until = min(request.prompt_len + sampling.min_tokens, FOR_EVER)
+        rule = StopRule(request.sampling, self._eos_ids, request.grammar_id is not None)
+        ids, count = rule.suppressed()
         held = [token for token in ids if token < self.token_count]
-        return held, FOR_EVER if constrained and sampling.ignore_eos else until
+        return held, min(request.prompt_len + count, FOR_EVER)
 
     def _fill(self, table: torch.Tensor, lists: dict[int, list[int]]) -> None:
         if lists:

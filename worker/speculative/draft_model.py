@@ -1,4 +1,4 @@
-"""Drafts from a small model, which shares the rows and the page numbers of the large one."""
+"""Drafts from a small model. It has its own KV cache, with the target's rows and page numbers."""
 
 import numpy as np
 
@@ -31,8 +31,8 @@ class ModelProposer(Proposer):
             if self._computed[request.row] < len(request.token_ids) - 1
         ]
         rounds, place = [], 0
-        for offset in range(max(request.most for request in requests)):
-            index = [i for i, request in enumerate(requests) if request.most > offset]
+        for offset in range(max(request.max_tokens for request in requests)):
+            index = [i for i, request in enumerate(requests) if request.max_tokens > offset]
             rows = [requests[i].row for i in index]
             offsets = np.array([offset] * len(rows) + [-1] * len(behind), np.int32)
             self._runner.run(np.array(rows + behind, np.int32), offsets=offsets)
@@ -55,4 +55,4 @@ class ModelProposer(Proposer):
         for start in range(self._computed[row], length, self._max_tokens):
             chunk = Chunk(row, start, min(length - start, self._max_tokens), samples=False)
             self._runner.run(np.empty(0, np.int32), [chunk])
-            Event(self._runner.tables.device).wait()  # only two prefills may be planned at a time
+            Event(self._runner.tables.device).wait()  # FlashInfer has two sets of plan buffers

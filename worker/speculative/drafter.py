@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from ...protocol.steps import NewRequest
+from ...protocol.stopping import StopRule
 from ..host_tokens import HostTokenTable
 from ..parallel import Parallel
 from ..sampling.drafts import Drafts
@@ -31,16 +32,14 @@ class Drafter:
         for request in new_requests:
             row, sampling = request.row, request.sampling
             self._limits[row] = request.prompt_len + sampling.max_tokens
-            ignores_eos = sampling.ignore_eos and request.grammar_id is None
-            self._stop_ids[row] = frozenset(
-                sampling.stop_token_ids + (() if ignores_eos else self._eos_ids)
-            )
+            rule = StopRule(sampling, self._eos_ids, request.grammar_id is not None)
+            self._stop_ids[row] = frozenset(rule.token_ids)
         rows = np.array([request.row for request in new_requests])
         for proposer in self._proposers:
             proposer.forget(rows, np.zeros_like(rows))
 
     def commit(self, pending: PendingSample, collected: CollectedSample) -> None:
-        """Once the transcripts have the draw's tokens."""
+        """Call it once the host token table has the step's tokens."""
         for row in collected.failures:
             self._limits[row] = 0
         if pending.drafts:  # the last token may stand where a rejected draft did
@@ -48,7 +47,7 @@ class Drafter:
                 proposer.forget(pending.rows, self._host_tokens.lengths[pending.rows] - 1)
 
     def draft(self, rows: np.ndarray, limits: np.ndarray) -> Drafts | None:
-        """No draft reaches `max_tokens` or holds a stop id, so a sequence ends with its run."""
+        """No draft reaches `max_tokens` or holds a stop id, so only a sampled token can end one."""
         tokens, lengths = self._host_tokens.tokens, self._host_tokens.lengths[rows].tolist()
         requests = {  # by place in `rows`
             i: DraftRequest(row, tokens[row, :length], most)

@@ -15,7 +15,7 @@ _MOST_FORCED_BYTES = 256
 class DraftRequest(NamedTuple):
     row: int
     token_ids: np.ndarray  # its prompt and its output so far
-    most: int  # tokens of draft
+    max_tokens: int  # of the draft
 
 
 class Proposal(NamedTuple):
@@ -26,21 +26,22 @@ class Proposal(NamedTuple):
 class Proposer(ABC):
     @abstractmethod
     def propose(self, requests: list[DraftRequest]) -> list[Proposal]:
-        """For each row, at most so many tokens that may well come next."""
+        """For each row, up to `max_tokens` tokens that are likely to come next."""
 
     def forget(self, rows: np.ndarray, lengths: np.ndarray) -> None:  # noqa: B027
-        """What it has worked out for these rows, beyond so many tokens, no longer holds."""
+        """Drop any state that depends on these rows' tokens beyond these lengths."""
 
 
 class NgramProposer(Proposer):
-    """What followed the last time that the sequence had the longest run of its last tokens."""
+    """Prompt lookup: drafts what followed the longest earlier match of the last tokens."""
 
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
 
     def propose(self, requests: list[DraftRequest]) -> list[Proposal]:
         return [
-            Proposal(self._continuation(request.token_ids, request.most)) for request in requests
+            Proposal(self._continuation(request.token_ids, request.max_tokens))
+            for request in requests
         ]
 
     def _continuation(self, token_ids: np.ndarray, limit: int) -> list[int]:
@@ -71,7 +72,9 @@ class GrammarProposer(Proposer):
         forced = self._masks.forced_text(np.array([request.row for request in requests]))
         return [
             Proposal(
-                self._encode(forced.get(request.row, b"")[:_MOST_FORCED_BYTES])[: request.most]
+                self._encode(forced.get(request.row, b"")[:_MOST_FORCED_BYTES])[
+                    : request.max_tokens
+                ]
             )
             for request in requests
         ]

@@ -1,0 +1,26 @@
+"""The prefix cache's keys: a SHA-256 chain with one link for each full page of a sequence."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass
+class PageHashes:
+    salt: str
+    long_rope: bool  # see `ModelSpec.rope_switch_length`: the same tokens then have other KV
+    hashes: list[bytes] = field(default_factory=list)
+
+    def extend(self, token_ids: np.ndarray, page_size: int) -> None:
+        """Hash the full pages that have no hash yet. Each covers all tokens up to its end."""
+        hashes = self.hashes
+        digest = hashes[-1] if hashes else self._root()
+        data = token_ids[len(hashes) * page_size :].tobytes()
+        width = page_size * token_ids.itemsize
+        for end in range(width, len(data) + 1, width):
+            digest = hashlib.sha256(digest + data[end - width : end]).digest()
+            hashes.append(digest)
+
+    def _root(self) -> bytes:
+        return hashlib.sha256(bytes([self.long_rope]) + self.salt.encode()).digest()

@@ -1,0 +1,72 @@
+"""Collects the changes that the workers have yet to hear of, until the next `Step`."""
+
+from collections import defaultdict
+from itertools import chain
+
+import numpy as np
+
+from ..protocol.steps import Chunk, NewRequest, Step
+from .request import Request
+
+
+class StepBuilder:
+    def __init__(self) -> None:
+        self._start_afresh()
+
+    def add_request(self, row: int, request: Request, parent_row: int | None) -> None:
+        self._new_requests[row] = NewRequest(
+            row=row,
+            sequence_id=request.sequence.id,
+            token_ids=request.token_ids,
+            prompt_len=request.prompt_len,
+            sampling=request.sequence.sampling,
+            logprobs=request.logprobs,
+            grammar_id=request.grammar_id,
+            observers=request.sequence.observers,
+            parent_row=parent_row,
+        )
+
+    def remove_row(self, row: int) -> None:
+        """Also withdraws its unsent changes, which would overwrite those of its next holder."""
+        self._removed_rows.append(row)
+        for changes in (self._new_requests, self._new_pages, self._copied_pages):
+            changes.pop(row, None)
+
+    def add_pages(self, row: int, first_index: int, pages: list[int]) -> None:
+        self._new_pages[row] += [(row, i, page) for i, page in enumerate(pages, first_index)]
+
+    def copy_page(self, row: int, source: int, target: int) -> None:
+        self._copied_pages[row].append((source, target))
+
+    def end_request(self, request: Request) -> None:
+        self._ended_ids.append(request.sequence.id)
+
+    def evict_grammar(self, grammar_id: int) -> None:
+        """An eviction travels with a step, so it can't overtake a request that uses the grammar."""
+        self._evicted_grammars.append(grammar_id)
+
+    def build(
+        self, decode_rows: np.ndarray, chunks: list[Chunk], draft_limits: np.ndarray | None
+    ) -> Step:
+        step = Step(
+            self._removed_rows,
+            self._ended_ids,
+            self._evicted_grammars,
+            [*self._new_requests.values()],
+            np.array([*chain(*self._new_pages.values())], np.int32).reshape(-1, 3).T,
+            [*chain(*self._copied_pages.values())],
+            decode_rows,
+            chunks,
+            draft_limits,
+        )
+        self._start_afresh()
+        return step
+
+    def _start_afresh(self) -> None:
+        self._removed_rows: list[int] = []
+        self._ended_ids: list[int] = []
+        self._evicted_grammars: list[int] = []
+        # By row:
+        self._new_requests: dict[int, NewRequest] = {}
+        self._new_pages: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
+        self._copied_pages: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)

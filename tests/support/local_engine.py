@@ -1,0 +1,155 @@
+"""The real scheduler and workers in this process, with a thread for each rank and no sockets."""
+
+import random
+import tempfile
+from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from fake_engine import make_sequence
+
+from stretto.deploy.config.checkpoint import read_checkpoint
+from stretto.protocol.control import ProcessConfig
+from stretto.protocol.metrics import Meter
+from stretto.protocol.options import LogprobOptions
+from stretto.protocol.settings import Settings
+from stretto.scheduler.request import Request
+from stretto.scheduler.scheduler import Scheduler
+from stretto.worker.grammar.masks import StepMasks
+from stretto.worker.host_tokens import HostTokenTable
+from stretto.worker.sampling.masks import Masks
+from stretto.worker.speculative.drafter import Drafter
+from stretto.worker.speculative.proposers import Proposal, Proposer
+from stretto.worker.startup import build
+from stretto.worker.step import StepExecutor
+
+TOP = 5
+
+
+@dataclass
+class Output:
+    prompt: list
+    token_ids: list = field(default_factory=list)
+    top_ids: list = field(default_factory=list)  # for each output token
+    top: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    cached_tokens: int = 0
+
+
+class LateMasks:
+    """In place of the grammar engines: no token is masked, but now and then a mask is late."""
+
+    def __init__(self, vocab_size):
+        self.masks, self.rng, self.late_rows = self, np.random.default_rng(0), 0
+        self.bits = torch.zeros(1, -(-vocab_size // 32), dtype=torch.int32)
+
+    def update_rows(self, step):
+        pass
+
+    def make(self, rows, drafts):
+        late = self.rng.random(len(rows)) < 0.3
+        self.late_rows += late.sum()
+        masks = Masks(self.bits, np.full(len(rows), -1, np.int32), late)
+        return StepMasks(masks, np.ones(len(rows), bool))
+
+
+class Oracle(Proposer):
+    """Drafts the continuation of a known sequence, with a wrong token now and then."""
+
+    def __init__(self, sequences):
+        self.sequences, self.rng = sequences, random.Random(0)
+
+    def propose(self, requests):
+        return [Proposal(self.draft(r.token_ids.tolist(), r.max_tokens)) for r in requests]
+
+    def draft(self, known, count):
+        whole = next((each for each in self.sequences if each[: len(known)] == known), [])
+        return [t ^ (self.rng.random() < 0.2) for t in whole[len(known) :][:count]]
+
+
+class LocalEngine:
+    def __init__(self, folder, late_masks=False, drafts_from=None, **asked):
+        asked = {"device": "cpu", "max_num_seqs": 8, "kv_cache_tokens": 2048} | asked
+        if drafts_from:
+            asked |= {"speculative_algorithm": "ngram", "speculative_adaptive": False}
+        self.settings = Settings(
+            model=str(folder), skip_tokenizer_init=True, max_logprobs=TOP, **asked
+        )
+        self.model, self.said = read_checkpoint(self.settings), []
+        self.late_masks = LateMasks(self.model.vocab_size) if late_masks else None
+        self.drafts_from, self.meter = drafts_from, Meter(0)
+        self.ranks = range(self.settings.tensor_parallel_size)
+        self.reports = [deque() for _ in self.ranks]
+        self.threads = ThreadPoolExecutor(len(self.ranks))
+        with tempfile.TemporaryDirectory() as self.rendezvous:
+            self.workers = self.on_all_ranks(self.start_worker)
+        self.scheduler = Scheduler(
+            self.config, self.model, self.runner.spec, self.meter, lambda *_: None
+        )
+        self.outputs = []
+
+    def on_all_ranks(self, work):
+        return list(self.threads.map(torch.inference_mode()(work), self.ranks))
+
+    def start_worker(self, rank):
+        process = ProcessConfig(
+            role="worker",
+            replica=0,
+            rank=rank,
+            settings=self.settings,
+            model=self.model,
+            supervisor="",
+            folder="",
+            rendezvous=f"{self.rendezvous}/store",
+        )
+        config, (runner,), sampler = build(process, self.said.append)
+        self.config, self.runner = config, runner
+        tokens, drafter = HostTokenTable(config.table_rows, config.max_model_len), None
+        if self.drafts_from:
+            drafter = Drafter([Oracle(self.drafts_from)], tokens, (), runner.parallel)
+        report = self.reports[rank].append
+        return StepExecutor(runner, sampler, tokens, self.late_masks, drafter, report)
+
+    def generate(self, prompts, max_tokens, score_prompts=False, **fields):
+        """Greedily, all at once."""
+        logprobs = LogprobOptions(mode="model", top=TOP, prompt_start=1 if score_prompts else None)
+        first, scheduler = len(self.outputs), self.scheduler
+        for number, prompt in enumerate(prompts, first):
+            self.outputs.append(Output(prompt))
+            sequence = make_sequence(
+                number, prompt, max_tokens, {"ignore_eos": True}, logprobs=logprobs, **fields
+            )
+            scheduler.waiting.push(Request(sequence, number))
+        while len(scheduler.waiting) or scheduler.table.requests or scheduler.in_flight:
+            step = scheduler.schedule(0)
+            self.on_all_ranks(lambda rank, step=step: self.workers[rank].step(step))
+            # Like the real loop, it schedules a step before it takes the last one's report.
+            while all(self.reports) and (len(scheduler.in_flight) > 1 or not step.runs):
+                reports = [each.popleft() for each in self.reports]
+                assert len({report.checksum for report in reports}) == 1
+                scheduler.update(reports[0], 0)
+                for _, committed in scheduler.outbox.take():
+                    self.receive(committed)
+        return self.outputs[first:]
+
+    def receive(self, committed):
+        for opening in committed.openings:
+            self.outputs[opening.sequence.id].cached_tokens = opening.cached_tokens
+        for scores in committed.prompt_scores:
+            self.outputs[scores.sequence_id].prompt_logprobs += scores.logprobs.chosen.tolist()
+        drawn = committed.drawn
+        for i, number in enumerate(committed.sequence_ids):
+            output = self.outputs[number]
+            output.token_ids.append(int(drawn.token_ids[i]))
+            output.top_ids.append(drawn.logprobs.top_ids[i].tolist())
+            output.top.append(drawn.logprobs.top[i].tolist())
+        assert all(ending.reason == "length" for ending in committed.endings), committed.endings
+
+    def totals(self):
+        totals = defaultdict(float, {series.name: series.value for series in self.meter.take()})
+        return SimpleNamespace(
+            accepted=totals["accepted_draft_tokens_total"], drafted=totals["draft_tokens_total"]
+        )

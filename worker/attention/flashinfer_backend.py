@@ -1,0 +1,162 @@
+"""The Triton back end, with FlashInfer for the prefill chunks of large steps.
+
+FlashInfer plans on the host, so a graph can't hold it. Large steps get piecewise graphs instead,
+with a break at each layer's attention.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ...protocol.errors import StartError
+from ...protocol.steps import Chunk
+from ..cuda_graphs import CudaGraphs
+from ..forward_batch import QKV
+from ..kv_cache import AttentionSpec
+from ..rows import RowTables
+from ..transfer import pinned, to_device
+from .backend import AttentionPlan
+from .triton_backend import TritonBackend, TritonPlan
+
+# Takes queries, keys, values, the layer's KV cache and the output, all for the whole batch.
+Prefill = Callable[..., None]
+
+_HEAD_DIMS = (64, 128, 256)
+_WORKSPACE_BYTES = 256 << 20
+# Up to these, our own kernel inside one graph is quicker than FlashInfer with its launches.
+_MAX_TRITON_TOKENS = 2048
+_MAX_TRITON_PAIRS = 1 << 22  # of a token and one that it attends to
+
+
+class FlashInferBackend(TritonBackend):
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        tables: RowTables,
+        dtype: torch.dtype,
+        graphs: CudaGraphs,
+        max_graph_size: int,
+    ) -> None:
+        super().__init__(spec, tables, False, max_graph_size)
+        self._graphs = graphs
+        self._flashinfer = FlashInferPrefill(spec, tables, dtype)
+        self._staged_prefills: list[Prefill] = []
+
+    @staticmethod
+    def supports(spec: AttentionSpec) -> bool:
+        return spec.head_dim in _HEAD_DIMS
+
+    def plan(
+        self, rows: torch.Tensor, positions: torch.Tensor, chunks: Sequence[Chunk] = ()
+    ) -> AttentionPlan:
+        num_decoding = self._plan_decoding(rows, positions, chunks)
+        decoding = TritonPlan(self._decode, num_decoding, self._prefill, None)
+        return _FlashInferPlan(decoding, self._flashinfer.plan(num_decoding, chunks))
+
+    def stage(self, graph_size: int, num_decoding: int, chunks: Sequence[Chunk]) -> bool:
+        if graph_size > _MAX_TRITON_TOKENS:
+            self._staged_prefills = self._flashinfer.plan(num_decoding, chunks)
+            return True
+        pairs = sum(chunk.count * (chunk.start + chunk.count // 2) for chunk in chunks)
+        return pairs <= _MAX_TRITON_PAIRS and super().stage(graph_size, num_decoding, chunks)
+
+    def plan_staged(
+        self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor
+    ) -> AttentionPlan:
+        if len(rows) <= _MAX_TRITON_TOKENS:
+            return super().plan_staged(rows, positions, decodes)
+        max_decoding = self._plan_staged_decoding(rows, positions, decodes)
+        decoding = TritonPlan(self._decode, max_decoding, self._prefill, None)
+        between_graphs = functools.partial(self._graphs.graph_break, self._run_staged_prefills)
+        return _FlashInferPlan(decoding, [between_graphs])
+
+    def _run_staged_prefills(self, *tensors: torch.Tensor) -> None:
+        for prefill in self._staged_prefills:
+            prefill(*tensors)
+
+
+@dataclass
+class _FlashInferPlan(AttentionPlan):
+    decoding: TritonPlan
+    prefills: list[Prefill]
+
+    def run(self, qkv: QKV, kv_cache: torch.Tensor) -> torch.Tensor:
+        out = self.decoding.run(qkv, kv_cache)
+        for prefill in self.prefills:
+            prefill(*qkv, kv_cache, out)
+        return out
+
+
+class FlashInferPrefill:
+    def __init__(self, spec: AttentionSpec, tables: RowTables, dtype: torch.dtype) -> None:
+        try:
+            import flashinfer
+        except ImportError as error:
+            raise StartError(
+                f"a GPU needs FlashInfer ({error}): install the `cuda` extra, or pass --device cpu"
+            ) from None
+        self._tables = tables
+        self._sizes = (spec.heads, spec.kv_heads, spec.head_dim)
+        self._options = {"causal": True, "q_data_type": dtype, "sm_scale": spec.scale}
+        self._dtype = dtype
+        workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=tables.device)
+        # Two of each: planning overwrites a pinned buffer that the last step may still be reading.
+        self._paged, self._ragged = (
+            itertools.cycle([wrapper(workspace, "NHD") for _ in range(2)])
+            for wrapper in (
+                flashinfer.BatchPrefillWithPagedKVCacheWrapper,
+                flashinfer.BatchPrefillWithRaggedKVCacheWrapper,
+            )
+        )
+
+    def plan(self, first_token: int, chunks: Sequence[Chunk]) -> list[Prefill]:
+        """The last chunks that start their rows use the ragged kernel, which is a fifth quicker."""
+        paged = len(chunks)
+        # Not in float16, where a value alone may overflow: `rope_kv` would hide that from it.
+        while paged and not chunks[paged - 1].start and self._dtype == torch.bfloat16:
+            paged -= 1
+        prefills = []
+        for plan, some in ((self._plan_paged, chunks[:paged]), (self._plan_ragged, chunks[paged:])):
+            if some:
+                firsts = np.cumsum([0, *(chunk.count for chunk in some)], dtype=np.int32)
+                prefills.append(plan(slice(first_token, first_token + firsts[-1]), firsts, some))
+                first_token += int(firsts[-1])
+        return prefills
+
+    def _plan_ragged(self, tokens: slice, firsts: np.ndarray, _: Sequence[Chunk]) -> Prefill:
+        wrapper, bounds = next(self._ragged), pinned(firsts, self._tables.device)
+        wrapper.plan(bounds, bounds, *self._sizes, **self._options)
+
+        def run(*tensors: torch.Tensor) -> None:
+            queries, keys, values, _, out = tensors
+            wrapper.run(queries[tokens], keys[tokens], values[tokens], out=out[tokens])
+
+        return run
+
+    def _plan_paged(self, tokens: slice, firsts: np.ndarray, chunks: Sequence[Chunk]) -> Prefill:
+        wrapper, tables = next(self._paged), self._tables
+        lengths = np.array([chunk.start + chunk.count for chunk in chunks], np.int32)
+        page_counts = -(-lengths // tables.page_size)
+        pages = [tables.host_pages[c.row, :n] for c, n in zip(chunks, page_counts, strict=True)]
+        wrapper.plan(
+            pinned(firsts, tables.device),
+            pinned(np.r_[0, page_counts].cumsum(dtype=np.int32), tables.device),
+            to_device(np.concatenate(pages), tables.device),
+            pinned((lengths - 1) % tables.page_size + 1, tables.device),
+            *self._sizes,
+            tables.page_size,
+            seq_lens=pinned(lengths, tables.device),
+            max_token_per_sequence=max(chunk.count for chunk in chunks),
+            **self._options,
+        )
+
+        def run(*tensors: torch.Tensor) -> None:
+            queries, _, _, kv_cache, out = tensors
+            paged = kv_cache.unflatten(1, (-1, tables.page_size))
+            wrapper.run(queries[tokens], (paged[0], paged[1]), out=out[tokens])
+
+        return run

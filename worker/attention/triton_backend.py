@@ -1,0 +1,92 @@
+"""Attention by our two Triton kernels: split-KV for decoding, and query tiles for prefill.
+
+Both read their plans on the device, so a CUDA graph can replay any step.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ...protocol.steps import Chunk
+from ..forward_batch import QKV
+from ..kernels.decode import DecodeAttention
+from ..kernels.prefill import TILE_FIELDS, PrefillAttention
+from ..kv_cache import AttentionSpec
+from ..rows import RowTables
+from ..transfer import to_device, upload
+from .backend import AttentionBackend, AttentionPlan
+
+_SPARE_QUERY_TILES = 32  # in a graph, for chunks that end in the middle of one
+
+
+class TritonBackend(AttentionBackend):
+    def __init__(
+        self, spec: AttentionSpec, tables: RowTables, invariant: bool, max_graph_size: int
+    ) -> None:
+        self._tables = tables
+        self._decode = DecodeAttention(tables, spec, invariant)
+        self._prefill = PrefillAttention(tables, spec, invariant)
+        self._staged_tiles = to_device(self._empty_query_tiles(max_graph_size), tables.device)
+
+    def plan(
+        self, rows: torch.Tensor, positions: torch.Tensor, chunks: Sequence[Chunk] = ()
+    ) -> AttentionPlan:
+        num_decoding = self._plan_decoding(rows, positions, chunks)
+        tiles = None
+        if chunks:
+            tiles = self._prefill.plan_query_tiles(num_decoding, chunks)
+        on_device = None if tiles is None else to_device(tiles, self._tables.device)
+        return TritonPlan(self._decode, num_decoding, self._prefill, on_device)
+
+    def stage(self, graph_size: int, num_decoding: int, chunks: Sequence[Chunk]) -> bool:
+        tiles = self._prefill.plan_query_tiles(num_decoding, chunks)
+        padded = self._empty_query_tiles(graph_size)
+        if len(tiles) > len(padded):
+            return False
+        padded[: len(tiles)] = tiles
+        upload(self._staged_tiles[: len(padded)], padded)
+        return True
+
+    def plan_staged(
+        self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor
+    ) -> AttentionPlan:
+        """The output of padding tokens is left unwritten."""
+        max_decoding = self._plan_staged_decoding(rows, positions, decodes)
+        tiles = self._staged_tiles[: len(self._empty_query_tiles(len(rows)))]
+        return TritonPlan(self._decode, max_decoding, self._prefill, tiles)
+
+    def _plan_decoding(
+        self, rows: torch.Tensor, positions: torch.Tensor, chunks: Sequence[Chunk]
+    ) -> int:
+        if count := len(rows) - sum(chunk.count for chunk in chunks):
+            self._decode.plan(rows[:count], positions[:count])
+        return count
+
+    def _plan_staged_decoding(
+        self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor
+    ) -> int:
+        count = min(len(rows), self._tables.padding_row)
+        self._decode.plan(rows[:count], positions[:count], decodes[:count])
+        return count
+
+    def _empty_query_tiles(self, tokens: int) -> np.ndarray:
+        count = tokens // self._prefill.tokens_per_tile + min(tokens, _SPARE_QUERY_TILES)
+        return np.zeros((count, TILE_FIELDS.value), np.int32)
+
+
+@dataclass
+class TritonPlan(AttentionPlan):
+    decode: DecodeAttention
+    num_decoding: int
+    prefill: PrefillAttention
+    query_tiles: torch.Tensor | None
+
+    def run(self, qkv: QKV, kv_cache: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(qkv.queries)
+        if self.num_decoding:
+            self.decode.run(self.num_decoding, qkv.queries, kv_cache, out)
+        if self.query_tiles is not None:
+            self.prefill.run(self.query_tiles, qkv.queries, kv_cache, out)
+        return out

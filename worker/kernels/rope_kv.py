@@ -1,0 +1,110 @@
+"""One kernel for QK norm, rotary embeddings, and writing keys and values to the paged cache."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..forward_batch import QKV
+from ..layers.ops import NormWeights
+from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
+
+
+@triton.jit
+def _rope_and_cache(
+    qkv,
+    qk_norm,
+    eps,
+    rotations,
+    slots,
+    keys,
+    values,
+    queries,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,  # DIM // 2, rounded up to a power of two
+    BLOCK: tl.constexpr,
+):
+    """One program for BLOCK of a token's heads, counted through queries, keys and values."""
+    pdl_launch_dependents()
+    pdl_wait()
+    token = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    # A head is held as pairs of a low and a high dimension. Those that don't rotate pair up too.
+    pair = tl.arange(0, PAIRS)[None, :]
+    in_head = (pair < DIM // 2) | (PAIRS == DIM // 2)
+    rotates = (pair < ROTARY_DIM // 2) | (PAIRS == ROTARY_DIM // 2)
+    low_at, gap = pair, DIM // 2
+    if ROTARY_DIM != DIM:
+        low_at = pair + tl.where(rotates, 0, ROTARY_DIM // 2)
+        gap = tl.where(rotates, ROTARY_DIM // 2, (DIM - ROTARY_DIM) // 2)
+    inside = (heads < HEADS + 2 * KV_HEADS) & in_head
+    is_query = (heads < HEADS) & in_head
+    is_key = (heads >= HEADS) & (heads < HEADS + KV_HEADS) & in_head
+    is_value = (heads >= HEADS + KV_HEADS) & inside
+
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + low_at
+    low = tl.load(source, inside, other=0.0).to(tl.float32)
+    high = tl.load(source + gap, inside, other=0.0).to(tl.float32)
+    if rotations is not None:
+        cos = tl.load(rotations + token * ROTARY_DIM + pair, rotates, other=1.0)
+        sin = tl.load(rotations + token * ROTARY_DIM + ROTARY_DIM // 2 + pair, rotates, other=0.0)
+    slot = tl.load(slots + token).to(tl.int64)
+
+    target = values + (slot * KV_HEADS + heads - HEADS - KV_HEADS) * DIM + low_at
+    tl.store(target, low, is_value)
+    tl.store(target + gap, high, is_value)
+    # Ragged attention reads `qkv`, where a tile may reach into the next request's values. It gives
+    # them no weight, but zero times NaN is NaN. So values that aren't finite become 0 there.
+    tl.store(source, 0.0, is_value & (low - low != 0))
+    tl.store(source + gap, 0.0, is_value & (high - high != 0))
+
+    if qk_norm is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) / DIM + eps)
+        weight = qk_norm + tl.where(heads < HEADS, 0, DIM) + low_at
+        low *= scale * tl.load(weight, in_head).to(tl.float32)
+        high *= scale * tl.load(weight + gap, in_head).to(tl.float32)
+    if rotations is not None:
+        low, high = low * cos - high * sin, high * cos + low * sin
+
+    target = queries + (token * HEADS + heads) * DIM + low_at
+    tl.store(target, low, is_query)
+    tl.store(target + gap, high, is_query)
+    target = keys + (slot * KV_HEADS + heads - HEADS) * DIM + low_at
+    tl.store(target, low, is_key)
+    tl.store(target + gap, high, is_key)
+    tl.store(source, low, is_key)
+    tl.store(source + gap, high, is_key)
+
+
+def rope_and_cache(
+    qkv: torch.Tensor,
+    qk_norm: NormWeights | None,
+    rotations: torch.Tensor | None,
+    slots: torch.Tensor,
+    kv: torch.Tensor,
+) -> QKV:
+    """The keys and values that it returns are views of `qkv`, which it rewrites."""
+    tokens, all_heads, head_dim = qkv.shape
+    kv_heads, block = kv.shape[2], 16
+    heads = all_heads - 2 * kv_heads
+    queries = qkv.new_empty(tokens, heads, head_dim)
+    _rope_and_cache[(tokens, -(-all_heads // block))](
+        qkv,
+        qk_norm.weight if qk_norm else None,
+        qk_norm.eps if qk_norm else 0.0,
+        rotations,
+        slots,
+        kv[0],
+        kv[1],
+        queries,
+        heads,
+        kv_heads,
+        head_dim,
+        head_dim if rotations is None else rotations.shape[1],
+        triton.next_power_of_2(head_dim // 2),
+        block,
+        **PDL_LAUNCH,
+    )
+    return QKV(queries, qkv[:, heads:-kv_heads], qkv[:, -kv_heads:])

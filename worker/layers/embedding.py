@@ -1,0 +1,52 @@
+"""The embedding and the LM head. Each rank holds an equal part of the vocabulary."""
+
+import torch
+
+from ..loading.loader import DUMMY_MATRIX, DummyValues
+from .builder import Axis, Builder
+from .ops import LinearWeights
+
+_DUMMY_UNTIED = DummyValues(std=8.0)  # large, so that tokens differ enough to spread over experts
+
+
+def _vocab_axis(build: Builder) -> Axis:
+    """The last rank's part may reach past the vocabulary."""
+    size, ranks = build.config.vocab_size, build.parallel.size
+    return Axis(size, build.shard(-(-size // ranks) * ranks).part)
+
+
+class Embedding:
+    def __init__(self, build: Builder, scale: float = 1.0) -> None:
+        self._vocab, self._scale, self._parallel = _vocab_axis(build), scale, build.parallel
+        dummy = DUMMY_MATRIX if build.config.tie_word_embeddings else _DUMMY_UNTIED
+        self.weight = build.weight({"weight": self._vocab}, build.hidden, dummy=dummy)
+
+    def __call__(self, token_ids: torch.Tensor) -> torch.Tensor:
+        if self._parallel.connected:
+            own_ids = token_ids - self._vocab.part.start
+            inside = own_ids.clamp(0, len(self.weight) - 1)
+            found = self.weight.index_select(0, inside)
+            found = self._parallel.all_reduce(found.masked_fill_((inside != own_ids)[:, None], 0))
+        else:
+            found = self.weight.index_select(0, token_ids)
+        return found if self._scale == 1 else found.mul_(self._scale)
+
+
+class LMHead:
+    def __init__(self, build: Builder, embedding: Embedding) -> None:
+        self._ops, self._parallel = build.ops, build.parallel
+        if build.config.tie_word_embeddings:
+            self._weight = embedding.weight
+            build.parts.weights.skip(f"{build.prefix}weight")  # some checkpoints store a copy
+        else:
+            vocab = {"weight": _vocab_axis(build)}
+            self._weight = build.weight(vocab, build.hidden, dummy=DUMMY_MATRIX)
+        build.parts.head_weights += self._weight.numel()
+
+    def __call__(self, hidden: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
+        """Write the logits to `buffer`'s first rows. Every rank gets all, since each samples."""
+        logits, head = buffer[: len(hidden)], LinearWeights(self._weight[: buffer.shape[1]], None)
+        if not self._parallel.connected:
+            return self._ops.linear(hidden, head, logits)
+        whole = self._parallel.all_gather(self._ops.linear(hidden, head))
+        return logits.copy_(whole[:, : logits.shape[1]])

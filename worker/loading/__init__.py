@@ -1,0 +1,1 @@
+"""Fills a model's weights, from safetensors or with random values."""

@@ -1,0 +1,44 @@
+"""Opens a checkpoint's safetensors files."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ...protocol.errors import StartError
+
+# What a missing, cut-off or malformed file or index can raise.
+_READ_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError)
+
+
+class StoredTensor(Protocol):
+    """A tensor in a file. Only the part that is indexed is read."""
+
+    def get_dtype(self) -> str: ...
+
+    def get_shape(self) -> list[int]: ...
+
+    def __getitem__(self, index: tuple[slice, ...]) -> torch.Tensor: ...
+
+
+@contextlib.contextmanager
+def open_tensors(folder: Path) -> Iterator[dict[str, StoredTensor]]:
+    index = folder / "model.safetensors.index.json"
+    stored: dict[str, StoredTensor] = {}
+    with contextlib.ExitStack() as stack:
+        try:
+            files = ["model.safetensors"]
+            if index.exists():
+                files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            for name in files:
+                if Path(name).name != name:
+                    raise ValueError(f"the index names {name}, which is not in the folder itself")
+                file = stack.enter_context(safe_open(folder / name, framework="pt"))
+                stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        except _READ_ERRORS as error:
+            raise StartError(f"can't read the safetensors in {folder}: {error}") from None
+        yield stored
