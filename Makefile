@@ -8,7 +8,7 @@ comma := ,
 extras = $(subst $(empty) ,$(comma),$(strip $(EXTRAS)))
 stamp = .venv/installed-$(extras)
 
-.PHONY: install serve test lint docs
+.PHONY: install serve test test-trained lint docs
 
 install: $(stamp)
 
@@ -22,7 +22,11 @@ serve: install
 
 test:
 	$(MAKE) install EXTRAS='dev $(CUDA)'
-	.venv/bin/pytest -n 2 --dist loadfile $(ARGS)
+	.venv/bin/pytest -n 2 --dist loadfile -m 'not trained' $(ARGS)
+
+test-trained:
+	$(MAKE) install EXTRAS='dev $(CUDA)'
+	.venv/bin/pytest -m trained $(ARGS)
 
 lint:
 	$(MAKE) install EXTRAS='dev $(CUDA)'

@@ -24,6 +24,7 @@ from stretto.deploy.config.flags import (
 )
 from stretto.protocol.errors import StartError
 from stretto.protocol.settings import Settings
+from stretto.worker.models.registry import ARCHITECTURES
 
 ROOT = Path(__file__).parents[1]
 README, DOCS = ROOT / "README.md", ROOT / "docs"
@@ -75,6 +76,13 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize("page", flag_tables.PAGES, ids=lambda page: page.name)
 def test_the_tables_of_flags_are_current(page):
     assert page.read_text() == flag_tables.renewed(page), "run `make docs`"
+
+
+def test_the_table_of_architectures_is_the_registry_and_the_example_is_a_real_file():
+    page = DOCS / "models.md"
+    table = prose(page).partition("## Architectures")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == sorted(ARCHITECTURES)
+    assert blocks(page, "python") == [(ROOT / "worker/models/qwen3.py").read_text()]
 
 
 def test_every_command_parses(tmp_path, monkeypatch):
