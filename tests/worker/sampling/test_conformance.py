@@ -78,8 +78,8 @@ def check_step(rig, new_requests, logits, masks=None):
         stages = reference.distributions(logits[i], request, before[i], masks and masks[i], EOS_IDS)
         if request.sampling.temperature:
             noise = reference.gumbel_noise(request.sampling.seed, len(before[i]), rig.token_count)
-            race = stages["sampled"] - stages["sampled"].max() + noise
-            assert race[token] > race.max() - 1e-4, request
+            perturbed = stages["sampled"] - stages["sampled"].max() + noise
+            assert perturbed[token] > perturbed.max() - 1e-4, request
         else:
             assert token == stages["sampled"].argmax(), request
         assert rig.tokens(request.row) == [*before[i], token]
