@@ -1,4 +1,4 @@
-"""How models write tool calls and thinking. The front enforces it; the detokenizer parses it."""
+"""The formats of tool calls and thinking. The front enforces them; the detokenizer parses them."""
 
 import hashlib
 
@@ -13,8 +13,8 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
     separator: str = ""  # between a block's calls; empty when each call has its own block
     closing: str = ""
     arguments_key: str = "arguments"
-    bare: bool = False  # a reply's first block may leave out the marker
-    leading: bool = False  # calls can only open a reply: a marker within text is text
+    bare: bool = False  # the marker is optional before a block that starts the reply
+    leading: bool = False  # calls only count at the start of a reply; a later marker is text
 
     def write(self, calls: list[str]) -> str:
         blocks = [self.separator.join(calls)] if self.separator else calls
@@ -25,7 +25,7 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
 class ThinkFormat(msgspec.Struct, frozen=True):
     start: str
     end: str
-    gap: str = ""  # what the model has learned to write between that and its answer
+    gap: str = ""  # what the model writes between `end` and its answer
 
 
 TOOL_FORMATS = {
@@ -35,7 +35,8 @@ TOOL_FORMATS = {
     ),
     "mistral": ToolFormat(marker="[TOOL_CALLS]", opening="[", separator=", ", closing="]"),
 }
-# For a reply that is either calls or JSON under a schema: no such JSON may pass for a call.
+# Each format has a variant for a reply that is either tool calls or JSON under a schema. It needs
+# the marker at the very start, so that the JSON is never mistaken for a call.
 OR_JSON = "_or_json"
 TOOL_FORMATS |= {
     name + OR_JSON: msgspec.structs.replace(tool_format, bare=False, leading=True)

@@ -18,7 +18,7 @@ def load_tokenizer(folder: str) -> Tokenizer:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower
         raise StartError(f"{path} can't be read: {error}") from error
-    # Left over from training in some checkpoints; they would silently cut or pad prompts.
+    # Some checkpoints keep these settings from training. They would silently cut or pad prompts.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer

@@ -1,3 +1,5 @@
+"""How tools and thinking change a chat's messages, and which replies the grammar then allows."""
+
 import json
 import re
 
@@ -190,7 +192,7 @@ def test_what_each_choice_allows(engines, parser, tools, choice, parallel, answe
     }
     if answer:
         replies["json"] = '{"k": true}'
-    if parser == "llama3_json" and not answer:  # a reply may start with a call, unmarked
+    if parser == "llama3_json" and not answer:  # a reply may start with a call that has no marker
         bare = {
             f"bare {name}": replies[name].removeprefix("<|python_tag|>")
             for name in ("f", "wrong f")

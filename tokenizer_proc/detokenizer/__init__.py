@@ -1,1 +1,1 @@
-"""The detokenizer: incremental text, stop strings, logprobs and parsers."""
+"""The detokenizer: incremental detokenization, stop strings, logprob JSON and output parsing."""

@@ -1,4 +1,4 @@
-"""All of a detokenizer's open replies."""
+"""Detokenizes each step's tokens, for all open sequences."""
 
 import logging
 
@@ -12,50 +12,51 @@ log = logging.getLogger(__name__)
 
 
 class BatchDetokenizer:
-    """A reply that ends here, before the scheduler ends it, is forgotten at once.
+    """Holds a `SequenceDetokenizer` for each open sequence.
 
-    What still arrives for it finds no reply, and is ignored.
+    A stop string or an error ends a sequence here before the scheduler knows. The sequence is
+    removed at once, and tokens that still arrive for it are ignored.
     """
 
     def __init__(self, vocabulary: DecodingVocabulary | None, eos_ids: tuple[int, ...]) -> None:
         self._vocabulary, self._eos_ids = vocabulary, frozenset(eos_ids)
         self._open: dict[int, SequenceDetokenizer] = {}
-        self._schedulers: dict[int, int] = {}  # of the open replies
-        self._due: dict[int, Ending | None] = {}
+        self._schedulers: dict[int, int] = {}  # the scheduler id of each open sequence
+        self._due: dict[int, Ending | None] = {}  # the sequences that are due a delta
         self._deltas: list[Delta] = []
         self._dropped: list[int] = []
 
     def add(self, committed: Committed) -> None:
-        replies, due = self._open, self._due
+        sequences, due = self._open, self._due
         for opening in committed.openings:
             try:
-                replies[opening.sequence.id] = SequenceDetokenizer(
+                sequences[opening.sequence.id] = SequenceDetokenizer(
                     opening, self._vocabulary, self._eos_ids
                 )
                 self._schedulers[opening.sequence.id] = committed.scheduler
             except Exception as error:
                 self._deliver(_failed(opening.sequence.id, error), None)
         for scores in committed.prompt_scores:
-            if reply := replies.get(scores.sequence_id):
-                reply.prompt_scores.append(scores.logprobs)
+            if sequence := sequences.get(scores.sequence_id):
+                sequence.prompt_scores.append(scores.logprobs)
         tokens = output_tokens(committed.drawn)
         for sequence_id, token in zip(committed.sequence_ids.tolist(), tokens, strict=True):
-            if reply := replies.get(sequence_id):
-                reply.waiting.append(token)
-                if len(reply.waiting) >= reply.tokens_per_delta:
+            if sequence := sequences.get(sequence_id):
+                sequence.pending.append(token)
+                if len(sequence.pending) >= sequence.tokens_per_delta:
                     due[sequence_id] = None
         for ending in committed.endings:
-            if ending.sequence_id in replies:
+            if ending.sequence_id in sequences:
                 due[ending.sequence_id] = ending
 
     def abandon(self, schedulers: set[int]) -> None:
-        """Forget the replies of dead schedulers. The front sends those sequences again."""
+        """Forget the sequences of dead schedulers. The front resubmits them."""
         for sequence_id in [i for i, owner in self._schedulers.items() if owner in schedulers]:
             del self._open[sequence_id], self._schedulers[sequence_id]
             self._due.pop(sequence_id, None)
 
     def collect(self) -> tuple[list[Delta], list[int]]:
-        """At most one delta a sequence, and the sequences that the scheduler should drop."""
+        """Return the new deltas, at most one for each sequence, and the sequence ids to drop."""
         for sequence_id, ending in self._due.items():
             try:
                 delta = self._open[sequence_id].next_delta(ending)

@@ -1,4 +1,4 @@
-"""Logprobs in each dialect, as the columns of `Delta.logprobs`."""
+"""Renders logprobs in the shape of each API, as the JSON columns of `Delta.logprobs`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from .tokens import TokenScore
 from .vocabulary import DecodingVocabulary, Utf8Decoder
 
 Columns = dict[str, list[Any]]
-Scored = list[tuple[int, TokenScore | None]]  # token ids; a prompt's first has no score
+Scored = list[tuple[int, TokenScore | None]]  # ids and scores; a prompt's first token has none
 
 _encode = msgspec.json.Encoder().encode
 
@@ -28,7 +28,7 @@ class ChatToken(ChatAlternative, gc=False):
 
 class VllmLogprob(msgspec.Struct, gc=False):
     logprob: float
-    rank: int | None  # not known for an id that is only there because it was asked for
+    rank: int | None  # None for a token outside the top k that was requested by id
     decoded_token: str | None
 
 
@@ -41,7 +41,7 @@ def _nothing(token_id: int) -> None:
 
 
 class LogprobRenderer:
-    """Renders one sequence's tokens, in order."""
+    """Renders one sequence's logprobs. It tracks text offsets, so tokens must come in order."""
 
     def __init__(
         self, sequence: Sequence, asked: LogprobOptions, vocabulary: DecodingVocabulary | None
@@ -92,17 +92,18 @@ class LogprobRenderer:
         return columns
 
     def advance(self, pieces: list[bytes]) -> list[int]:
-        """Where each piece starts in the reply's text, in characters."""
+        """Move past these tokens' bytes, and return the character offset at which each starts."""
         offsets = []
         for piece in pieces:
+            # An incomplete character that this token doesn't continue becomes U+FFFD.
             if self._utf8.unfinished and piece and not 0x80 <= piece[0] < 0xC0:
-                self._offset += len(self._utf8.decode(b"", final=True))  # it never will be
+                self._offset += len(self._utf8.decode(b"", final=True))
             offsets.append(self._offset)
             self._offset += len(self._utf8.decode(piece))
         return offsets
 
     def _alternatives(self, score: TokenScore, top: int) -> dict[int, float]:
-        """The likeliest tokens, and then those that were asked for by id."""
+        """Return the logprobs of the top tokens, and then of those requested by id."""
         found = dict(zip(score.top_ids[:top], score.top, strict=False))
         if self._asked.token_ids:
             found.update(zip(self._asked.token_ids, score.picked, strict=False))
@@ -121,7 +122,8 @@ class LogprobRenderer:
         by_id[chosen] = score.logprob
         by_name = dict(zip(map(self._name, by_id), by_id.values(), strict=False))
         if len(by_name) < len(by_id):
-            # Of tokens that read alike, the chosen or else the likeliest keeps the name.
+            # Some tokens have the same text. The sampled one keeps it, or else the likeliest,
+            # and the others are named by id.
             owners = {self._name(i): i for i in [*reversed(by_id), chosen]}
             names = {i: name for name, i in owners.items()}
             by_name = {names.get(i, _id_name(i)): logprob for i, logprob in by_id.items()}
@@ -169,4 +171,5 @@ class LogprobRenderer:
 
 
 def encode_columns(columns: Columns) -> dict[str, bytes]:
+    """Encode each column without its brackets, so that the front can join deltas unparsed."""
     return {name: _encode(values)[1:-1] for name, values in columns.items() if values}

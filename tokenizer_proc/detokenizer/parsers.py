@@ -1,8 +1,8 @@
-"""Splits a reply's text into thinking, tool calls and the rest, as it arrives.
+"""The streaming reasoning and tool-call parser: it splits text into thinking, calls and content.
 
-The parser is a generator that yields when it needs more text. What it has released depends only
-on the text so far, never on how that was cut into pieces. Text that turns out not to be a call
-is released as it was written.
+The parser is a generator that yields when it needs more text. What it has emitted depends only on
+the text so far, never on how that text was split into deltas. Text that turns out not to be a call
+is emitted unchanged, as content.
 """
 
 import json
@@ -24,61 +24,63 @@ _CALL_KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
 
 
 class TextBuffer:
-    """Text that has arrived and is not yet released, and how far it has been looked at."""
+    """Text that has arrived and has not been emitted, with the parser's position in it."""
 
     def __init__(self) -> None:
         self.text = ""
-        self.at = 0
+        self.position = 0
         self.ended = False
 
     def take(self) -> str:
-        """Remove what has been looked at."""
-        taken, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
+        """Remove and return the text before the position."""
+        taken, self.text, self.position = self.text[: self.position], self.text[self.position :], 0
         return taken
 
-    def sees(self, literal: str) -> Parsing[bool]:
+    def peek(self, literal: str) -> Parsing[bool]:
+        """Return whether the literal comes next, without moving."""
         while True:
-            ahead = self.text[self.at : self.at + len(literal)]
+            ahead = self.text[self.position : self.position + len(literal)]
             if ahead == literal or self.ended or not literal.startswith(ahead):
                 return ahead == literal
             yield
 
     def skip_space(self) -> Parsing[None]:
         while True:
-            self.at = _SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
-            if self.at < len(self.text) or self.ended:
+            self.position = _SPACE.match(self.text, self.position).end()  # type: ignore[union-attr]
+            if self.position < len(self.text) or self.ended:
                 return
             yield
 
     def accept(self, literal: str, after_space: bool = True) -> Parsing[bool]:
-        """Move past the literal if it is next, and otherwise stay."""
-        start = self.at
+        """Move past the literal if it comes next, and return whether it did."""
+        start = self.position
         if after_space:
             yield from self.skip_space()
-        found = yield from self.sees(literal)
-        self.at = self.at + len(literal) if found else start
+        found = yield from self.peek(literal)
+        self.position = self.position + len(literal) if found else start
         return found
 
-    def pass_until(self, marker: str | None, sink: Sink) -> Parsing[bool]:
-        """Release the text before the marker; False if the reply ends first."""
+    def emit_until(self, marker: str | None, sink: Sink) -> Parsing[bool]:
+        """Emit the text before the marker. Return False if the reply ends first."""
         while True:
-            found = self.text.find(marker, self.at) if marker else -1
-            self.at = len(self.text) if found < 0 else found
+            found = self.text.find(marker, self.position) if marker else -1
+            self.position = len(self.text) if found < 0 else found
             if marker and found < 0 and not self.ended:
+                # Hold back an ending that may be the start of the marker.
                 sizes = range(len(marker) - 1, 0, -1) if marker[0] in self.text else ()
-                self.at -= next((n for n in sizes if self.text.endswith(marker[:n])), 0)
+                self.position -= next((n for n in sizes if self.text.endswith(marker[:n])), 0)
             sink(self.take())
             if found >= 0 or self.ended:
                 return found >= 0
             yield
 
-    def pass_json(self, sink: Sink | None = None) -> Parsing[bool]:
-        """Move past the string or object that starts here, releasing it if there is a sink."""
+    def skip_json(self, sink: Sink | None = None) -> Parsing[bool]:
+        """Move past the JSON string or object that starts here, and emit it to `sink` if given."""
         depth, quoted = 0, False
         while True:
             resume, closed = len(self.text), False
-            for mark in _JSON_STRUCTURE.finditer(self.text, self.at):
-                if mark[0] == "\\" and not self.ended:  # what it escapes is yet to come
+            for mark in _JSON_STRUCTURE.finditer(self.text, self.position):
+                if mark[0] == "\\" and not self.ended:  # the escaped character has yet to arrive
                     resume = mark.start()
                 elif mark[0] == '"':
                     quoted = not quoted
@@ -87,7 +89,7 @@ class TextBuffer:
                 if closed := depth == 0 and not quoted:
                     resume = mark.end()
                     break
-            self.at = resume
+            self.position = resume
             if sink:
                 sink(self.take())
             if closed or self.ended:
@@ -95,20 +97,20 @@ class TextBuffer:
             yield
 
     def read_json(self, opener: str) -> Parsing[str | None]:
-        """The source of the next value, if it starts with that character and is well-formed."""
+        """Return the text of the next JSON value, if it starts with `opener` and is valid."""
         yield from self.skip_space()
-        start = self.at
-        if not ((yield from self.sees(opener)) and (yield from self.pass_json())):
+        start = self.position
+        if not ((yield from self.peek(opener)) and (yield from self.skip_json())):
             return None
         try:
-            json.loads(source := self.text[start : self.at])
+            json.loads(source := self.text[start : self.position])
         except (ValueError, RecursionError):
             return None
         return source
 
     def read_string(self) -> Parsing[str | None]:
         source = yield from self.read_json('"')
-        # An escape can spell half a surrogate pair, which UTF-8 can't carry.
+        # A JSON escape may be half of a surrogate pair, which UTF-8 can't encode.
         return source and json.loads(source).encode(errors="replace").decode()
 
 
@@ -126,12 +128,12 @@ class OutputParser:
 
     @property
     def markers(self) -> str:
-        """Special tokens that occur in here must be fed as text."""
+        """The markers, joined. Special tokens that occur in them must not be skipped."""
         think = self._think.start + self._think.end if self._think else ""
         return think + (self._tools.marker + self._tools.closing if self._tools else "")
 
     def feed(self, text: str, last: bool, delta: Delta) -> None:
-        """Add to the delta whatever this text releases."""
+        """Parse more text, and add to `delta` whatever can now be emitted."""
         self._delta = delta
         self._reader.text += text
         self._reader.ended = last
@@ -142,17 +144,18 @@ class OutputParser:
             yield from self._thinking(self._think)
         if self._tools:
             yield from self._text_and_calls(self._tools)
-        yield from self._reader.pass_until(None, self._add_text)
+        yield from self._reader.emit_until(None, self._add_text)
 
     def _thinking(self, think: ThinkFormat) -> Parsing[None]:
         reader = self._reader
-        loose = not self._constraint  # to a grammar, whitespace here has begun the answer
-        if not self._starts_thinking and not (yield from reader.accept(think.start, loose)):
+        # Under a grammar, leading whitespace is part of the answer, so no thinking can follow it.
+        after_space = not self._constraint
+        if not self._starts_thinking and not (yield from reader.accept(think.start, after_space)):
             return
         reader.take()
-        yield from reader.pass_until(think.end, self._add_reasoning)
+        yield from reader.emit_until(think.end, self._add_reasoning)
         yield from reader.accept(think.end)
-        if self._constraint and not self._tools:  # further whitespace is part of what satisfies it
+        if self._constraint and not self._tools:  # the grammar matched any whitespace after the gap
             yield from reader.accept(self._constraint.think_gap, after_space=False)
         else:
             yield from reader.skip_space()
@@ -163,17 +166,17 @@ class OutputParser:
         while True:
             calls = self._calls
             if (yield from reader.accept(tools.marker)) or bare:
-                after_marker = reader.at
+                after_marker = reader.position
                 yield from self._block(tools, marked=after_marker > 0)
                 if self._calls == calls:
-                    reader.at = after_marker  # no call, but one may start within it
+                    reader.position = after_marker  # not a call, but one may start further on
             bare = False
             if self._calls > calls:
                 yield from reader.skip_space()
-                if reader.at == len(reader.text):
+                if reader.position == len(reader.text):
                     reader.take()  # whitespace after the last call is not content
-                reader.at = 0
-            elif tools.leading or not (yield from reader.pass_until(tools.marker, self._add_text)):
+                reader.position = 0
+            elif tools.leading or not (yield from reader.emit_until(tools.marker, self._add_text)):
                 return
 
     def _block(self, tools: ToolFormat, marked: bool) -> Parsing[None]:
@@ -183,7 +186,7 @@ class OutputParser:
             reader.take()
             if not (tools.separator and (yield from reader.accept(tools.separator.strip()))):
                 break
-        reader.at = 0
+        reader.position = 0
         if self._calls > calls and tools.closing:
             yield from reader.accept(tools.closing.strip())
             reader.take()
@@ -199,7 +202,7 @@ class OutputParser:
             if key not in _CALL_KEYS or not (yield from reader.accept(":")):
                 return False
             yield from reader.skip_space()
-            if key not in _ARGUMENT_KEYS or not (yield from reader.sees("{")):
+            if key not in _ARGUMENT_KEYS or not (yield from reader.peek("{")):
                 if (value := (yield from reader.read_string())) is None:
                     return False
                 name = value if key == "name" else name
@@ -208,7 +211,7 @@ class OutputParser:
                 streamed = True
                 reader.take()
                 self._open_call(name, "")
-                yield from reader.pass_json(self._add_arguments)
+                yield from reader.skip_json(self._add_arguments)
             elif streamed or (arguments := (yield from reader.read_json("{"))) is None:
                 return False
             more = yield from reader.accept(",")
@@ -216,7 +219,7 @@ class OutputParser:
             return False
         if not streamed:
             if arguments is None and not marked:
-                return False  # just some JSON with a name
+                return False  # ordinary JSON that happens to have a "name"
             self._open_call(name, arguments or "{}")
         return True
 
@@ -232,7 +235,7 @@ class OutputParser:
 
     def _add_arguments(self, text: str) -> None:
         calls = self._delta.tool_calls
-        if calls:  # the last is this call's: a delta names each call once
+        if calls:  # extend this call's entry, since a delta has only one for each call
             calls[-1] = ToolCallDelta(calls[-1].index, calls[-1].name, calls[-1].arguments + text)
         elif text:
             calls.append(ToolCallDelta(self._calls - 1, None, text))

@@ -1,4 +1,4 @@
-"""The detokenizer's loop: committed tokens from the schedulers, deltas to its front."""
+"""The detokenizer's loop: it receives tokens from the schedulers, and sends deltas to its front."""
 
 import gc
 from itertools import islice
@@ -13,7 +13,7 @@ from .vocabulary import DecodingVocabulary
 
 Incoming = Committed | Directory | Poll
 
-MAX_BACKLOG = 16  # steps taken in before the front hears of them
+MAX_BACKLOG = 16  # queued messages that are read before deltas are sent
 
 
 def run(process_config: ProcessConfig) -> None:
@@ -21,9 +21,9 @@ def run(process_config: ProcessConfig) -> None:
     model, vocabulary = process_config.model, None
     if not process_config.settings.skip_tokenizer_init:
         vocabulary = DecodingVocabulary(load_tokenizer(model.tokenizer_folder), model.vocab_size)
-    replies = BatchDetokenizer(vocabulary, model.eos_ids)
-    gc.freeze()  # so that no collection walks the vocabulary
-    gc.set_threshold(20_000)  # a step's records are many, and die without the collector
+    detokenizer = BatchDetokenizer(vocabulary, model.eos_ids)
+    gc.freeze()  # so that garbage collections skip the vocabulary
+    gc.set_threshold(20_000)  # a step makes many objects, and reference counting frees them
     mailbox.say_hello()
 
     front: str | None = None
@@ -33,20 +33,20 @@ def run(process_config: ProcessConfig) -> None:
         for message in [mailbox.receive(), *islice(mailbox.drain(), MAX_BACKLOG)]:
             match message:
                 case Committed() if message.scheduler not in dead:
-                    replies.add(message)
+                    detokenizer.add(message)
                 case Poll(number):
                     mailbox.tell_supervisor(Samples(process_config.id, number, []))
                 case Directory():
                     dead |= {peer.id for peer in mailbox.follow(message)}
-                    replies.abandon(dead)
+                    detokenizer.abandon(dead)
                     fronts = {peer.rank: peer.address for peer in message.find("front")}
                     front = fronts.get(process_config.rank)
                     schedulers = [peer.address for peer in message.find("scheduler")]
         if front is None:
             continue
-        deltas, dropped = replies.collect()
+        deltas, dropped = detokenizer.collect()
         if dropped:
-            for scheduler in schedulers:  # those that don't hold a sequence ignore its id
+            for scheduler in schedulers:  # a scheduler ignores ids that it doesn't have
                 mailbox.send(scheduler, Drop(dropped))
         if deltas:
             mailbox.send(front, Deltas(deltas))

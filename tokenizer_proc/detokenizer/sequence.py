@@ -1,4 +1,4 @@
-"""One sequence's reply: its committed tokens go in, and deltas come out."""
+"""Incremental detokenization of one sequence: tokens go in, and deltas come out."""
 
 from ...protocol.sequences import Delta, Ending, Finish, Logprobs, Opening
 from .logprobs import Columns, LogprobRenderer, encode_columns
@@ -7,7 +7,8 @@ from .stops import StopChecker
 from .tokens import OutputToken, token_scores
 from .vocabulary import DecodingVocabulary, Utf8Decoder
 
-UNSTREAMED_DELTA_TOKENS = 32  # tokens; the front needs them before the end only to resume from
+# An unstreamed sequence sends deltas too, so that the front can resume it. They can be larger.
+UNSTREAMED_DELTA_TOKENS = 32
 
 
 class SequenceDetokenizer:
@@ -15,9 +16,9 @@ class SequenceDetokenizer:
         self, opening: Opening, vocabulary: DecodingVocabulary | None, eos_ids: frozenset[int]
     ) -> None:
         sequence, options = opening.sequence, opening.sequence.text
-        self.waiting: list[OutputToken] = []  # committed, and not yet delivered
+        self.pending: list[OutputToken] = []  # received, but not yet sent in a delta
         self.prompt_scores: list[Logprobs] = []
-        self.tokens_per_delta = 1  # it is worth a delta once this many tokens wait
+        self.tokens_per_delta = 1  # a delta is due once this many tokens are pending
 
         self._sequence, self._vocabulary = sequence, vocabulary
         self._cached_tokens = opening.cached_tokens
@@ -34,7 +35,8 @@ class SequenceDetokenizer:
         )
         self._utf8 = Utf8Decoder(vocabulary.errors if vocabulary else "replace")
         self._table = vocabulary and vocabulary.without(self._hidden_ids(vocabulary, eos_ids))
-        # A constraint counts a leading space as text. Tool calls and JSON don't depend on one.
+        # SentencePiece's leading space stays if the text continues the prompt, or if a grammar
+        # has matched it. Tool calls and their JSON are valid without it.
         keeps_space = options.continues_prompt or (sequence.constraint and not options.tool_format)
         self._trims = bool(vocabulary and vocabulary.trims_first_token and not keeps_space)
         if sequence.resumed:
@@ -42,8 +44,8 @@ class SequenceDetokenizer:
             self._cumulative_logprob = sequence.resumed.cumulative_logprob
 
     def next_delta(self, ending: Ending | None = None) -> Delta | None:
-        """Deliver the waiting tokens; None if all might belong to a stop string."""
-        tokens, options = self.waiting, self._sequence.text
+        """Turn pending tokens into a delta. Return None if all may be part of a stop string."""
+        tokens, options = self.pending, self._sequence.text
         token_ids = [token.id for token in tokens]
         pieces = self._pieces(token_ids)
         finish = Finish(ending.reason, failure=ending.failure) if ending else None
@@ -52,12 +54,12 @@ class SequenceDetokenizer:
             if not options.include_stop:
                 pieces[-1] = b""
 
-        self.waiting, cut = [], None
+        self.pending, cut = [], None
         if self._stops:
             ready, matched, end = self._stops.scan(tokens, pieces, self._delivered, bool(ending))
             if matched is not None:
                 finish, cut = Finish("stop", matched), end
-            self.waiting = tokens[ready:]
+            self.pending = tokens[ready:]
             tokens, token_ids, pieces = tokens[:ready], token_ids[:ready], pieces[:ready]
         if not tokens and not finish:
             return None
@@ -75,13 +77,15 @@ class SequenceDetokenizer:
     def _hidden_ids(
         self, vocabulary: DecodingVocabulary, eos_ids: frozenset[int]
     ) -> frozenset[int]:
+        """Return the token ids that add no text to this sequence's output."""
         if self._sequence.constraint:
-            return eos_ids  # a grammar takes any other token that it allows as text
+            return eos_ids  # the grammar has matched the text of all other special tokens
         if not self._sequence.text.skip_special_tokens:
             return frozenset()
         return vocabulary.special_ids_outside(self._parser.markers if self._parser else "")
 
     def _pieces(self, token_ids: list[int]) -> list[bytes]:
+        """Return the bytes that each token adds to the text."""
         if not (self._table and self._vocabulary):
             return [b""] * len(token_ids)
         pieces = list(map(self._table.__getitem__, token_ids))
@@ -90,7 +94,7 @@ class SequenceDetokenizer:
         return pieces
 
     def _echo(self) -> list[bytes]:
-        """The prompt as it was written: with its special tokens, but for an added BOS."""
+        """Return the bytes of each prompt token. Special tokens stay, except an added BOS."""
         token_ids, vocabulary = self._sequence.prompt_ids.tolist(), self._vocabulary
         if not vocabulary:
             return [b""] * len(token_ids)
@@ -145,7 +149,7 @@ class SequenceDetokenizer:
             delta.cumulative_logprob = self._cumulative_logprob
 
     def _replay(self, token_ids: list[int]) -> None:
-        """Reach the state that followed these tokens, by making a delta that nobody gets."""
+        """Restore a resumed sequence's state by decoding its delivered tokens again."""
         delta, pieces = Delta(self._sequence.id, token_ids), self._pieces(token_ids)
         self._start(delta)
         self._add_text(delta, b"".join(pieces))

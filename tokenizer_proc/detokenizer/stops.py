@@ -1,8 +1,8 @@
-"""Stop strings.
+"""Finds stop strings in a sequence's output.
 
-A token in which one may be starting is withheld whole, with its id and logprobs, and scanned
-again with the next. So nothing that was delivered is ever taken back, and a resumed sequence
-has no state to recover here.
+If a stop string may be starting in a token, that whole token is held back, with its id and
+logprobs, and is scanned again with the next one. So delivered output is never retracted, and a
+resumed sequence has no state to restore here.
 """
 
 from bisect import bisect_right
@@ -14,9 +14,9 @@ from .tokens import OutputToken
 
 
 class StopScan(NamedTuple):
-    ready: int  # tokens that may be delivered
+    ready: int  # how many of the tokens may be delivered
     matched: str | None = None
-    cut: int = 0  # with a match: the bytes of these tokens to keep
+    cut: int = 0  # after a match, how many bytes of those tokens to keep
 
 
 class StopChecker:
@@ -31,7 +31,11 @@ class StopChecker:
     def scan(
         self, tokens: list[OutputToken], pieces: list[bytes], delivered: int, last: bool
     ) -> StopScan:
-        """`delivered` tokens came before these, and none comes after them if they are `last`."""
+        """Search the tokens, whose bytes are `pieces`, for the stop string that ends first.
+
+        `delivered` is the number of earlier output tokens. `last` says that no more will come.
+        Under a constraint, a stop string counts only if the text before it is a complete match.
+        """
         text = b"".join(pieces)
         if self._first_bytes.isdisjoint(text):
             return StopScan(len(tokens))
@@ -40,7 +44,7 @@ class StopChecker:
         def token_at(offset: int) -> int:
             return bisect_right(bounds, offset) - 1
 
-        # As with a stop id, the token that completes it must come after the first `min_tokens`.
+        # As with a stop token, a stop string must end after the first `min_tokens` tokens.
         protected = bounds[min(max(self._min_tokens - delivered, 0), len(tokens))]
         matches = []
         for stop in self._stops:
@@ -51,7 +55,7 @@ class StopChecker:
                 matches.append((start + len(stop), start))
         if matches:
             end, start = min(matches)
-            # Only at the token's start is the constraint known to be satisfied.
+            # A constraint is known to be satisfied only at token boundaries, so cut there.
             cut = bounds[token_at(start)] if self._constrained else end if self._include else start
             return StopScan(token_at(end - 1) + 1, text[start:end].decode(), cut)
 

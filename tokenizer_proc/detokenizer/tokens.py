@@ -1,4 +1,4 @@
-"""The engine's columns as one Python record a token."""
+"""Converts the sampler's output arrays into one Python object for each token."""
 
 from itertools import repeat
 from typing import Any
@@ -8,37 +8,38 @@ import numpy as np
 
 from ...protocol.sequences import Logprobs, SamplerOutput
 
-FLOOR = -9999.0  # JSON has no infinity
+MIN_LOGPROB = -9999.0  # stands for -inf, which JSON lacks
+# For each order of magnitude, the factor that puts nine significant digits before the point.
 _DECADES = np.array([10.0**exponent for exponent in range(-14, 5)])
 _SCALES = np.array([1, *(10**exponent for exponent in range(22, 4, -1)), 1], np.float64)
 
 
 class TokenScore(msgspec.Struct, gc=False):
-    """Its lists may be longer than this token's sequence asked for."""
+    """One token's logprobs. The lists may be longer than its sequence asked for."""
 
     logprob: float
     rank: int
     top_ids: list[int]
     top: list[float]
-    picked: list[float]
+    picked: list[float]  # for `LogprobOptions.token_ids`
 
 
 class OutputToken(msgspec.Struct, gc=False):
     id: int
     score: TokenScore | None = None
-    satisfied: bool = True  # the output before it satisfied its constraint
+    satisfied: bool = True  # the output before this token already satisfied the constraint
     observed: dict[str, Any] = {}
 
 
-def _printable(column: np.ndarray) -> Any:
-    """Nine digits name a float32 exactly. All 17 would only take clients longer to parse."""
-    values = np.fmax(column, FLOOR, dtype=np.float64)
+def _rounded(column: np.ndarray) -> Any:
+    """Round to nine digits, which identify a float32. All 17 would only make the JSON longer."""
+    values = np.fmax(column, MIN_LOGPROB, dtype=np.float64)
     scales = _SCALES[_DECADES.searchsorted(abs(values))]
     return np.where(scales > 1, np.rint(values * scales) / scales, values).tolist()
 
 
 def token_scores(logprobs: Logprobs) -> list[TokenScore]:
-    chosen, top, picked = map(_printable, (logprobs.chosen, logprobs.top, logprobs.picked))
+    chosen, top, picked = map(_rounded, (logprobs.chosen, logprobs.top, logprobs.picked))
     return list(
         map(TokenScore, chosen, logprobs.ranks.tolist(), logprobs.top_ids.tolist(), top, picked)
     )

@@ -1,4 +1,4 @@
-"""A front from start to exit."""
+"""The front's entry point: it starts both servers, and reads the engine's messages."""
 
 import asyncio
 import gc
@@ -31,13 +31,15 @@ from .transport import http_server, zmq_server
 Answers = Answer | Load | GrammarChecked | Scraped | WeightsUpdated
 Inbound = Deltas | Scheduled | Answers | Directory | Poll | Shutdown
 
-# A front that is behind reads on, so that more deltas share a write; but clients get their turn.
+# How long the inbox is drained before clients get a turn. Draining a backlog lets several deltas
+# share one write.
 READ_SECONDS = 0.02
 
 
 def run(process_config: ProcessConfig) -> None:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # one text a call: a pool would only spin
-    logging.getLogger("aiohttp.server").addFilter(_without_quotes)
+    # Each call tokenizes a single text, so the library's thread pool would only spin.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    logging.getLogger("aiohttp.server").addFilter(_redact_exception)
     settings = process_config.settings
     encoder, keys = PromptEncoder(settings, process_config.model), Keys(settings)
     sdk_socket = None
@@ -47,15 +49,15 @@ def run(process_config: ProcessConfig) -> None:
     try:
         bound = None if sdk_socket is None else sdk_socket.getsockopt_string(zmq.LAST_ENDPOINT)
         mailbox.say_hello(zmq_endpoint=bound)
-        directory, _ = mailbox.await_directory()  # what came sooner was for the front before us
-        gc.freeze()  # collections then skip all that was loaded
+        directory, _ = mailbox.await_directory()  # earlier messages were for a previous front
+        gc.freeze()  # later garbage collections skip everything loaded so far
         uvloop.run(serve(mailbox, directory, encoder, keys, sdk_socket))
     finally:
         mailbox.close()
 
 
-def _without_quotes(record: logging.LogRecord) -> bool:
-    """aiohttp's errors quote the bytes that it couldn't parse, which may be a key or a prompt."""
+def _redact_exception(record: logging.LogRecord) -> bool:
+    """Log only the exception's type. aiohttp quotes bad input, which may hold a key or a prompt."""
     if record.exc_info and (kind := record.exc_info[0]):
         record.fields, record.exc_info = {"cause": kind.__name__}, None
     return True
@@ -73,14 +75,14 @@ async def serve(
     stopping: asyncio.Future[None] = engine.loop.create_future()
     inbox: Any = mailbox.inbox.get(zmq.FD)
     engine.loop.add_reader(inbox, _read_inbox, mailbox, engine, stopping)
-    _read_inbox(mailbox, engine, stopping)  # the descriptor signals only changes
+    _read_inbox(mailbox, engine, stopping)  # ZeroMQ's descriptor is edge-triggered
 
     runner = web.AppRunner(
         http_server.application(ROUTES, service),
         handler_cancellation=True,
         access_log=None,
         shutdown_timeout=0.5,
-        auto_decompress=False,  # it would inflate even a refused body, on the event loop
+        auto_decompress=False,  # aiohttp would do it on the event loop, even for a refused body
     )
     await runner.setup()
     listener = socket.socket(fileno=mailbox.process_config.http_fd)
@@ -121,5 +123,5 @@ def _read_inbox(
             if time.monotonic() > deadline and not stopping.done():
                 engine.loop.call_soon(_read_inbox, mailbox, engine, stopping)
                 return
-    except Exception as error:  # the loop would only log it, and requests would hang
+    except Exception as error:  # exit, since the event loop would log it and let requests hang
         stopping.set_exception(error)

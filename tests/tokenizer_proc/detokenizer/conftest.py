@@ -30,7 +30,7 @@ MARKERS = ["<|python_tag|>", "[TOOL_CALLS]", "[THINK]", "[/THINK]"]
 
 
 def sentencepiece_tokenizer():
-    """Laid out as Llama 2's and Mistral's: BOS, byte fallback, and a space before the text."""
+    """A tokenizer like Llama 2's and Mistral's: BOS, byte fallback, and a leading space."""
     normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     learner = Tokenizer(models.BPE())
     learner.normalizer = normalizer
@@ -56,7 +56,7 @@ def sentencepiece_tokenizer():
 
 
 @dataclass
-class Joined:
+class JoinedDeltas:
     """A sequence's deltas, joined as a client would."""
 
     token_ids: list = field(default_factory=list)
@@ -94,7 +94,7 @@ class Joined:
             self.finish = delta.finish.reason, delta.finish.matched
 
 
-class Rig:
+class DetokenizerRig:
     def __init__(self, tokenizer):
         self.tokenizer, self.vocabulary = tokenizer, None
         if tokenizer:
@@ -107,9 +107,10 @@ class Rig:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def run(self, output, reason="length", prompt=(5,), scores=(), sequence=None, **options):
-        """The reply to this output, which is a text, token ids or a `SamplerOutput`.
+        """Detokenize `output`, which is a text, token ids or a `SamplerOutput`.
 
-        It must be the same token by token, unstreamed, in bursts, and resumed after a crash.
+        The result must be the same when streamed token by token, unstreamed, fed in bursts, and
+        resumed after a crash.
         """
         output = self.encode(output) if isinstance(output, str) else output
         sampled = (
@@ -121,7 +122,7 @@ class Rig:
         prompt_ids = np.array(prompt, np.int32)
 
         def feed(stream, burst, joined=None, crash=None):
-            joined, resumed = joined or Joined(), None
+            joined, resumed = joined or JoinedDeltas(), None
             if joined.deltas:
                 so_far = np.array(joined.token_ids, np.int32)
                 resumed = Resumed(so_far, joined.cumulative_logprob or 0.0)
@@ -135,7 +136,7 @@ class Rig:
                 resumed=resumed,
                 **fields,
             )
-            replies = BatchDetokenizer(self.vocabulary, (EOS,))
+            detokenizer = BatchDetokenizer(self.vocabulary, (EOS,))
             openings = [Opening(opened, 3)]
             prompt_scores = [] if resumed else [PromptScores(7, chunk) for chunk in scores]
             start, total, endings = len(joined.token_ids), len(sampled.token_ids), []
@@ -145,9 +146,9 @@ class Rig:
                     return feed(stream, burst, joined) if joined.finish is None else joined
                 endings = [Ending(7, reason)] if end == total else []
                 owners, step = np.full(end - start, 7), sampled.take(np.arange(start, end))
-                replies.add(Committed(openings, prompt_scores, owners, step, endings))
+                detokenizer.add(Committed(openings, prompt_scores, owners, step, endings))
                 openings, prompt_scores, start = [], [], end
-                deltas, dropped = replies.collect()
+                deltas, dropped = detokenizer.collect()
                 joined.dropped += dropped
                 for delta in deltas:
                     joined.add(delta)
@@ -166,17 +167,17 @@ class Rig:
 
 @pytest.fixture(scope="session")
 def byte_level():
-    return Rig(load_tokenizer(str(smollm2_folder())))
+    return DetokenizerRig(load_tokenizer(str(smollm2_folder())))
 
 
 @pytest.fixture(scope="session")
 def sentencepiece():
-    return Rig(sentencepiece_tokenizer())
+    return DetokenizerRig(sentencepiece_tokenizer())
 
 
 @pytest.fixture(scope="session")
 def ids_only():
-    return Rig(None)
+    return DetokenizerRig(None)
 
 
 @pytest.fixture(params=["byte_level", "sentencepiece"])

@@ -9,7 +9,7 @@ A, B, C, D = 81, 82, 83, 84  # "a" to "d" in SmolLM2's vocabulary
 
 
 def scores(*rows, picked=(-7.0, -8.0)):
-    """Each row is the chosen id and {id: logprob}, likeliest first."""
+    """Build a `SamplerOutput`. Each row is the sampled id and {id: logprob}, likeliest first."""
     chosen = [table[token] for token, table in rows]
     return Logprobs(
         np.array(chosen, np.float32),

@@ -64,7 +64,7 @@ def test_calls(byte_level, tool_format, output, text, calls):
         ("hermes_or_json", '{"a": "<tool_call>{"name": "g"}"}'),
     ],
 )
-def test_what_is_no_call_stays_text(byte_level, tool_format, output):
+def test_what_is_not_a_call_stays_text(byte_level, tool_format, output):
     reply = byte_level.run(output, tool_format=tool_format)
     assert (reply.text, reply.calls) == (output, [])
 
@@ -113,7 +113,7 @@ def test_a_call_within_thinking_is_only_thought(byte_level):
 
 @pytest.mark.parametrize("tool_format", ["hermes", "llama3", "mistral"])
 def test_jumbled_calls_lose_no_text(byte_level, tool_format):
-    """The rig also checks that neither the grouping of tokens nor a crash changes anything."""
+    """`run` also checks that the result depends neither on token grouping nor on a crash."""
     syntax = [
         "<tool_call>",
         "</tool_call>",

@@ -1,4 +1,4 @@
-"""The real process, between a test that plays supervisor, scheduler and front."""
+"""A real detokenizer process. The test plays the supervisor, the scheduler and the front."""
 
 import subprocess
 import sys
@@ -34,7 +34,7 @@ run(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=ProcessConfig))
 A, B, C = 81, 82, 83  # "a" to "c"
 
 
-class Host:
+class FakePeers:
     def __init__(self, folder):
         self.supervisor, self.scheduler, self.front, self.next_front = self.mailboxes = [
             Mailbox(f"ipc://{folder}/box{i}", Hello | Drop | Deltas) for i in range(4)
@@ -73,7 +73,7 @@ class Host:
 
 
 @pytest.fixture
-def host():
+def peers():
     shape = ModelConfig(
         **dict.fromkeys(ModelConfig.__struct_fields__[:8], 1),
         rope_scaling=None,
@@ -93,34 +93,34 @@ def host():
         generation_defaults={},
     )
     with tempfile.TemporaryDirectory() as folder:
-        host = Host(folder)
+        peers = FakePeers(folder)
         process_config = ProcessConfig(
             role="detokenizer",
             replica=None,
             rank=0,
             settings=Settings(),
             model=model,
-            supervisor=host.supervisor.address,
+            supervisor=peers.supervisor.address,
             folder=folder,
         )
         with subprocess.Popen([sys.executable, "-c", MAIN], stdin=subprocess.PIPE) as process:
             try:
                 process.stdin.write(encode(process_config))
                 process.stdin.close()
-                host.address = host.receive(host.supervisor).peer.address
-                yield host
+                peers.address = peers.receive(peers.supervisor).peer.address
+                yield peers
             finally:
                 process.kill()
-                for mailbox in host.mailboxes:
+                for mailbox in peers.mailboxes:
                     mailbox.close()
 
 
-def test_a_stop_string_and_a_fault_each_end_one_sequence(host):
-    host.commit({1: A, 2: B, 3: VOCAB}, opened=[1, 2, 3])
-    host.announce(host.front)
-    assert host.deltas(host.front) == {1: ("a", None), 2: ("", "stop"), 3: ("", "error")}
-    assert host.receive(host.scheduler) == Drop([2, 3])
+def test_a_stop_string_and_a_fault_each_end_one_sequence(peers):
+    peers.commit({1: A, 2: B, 3: VOCAB}, opened=[1, 2, 3])
+    peers.announce(peers.front)
+    assert peers.deltas(peers.front) == {1: ("a", None), 2: ("", "stop"), 3: ("", "error")}
+    assert peers.receive(peers.scheduler) == Drop([2, 3])
 
-    host.announce(host.next_front)
-    host.commit({1: C, 2: C, 3: C, 4: C}, ended=[1, 2, 3, 4])
-    assert host.deltas(host.next_front) == {1: ("c", "length")}
+    peers.announce(peers.next_front)
+    peers.commit({1: C, 2: C, 3: C, 4: C}, ended=[1, 2, 3, 4])
+    assert peers.deltas(peers.next_front) == {1: ("c", "length")}

@@ -139,7 +139,7 @@ def test_observations_are_trimmed_with_their_tokens(byte_level):
     [
         ("000000", "one two three one two three", ("length", None)),
         ("000111", "one two three one", ("stop", "wo th")),  # cut where " two" starts
-        ("001101", "one two three one two three", ("length", None)),  # only its start counts
+        ("001101", "one two three one two three", ("length", None)),  # only its first token counts
         ("010000", "one", ("stop", "wo th")),
     ],
 )

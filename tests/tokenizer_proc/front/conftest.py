@@ -1,4 +1,4 @@
-"""A real front on real sockets, with the test in the place of scheduler and detokenizer."""
+"""A real front on real sockets. The test plays the scheduler, detokenizer and supervisor."""
 
 import socket
 import tempfile
@@ -33,7 +33,9 @@ from stretto.tokenizer_proc.front import process
 from stretto.tokenizer_proc.front.prepare.prompts import PromptEncoder
 from stretto.tokenizer_proc.front.transport import zmq_server
 
-Heard = Listening | Submit | Drop | AbortRequests | FlushCaches | Ping | CheckGrammar | ValidateText
+FromFront = (
+    Listening | Submit | Drop | AbortRequests | FlushCaches | Ping | CheckGrammar | ValidateText
+)
 
 
 def model_info(generation_defaults=None):
@@ -56,7 +58,7 @@ class Front:
     def __init__(self, features=FEATURES, defaults=None, **settings):
         self._folder = tempfile.TemporaryDirectory()
         self._callers = ThreadPoolExecutor(4)
-        self._engine = Mailbox(f"ipc://{self._folder.name}/engine", Heard)
+        self._engine = Mailbox(f"ipc://{self._folder.name}/engine", FromFront)
         listener = socket.socket()
         listener.bind(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -86,38 +88,38 @@ class Front:
         serving = process.serve(self._mailbox, directory, encoder, keys, sdk_socket)
         self._thread = threading.Thread(target=uvloop.run, args=[serving], daemon=True)
         self._thread.start()
-        self.hear(Listening)
+        self.expect(Listening)
 
-    def hear(self, kind):
+    def expect(self, kind):
         assert self._engine.wait(20), f"no {kind.__name__} came"
         message = self._engine.receive()
         assert isinstance(message, kind)
         return message
 
-    def says_nothing(self):
+    def sent_nothing(self):
         return not self._engine.wait(0.05)
 
-    def tell(self, message):
+    def send(self, message):
         self._engine.send(self._mailbox.address, message)
 
     def call(self, function, *args, **kwargs):
         return self._callers.submit(function, *args, **kwargs)
 
     def begin(self, path, **body):
-        """Return the future response, and the sequences that the request became."""
+        """Post a request. Return its response as a future, and the sequences it submitted."""
         response = self.call(http.post, self.url + path, json=body)
         assert self._engine.wait(20), response.result(0).text
-        return response, self.hear(Submit).sequences
+        return response, self.expect(Submit).sequences
 
     def submitted(self, path, **body):
         response, sequences = self.begin(path, **body)
-        self.tell(Deltas([Delta(each.id, finish=Finish("length")) for each in sequences]))
+        self.send(Deltas([Delta(each.id, finish=Finish("length")) for each in sequences]))
         assert response.result(20).status_code == 200
         return sequences
 
     def stop(self):
         if self._thread.is_alive():
-            self.tell(Shutdown("The test is over."))
+            self.send(Shutdown("The test is over."))
             self._thread.join(20)
         assert not self._thread.is_alive()
 

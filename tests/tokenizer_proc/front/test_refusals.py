@@ -193,7 +193,7 @@ def test_unknown_model_route_and_method(front):
     assert (error["type"], error["param"]) == ("NotFoundError", "model")
     assert "/v1/embeddings" in refusal(front.url, "/v1/embeddings", 404)["message"]
     assert "GET" in refusal(front.url, "/v1/models", 405)["message"]
-    assert front.says_nothing()  # nor after any of the refusals above
+    assert front.sent_nothing()  # this also covers the refusals of the tests above
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)

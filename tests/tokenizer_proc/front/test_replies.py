@@ -1,4 +1,4 @@
-"""What clients see when the engine answers, fails or stops, and the engine when clients leave."""
+"""What clients get when the engine answers, fails or stops, and what happens when they leave."""
 
 import json
 import time
@@ -41,18 +41,18 @@ def failed(sequence, status, message):
 
 
 def open_stream(front, **body):
-    """Return a stream's sequence, and its response once a first token has been sent."""
+    """Open a stream and send its first token. Return its sequence and its response."""
     request = http.build_request("POST", front.url + COMPLETIONS, json=body | {"stream": True})
     response = front.call(http.send, request, stream=True)
-    (sequence,) = front.hear(Submit).sequences
-    front.tell(Deltas([Delta(sequence.id, [5], "first")]))
+    (sequence,) = front.expect(Submit).sequences
+    front.send(Deltas([Delta(sequence.id, [5], "first")]))
     return sequence, response.result(20)
 
 
 def test_waiting_deltas_become_one_event(front):
     response, (sequence,) = front.begin(COMPLETIONS, prompt="a", stream=True, logprobs=0)
     deltas = [Delta(sequence.id, [i], str(i), logprobs={"tokens": b'"%d"' % i}) for i in range(3)]
-    front.tell(Deltas([*deltas, Delta(sequence.id, finish=Finish("stop", "3"))]))
+    front.send(Deltas([*deltas, Delta(sequence.id, finish=Finish("stop", "3"))]))
     (event,) = parse_events(response.result(20).text)
     (choice,) = event["choices"]
     assert (choice["text"], choice["logprobs"]["tokens"]) == ("012", ["0", "1", "2"])
@@ -63,22 +63,22 @@ def test_an_inbox_that_is_read_in_turns_loses_nothing(front, monkeypatch):
     monkeypatch.setattr(process, "READ_SECONDS", 0)
     response, (sequence,) = front.begin(COMPLETIONS, prompt="a", stream=True)
     for i in range(500):
-        front.tell(Deltas([Delta(sequence.id, [i], f"{i} ", finish=STOP if i == 499 else None)]))
+        front.send(Deltas([Delta(sequence.id, [i], f"{i} ", finish=STOP if i == 499 else None)]))
     text = "".join(event["choices"][0]["text"] for event in parse_events(response.result(20).text))
     assert text.split() == list(map(str, range(500)))
 
 
 def test_a_failure_before_the_first_token_is_an_http_error_and_drops_the_other_choices(front):
     response, (first, second) = front.begin(COMPLETIONS, prompt="a", stream=True, n=2)
-    front.tell(Deltas([failed(first, 400, "Bad grammar.")]))
+    front.send(Deltas([failed(first, 400, "Bad grammar.")]))
     assert response.result(20).status_code == 400
     assert response.result().json()["error"]["message"] == "Bad grammar."
-    assert front.hear(Drop).sequence_ids == [second.id]
+    assert front.expect(Drop).sequence_ids == [second.id]
 
 
 def test_a_later_failure_is_an_event_after_all_that_came_before(front):
     sequence, response = open_stream(front, prompt="a")
-    front.tell(Deltas([Delta(sequence.id, [6], " second"), failed(sequence, 500, "NaN.")]))
+    front.send(Deltas([Delta(sequence.id, [6], " second"), failed(sequence, 500, "NaN.")]))
     *texts, last = parse_events(response.read().decode())
     assert [event["choices"][0]["text"] for event in texts] == ["first", " second"]
     assert last["error"]["message"] == "NaN."
@@ -87,10 +87,10 @@ def test_a_later_failure_is_an_event_after_all_that_came_before(front):
 @pytest.mark.parametrize("failure", [None, Failure(400, "Not unique.")])
 def test_a_lenient_constraint_ends_only_once_its_text_is_validated(front, failure):
     sequence, response = open_stream(front, prompt="a", json_schema={}, unenforceable="validate")
-    front.tell(Deltas([Delta(sequence.id, [6, EOS], " last", finish=STOP)]))
-    question = front.hear(ValidateText)
+    front.send(Deltas([Delta(sequence.id, [6, EOS], " last", finish=STOP)]))
+    question = front.expect(ValidateText)
     assert (question.text, question.constraint) == ("first last", sequence.constraint)
-    front.tell(Answer(call_id=question.call_id, failure=failure))
+    front.send(Answer(call_id=question.call_id, failure=failure))
     _, last = parse_events(response.read().decode())
     if failure:
         assert last["error"]["message"] == failure.message
@@ -109,15 +109,15 @@ def test_tool_calls_and_thinking_as_the_openai_package_reads_them(front, streame
             return stream.until_done().current_completion_snapshot
 
     reply = front.call(read_stream) if streamed else front.call(chat.create, **options)
-    (sequence,) = front.hear(Submit).sequences
+    (sequence,) = front.expect(Submit).sequences
     for fields in (
         {"reasoning": "Hm."},
         {"tool_calls": [ToolCallDelta(0, "f", '{"a":')]},
         {"tool_calls": [ToolCallDelta(0, None, "1}"), ToolCallDelta(1, "g", "{}")]},
         {"finish": finish},
     ):
-        front.tell(Deltas([Delta(sequence.id, [5], **fields)]))
-        assert front.says_nothing()
+        front.send(Deltas([Delta(sequence.id, [5], **fields)]))
+        assert front.sent_nothing()
     (choice,) = reply.result(20).choices
     calls = choice.message.tool_calls
     assert [(c.function.name, c.function.arguments) for c in calls] == [
@@ -132,35 +132,35 @@ def test_tool_calls_and_thinking_as_the_openai_package_reads_them(front, streame
 def test_grammar_routes(front):
     body = {"json_schema": {}, "samples": ["1"], "disable_any_whitespace": True}
     response = front.call(http.post, front.url + "/grammar/compile", json=body)
-    question = front.hear(CheckGrammar)
+    question = front.expect(CheckGrammar)
     assert question.constraint == Constraint("json_schema", "{}", compact=True)
     verdict = {"engine": "xgrammar", "cached": False, "compile_seconds": 0.5, "accepted": [True]}
-    front.tell(GrammarChecked(call_id=question.call_id, **verdict))
+    front.send(GrammarChecked(call_id=question.call_id, **verdict))
     assert response.result(20).json() == verdict
 
     response = front.call(http.post, front.url + "/grammar/flush")
-    question = front.hear(FlushCaches)
+    question = front.expect(FlushCaches)
     assert (question.grammars, question.prefixes) == (True, False)
-    front.tell(Answer(call_id=question.call_id, failure=Failure(503, "Busy.")))
+    front.send(Answer(call_id=question.call_id, failure=Failure(503, "Busy.")))
     assert response.result(20).status_code == 503
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_disconnects_frees_its_request(front, stream):
     with send_only(front.url, CHAT, messages=HELLO, stream=stream, n=2):
-        sequences = front.hear(Submit).sequences
-    assert front.hear(Drop).sequence_ids == [sequence.id for sequence in sequences]
+        sequences = front.expect(Submit).sequences
+    assert front.expect(Drop).sequence_ids == [sequence.id for sequence in sequences]
 
 
 def feed_until_dropped(front):
-    (sequence,) = front.hear(Submit).sequences
+    (sequence,) = front.expect(Submit).sequences
     for _ in range(300):
         for _ in range(20):
-            front.tell(Deltas([Delta(sequence.id, [5], "x" * 20_000)]))
-            time.sleep(0.001)  # or they would merge into a few replies
-        if not front.says_nothing():
+            front.send(Deltas([Delta(sequence.id, [5], "x" * 20_000)]))
+            time.sleep(0.001)  # otherwise the deltas would merge into a few replies
+        if not front.sent_nothing():
             break
-    assert front.hear(Drop).sequence_ids == [sequence.id]
+    assert front.expect(Drop).sequence_ids == [sequence.id]
 
 
 def test_an_http_reader_that_has_stopped_is_dropped(front, monkeypatch):
@@ -185,9 +185,9 @@ def test_a_zmq_reader_that_has_stopped_is_dropped(front, dealer, monkeypatch):
 
 def test_a_zmq_client_that_vanishes_frees_its_request(front, dealer):
     dealer.send_multipart([b'{"id":1,"method":"generate"}', b'{"prompt":"a"}'])
-    (sequence,) = front.hear(Submit).sequences
+    (sequence,) = front.expect(Submit).sequences
     dealer.close()
-    assert front.hear(Drop).sequence_ids == [sequence.id]
+    assert front.expect(Drop).sequence_ids == [sequence.id]
 
 
 @pytest.mark.parametrize(
@@ -215,23 +215,23 @@ def test_the_sdk_drops_what_it_no_longer_wants(front):
     with Client(front.endpoint) as client:
         with pytest.raises(RequestTimeoutError):
             client.generate("a", timeout=1)
-        (sequence,) = front.hear(Submit).sequences
-        assert front.hear(Drop).sequence_ids == [sequence.id]
+        (sequence,) = front.expect(Submit).sequences
+        assert front.expect(Drop).sequence_ids == [sequence.id]
 
         stream = client.stream("a")
         first = front.call(next, stream)
-        (sequence,) = front.hear(Submit).sequences
-        front.tell(Deltas([Delta(sequence.id, [5], "x")]))
+        (sequence,) = front.expect(Submit).sequences
+        front.send(Deltas([Delta(sequence.id, [5], "x")]))
         assert first.result(20).text == "x"
         stream.close()
-        assert front.hear(Drop).sequence_ids == [sequence.id]
+        assert front.expect(Drop).sequence_ids == [sequence.id]
 
 
 @pytest.mark.parametrize(("status", "kind"), [(400, BadRequestError), (500, ServerError)])
 def test_the_sdk_raises_typed_errors(front, status, kind):
     with Client(front.endpoint) as client:
         result = front.call(client.generate, "a")
-        front.tell(Deltas([failed(front.hear(Submit).sequences[0], status, "No.")]))
+        front.send(Deltas([failed(front.expect(Submit).sequences[0], status, "No.")]))
         error = result.exception(20)
     assert (type(error), error.status, str(error)) == (kind, status, "No.")
 
@@ -241,10 +241,10 @@ def test_shutdown_ends_every_open_request(start_front):
     whole, _ = front.begin(COMPLETIONS, prompt="a")
     _, stream = open_stream(front, prompt="a")
     question = front.call(http.post, front.url + "/grammar/compile", json={"regex": "a"})
-    front.hear(CheckGrammar)
+    front.expect(CheckGrammar)
     with Client(front.endpoint) as client:
         result = front.call(client.generate, "a")
-        front.hear(Submit)
+        front.expect(Submit)
         front.stop()
         with pytest.raises(ServerUnavailableError, match="The test is over"):
             result.result(20)

@@ -1,4 +1,4 @@
-"""What a good request becomes."""
+"""The sequences that the front submits for valid requests."""
 
 import json
 
@@ -130,8 +130,8 @@ def test_ignored_fields_and_request_ids_are_safe_in_headers(front):
     body = {"prompt": "a", "user": "u", "x\r\nSet-Cookie: é": 1, "best_of": 1, "suffix": ""}
     headers = {"X-Request-Id": "trace 7"}
     response = front.call(http.post, front.url + COMPLETIONS, json=body, headers=headers)
-    (sequence,) = front.hear(Submit).sequences
-    front.tell(Deltas([Delta(sequence.id, finish=Finish("length"))]))
+    (sequence,) = front.expect(Submit).sequences
+    front.send(Deltas([Delta(sequence.id, finish=Finish("length"))]))
     response = response.result(20)
     assert response.headers["X-Stretto-Ignored"] == "user, x%0D%0ASet-Cookie%3A%20%C3%A9"
     assert response.headers["X-Request-Id"] == sequence.request_id == "trace%207"

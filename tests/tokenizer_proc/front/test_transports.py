@@ -1,4 +1,4 @@
-"""The API key, floods of ZeroMQ frames, and the OpenAPI document."""
+"""The API key, oversized ZeroMQ messages, and the OpenAPI document."""
 
 import gzip
 import inspect
@@ -27,8 +27,13 @@ READY = b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
 def test_the_key_guards_all_but_probes_and_metrics(start_front):
     front = start_front(api_key=KEY)
     assert {route.path for route in ROUTES if route.keyless} == {"/health", "/live", "/metrics"}
-    guarded = [(m, r.path) for r in ROUTES if not r.keyless for m in r.methods.split()]
-    for method, path in [*guarded, ("GET", "/nothing"), ("POST", "/health"), ("GET", "//version")]:
+    protected = [(m, r.path) for r in ROUTES if not r.keyless for m in r.methods.split()]
+    for method, path in [
+        *protected,
+        ("GET", "/nothing"),
+        ("POST", "/health"),
+        ("GET", "//version"),
+    ]:
         response = http.request(method, front.url + path, json={"prompt": "a"})
         assert (response.status_code, response.headers["WWW-Authenticate"]) == (401, "Bearer")
     assert [http.get(front.url + path).status_code for path in ("/health", "/live")] == [200, 200]
@@ -44,7 +49,7 @@ def test_the_key_guards_all_but_probes_and_metrics(start_front):
     for key in (None, "other", "é"):
         with Client(front.endpoint, api_key=key) as client, pytest.raises(AuthenticationError):
             client.generate("a")
-    assert front.says_nothing()
+    assert front.sent_nothing()
     with Client(front.endpoint, api_key=KEY) as client:
         client.abort("nothing")
 
@@ -74,9 +79,9 @@ def raw_dealer(front):
 def test_a_message_of_very_many_frames_gets_an_error(front):
     with raw_dealer(front) as connection, Client(front.endpoint) as client:
         connection.sendall(b"\x01\x00" * 100_000 + b"\x00\x00")
-        heard = b""
-        while b"Send two JSON frames" not in heard:
-            heard += (piece := connection.recv(4096))
+        received = b""
+        while b"Send two JSON frames" not in received:
+            received += (piece := connection.recv(4096))
             assert piece
         client.abort("nothing")
 
@@ -86,15 +91,15 @@ def test_a_message_that_never_ends_costs_only_its_connection(front, monkeypatch)
     with raw_dealer(front) as connection, Client(front.endpoint) as client:
         sent = []
 
-        def cut():
-            with pytest.raises(ValueError, match="request_id"):  # large, but each of them ends
+        def was_disconnected():
+            with pytest.raises(ValueError, match="request_id"):  # large, but a complete message
                 client.abort("a" * 60_000)
             try:
                 sent.append(connection.send((b"\x01\xff" + bytes(255)) * 100))
             except ConnectionError:
                 return True
 
-        wait_until(cut)
+        wait_until(was_disconnected)
         assert sum(sent) > 100_000
         client.abort("nothing")
 
@@ -104,10 +109,10 @@ def test_a_client_may_hold_only_so_many_bytes_open(front, monkeypatch):
     with Client(front.endpoint) as client:
         for _ in range(2):
             first = front.call(client.generate, "a" * 600)
-            (sequence,) = front.hear(Submit).sequences
+            (sequence,) = front.expect(Submit).sequences
             with pytest.raises(ServerUnavailableError, match="1000 bytes") as refusal:
                 client.generate("a" * 600)
-            front.tell(Deltas([Delta(sequence.id, finish=Finish("length"))]))
+            front.send(Deltas([Delta(sequence.id, finish=Finish("length"))]))
             assert (refusal.value.status, first.result(20).finish_reason) == (429, "length")
 
 
@@ -118,7 +123,7 @@ def test_a_frame_over_the_limit_closes_its_connection(front):
             dealer.connect(front.endpoint)
             dealer.send_multipart([b'{"id":1,"method":"generate"}', bytes(33 * 2**20)])
             assert closed.poll(20_000)
-    assert front.says_nothing()
+    assert front.sent_nothing()
 
 
 def test_the_openapi_document_is_valid_and_true(front):
@@ -160,7 +165,7 @@ def test_a_refusal_carries_the_request_id_of_the_body(front):
         ("/generate", {"text": []}, "`text` must not be empty"),
     ],
 )
-def test_a_refusal_says_what_would_do(front, path, body, words):
+def test_a_refusal_says_what_is_allowed(front, path, body, words):
     assert words in http.post(front.url + path, json=body).json()["error"]["message"]
 
 
@@ -181,10 +186,10 @@ def test_compressed_bodies(front):
 def test_a_response_that_fails_in_mid_stream(front):
     api = openai.OpenAI(base_url=front.url + "/v1", api_key="none", max_retries=0)
     opened = front.call(api.responses.create, model="m", input="Hi", stream=True)
-    (sequence,) = front.hear(Submit).sequences
-    front.tell(Deltas([Delta(sequence.id, [5], "Snow", weight_version="v7")]))
+    (sequence,) = front.expect(Submit).sequences
+    front.send(Deltas([Delta(sequence.id, [5], "Snow", weight_version="v7")]))
     stream, seen = opened.result(20), []
-    front.tell(Deltas([Delta(sequence.id, finish=Finish("error", failure=Failure(500, "Oh.")))]))
+    front.send(Deltas([Delta(sequence.id, finish=Finish("error", failure=Failure(500, "Oh.")))]))
     with pytest.raises(openai.APIError, match="Oh"):
         for event in stream:
             seen.append(event)

@@ -1,4 +1,8 @@
-"""The front's side of the engine. It keeps every live sequence, to send it again after a crash."""
+"""Submits sequences to the schedulers, and passes their output on to each `Generation`.
+
+The client keeps every live sequence with the tokens delivered so far. If a replica or the
+detokenizer dies, it submits the sequence again, and generation resumes after those tokens.
+"""
 
 import asyncio
 import itertools
@@ -33,6 +37,8 @@ from .generation import Choice, Generation
 from .router import Router
 from .rpc import RpcClient
 
+# A sequence that was running in this many crashes in a row is resubmitted to run alone. If the
+# replica crashes then too, the request fails.
 CRASHES_BEFORE_QUARANTINE = 3
 
 
@@ -44,19 +50,21 @@ class EngineClient:
         self.shutdown_failure: Failure | None = None  # set once the server is stopping
         self._on_idle: Callable[[], object] = lambda: None
         self._mailbox = mailbox
-        # A random start keeps ids apart from those of other fronts, past and present.
+        # Sequence ids start at a random number, so that other and earlier fronts use other ids.
         self._ids = itertools.count(secrets.randbits(62))
         self._generations: set[Generation] = set()
-        self._live: dict[int, Choice] = {}
-        self._unsent: dict[Choice, None] = {}  # live, but there is no replica or no detokenizer
+        self._live: dict[int, Choice] = {}  # unfinished choices, by sequence id
+        # Live choices that wait for a replica or the detokenizer to come up, in order.
+        self._unsent: dict[Choice, None] = {}
         self._router = Router()
         replicas = [None, *range(directory.engine.settings.data_parallel_size)]
         self.meters = {replica: Meter(replica) for replica in replicas}
         self._validations: set[asyncio.Task[None]] = set()
-        self._changed = asyncio.Event()
+        self._directory_changed = asyncio.Event()
         self.update_directory(directory)
 
     def submit(self, groups: list[list[Sequence]]) -> Generation:
+        """Start one request. `groups` has the sequences of each of its prompts."""
         if self.shutdown_failure:
             raise RequestError.of(self.shutdown_failure)
         settings = self.directory.engine.settings
@@ -68,7 +76,7 @@ class EngineClient:
         return generation
 
     def abort(self, choices: list[Choice]) -> None:
-        """Each ends with the reason "abort", even if its replica dies first."""
+        """End these choices with the reason "abort", even if their replica dies meanwhile."""
         live = [choice for choice in choices if choice.sequence.id in self._live]
         self._drop(live)
         for choice in live:
@@ -77,22 +85,23 @@ class EngineClient:
                 self._finish_locally(choice, Finish("abort"))
 
     def abort_requests(self, prefix: str) -> None:
+        """Abort all requests whose id starts with `prefix`, including those of other fronts."""
         self.abort([c for c in self._live.values() if c.sequence.request_id.startswith(prefix)])
         for scheduler in self.schedulers:
             self._mailbox.send(scheduler.address, AbortRequests(prefix))
 
     async def ask_each(self, question: type[Call], **fields: Any) -> list[Any]:
-        """The answers of the replicas that are up, and stay up."""
+        """Ask every replica that is up. One that dies before it answers is left out."""
         asked = (self.rpc.ask(peer.address, question, fields) for peer in self.schedulers)
         return [answer for answer in await asyncio.gather(*asked) if answer]
 
     async def ask_any(self, question: type[Call], each: bool = False, **fields: Any) -> Any:
-        """One answer, if need be after a restart. With `each`, all replicas are asked."""
+        """Return one replica's answer, waiting for a restart if needed. `each` asks them all."""
         while True:
             if self.shutdown_failure and not self._generations:
                 raise RequestError.of(self.shutdown_failure)
             if not self.schedulers:
-                await self._changed.wait()
+                await self._directory_changed.wait()
             elif each:
                 if answers := await self.ask_each(question, **fields):
                     return answers[0]
@@ -103,9 +112,11 @@ class EngineClient:
         return await self.rpc.ask(self._mailbox.process_config.supervisor, question, fields)
 
     def on_scheduled(self, sequence_ids: list[int]) -> None:
+        """Record that these sequences run, which makes them suspects if their replica crashes."""
         for sequence_id in sequence_ids:
             if choice := self._live.get(sequence_id):
-                # Named twice, it has run alone and done no harm; a search is named for each beam.
+                # A quarantined sequence is reported again once it has run alone without a crash.
+                # That doesn't hold for a beam search, which is reported once for each beam.
                 if choice.scheduled and choice.sequence.quarantined and not choice.sequence.beam:
                     choice.crashes = 0
                 choice.scheduled = True
@@ -123,21 +134,22 @@ class EngineClient:
                 choice.generation.add(choice, delta)
 
     def on_poll(self, number: int) -> None:
+        """Answer the supervisor's poll for metrics, which is also its liveness check."""
         for generation in self._generations:
             self._count_tokens(generation)
         series = [each for meter in self.meters.values() for each in meter.take()]
         self._mailbox.tell_supervisor(Samples(self._mailbox.process_config.id, number, series))
 
     def update_directory(self, directory: Directory) -> None:
-        """Send again what was with a process that has gone, and what had nowhere to go."""
+        """Take the new list of processes. Resubmit the sequences of dead ones, and any unsent."""
         gone = self._mailbox.follow(directory)
         self.directory = directory
         self.schedulers = directory.find("scheduler")
         mine = (peer for peer in directory.find("detokenizer") if peer.rank == self.rank)
         self.detokenizer = next(mine, None)
         self.rpc.abandon({peer.address for peer in gone})
-        self._changed.set()
-        self._changed.clear()
+        self._directory_changed.set()
+        self._directory_changed.clear()
 
         lost_detokenizer = any(p.role == "detokenizer" and p.rank == self.rank for p in gone)
         for choice in list(self._live.values()):
@@ -151,20 +163,20 @@ class EngineClient:
         self._send(list(self._unsent), replayed=True)
 
     def when_idle(self, callback: Callable[[], object]) -> None:
-        """Call it as soon as no request is open."""
+        """Call `callback` as soon as no request is open."""
         self._on_idle = callback
         if not self._generations:
             callback()
 
     def close(self, reason: str) -> None:
-        """Fail all that is open, and all that comes later."""
+        """Fail all open requests and calls, and refuse new ones."""
         self.shutdown_failure = Failure(503, reason)
         for generation in list(self._generations):
             self._fail(generation, self.shutdown_failure)
         self.rpc.fail_all(self.shutdown_failure)
 
     def _send(self, choices: list[Choice], replayed: bool) -> None:
-        """Each sending has a new id, so that nothing of an earlier one can be mistaken for it."""
+        """Send each choice under a new sequence id, so that output for an older id is ignored."""
         batches: defaultdict[Peer, list[Sequence]] = defaultdict(list)
         for choice in choices:
             self._unregister(choice)
@@ -192,7 +204,10 @@ class EngineClient:
         choice.scheduler = None
 
     def _recover(self, choice: Choice, crashed: bool) -> None:
-        """Park it, to resume after what it delivered. `crashed`: it ran when its replica died."""
+        """Queue a choice to resume after its delivered tokens, or end it if it must not resume.
+
+        `crashed` says that it was running when its replica died.
+        """
         delivered = len(choice.token_ids)
         if delivered > choice.tokens_at_last_crash:
             choice.crashes = 0
@@ -201,6 +216,7 @@ class EngineClient:
         if choice.aborted:
             self._finish_locally(choice, Finish("abort"))
         elif choice.crashes > CRASHES_BEFORE_QUARANTINE:
+            # This request is to blame, so its crashes must not count against the replica.
             self._mailbox.tell_supervisor(ReplicaHealthy(choice.replica or 0))
             failure = Failure(500, "This request crashes the engine, also when it runs alone.")
             self._finish_locally(choice, Finish("error", failure=failure))
@@ -216,6 +232,7 @@ class EngineClient:
             self._unsent[choice] = None
 
     def _drop(self, choices: list[Choice]) -> None:
+        """Tell the schedulers to stop generating these choices."""
         by_scheduler = defaultdict(list)
         for choice in choices:
             if choice.scheduler:
@@ -239,6 +256,7 @@ class EngineClient:
             choice.generation.add(choice, last)
 
     async def _validate(self, choice: Choice, last: Delta) -> None:
+        """Check the text against a partly enforced schema, before the last delta goes out."""
         text = "".join(choice.text_to_validate or [])
         try:
             await self.ask_any(ValidateText, constraint=choice.sequence.constraint, text=text)
@@ -256,7 +274,7 @@ class EngineClient:
             self._unregister(choice)
 
     def _count_tokens(self, generation: Generation) -> None:
-        """When asked for them, and at the end, so that no token pays for it."""
+        """Update the token counters. This runs at polls and at the end, never for each token."""
         for choice in generation.choices:
             if gained := len(choice.token_ids) - choice.counted_tokens:
                 self.meters[choice.replica].add("generation_tokens_total", gained)
@@ -268,7 +286,7 @@ class EngineClient:
                 choice.uncounted_prompt_tokens = 0
 
     def _release(self, generation: Generation) -> None:
-        """Every request leaves by this way, however it ended."""
+        """Free a request, and record its metrics and log line. Every request ends here."""
         self._drop_and_unregister(generation)
         self._count_tokens(generation)
         self._generations.remove(generation)

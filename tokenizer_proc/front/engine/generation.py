@@ -1,4 +1,4 @@
-"""A running request: its choices, and what has come back for each."""
+"""A running request: its choices, and the output that has arrived for each."""
 
 import asyncio
 import itertools
@@ -14,30 +14,31 @@ from ....protocol.sequences import Delta, Sequence, ToolCallDelta
 
 
 class Choice:
-    """A live sequence, and what has come back for it."""
+    """One of a request's sequences: its output so far, and what is needed to resume it."""
 
     def __init__(self, generation: "Generation", index: int, sequence: Sequence) -> None:
         self.generation = generation
         self.index = index  # within its request
         self.sequence = sequence
-        self.token_ids: list[int] = []  # all that were delivered
-        self.unread: list[Delta] = []
+        self.token_ids: list[int] = []  # all output tokens that have reached the front
+        self.unread: list[Delta] = []  # not yet taken by the request's handler
         self.cached_tokens = 0
         self.cumulative_logprob = 0.0
         self.calls_tools = False
+        # The text of a partly enforced schema is kept, to be validated at the end.
         lenient = sequence.constraint is not None and sequence.constraint.lenient
         self.text_to_validate: list[str] | None = [] if lenient else None
         self.weight_version: str | None = None
-        self.counted_tokens = 0
-        self.uncounted_prompt_tokens = 0  # like `usage`, the metrics count a prompt once
+        self.counted_tokens = 0  # output tokens already added to the metrics
+        self.uncounted_prompt_tokens = 0  # only a prompt's first choice counts it, as in `usage`
         self.outcome: str | None = None  # its finish reason
         self.finished_at: float | None = None
 
-        self.scheduler: Peer | None = None  # which has it now
-        self.replica: int | None = None  # which had it last
-        self.scheduled = False  # it has run since it was last sent
+        self.scheduler: Peer | None = None  # the one that holds the sequence now
+        self.replica: int | None = None  # the last one that held it
+        self.scheduled = False  # it has started to run since it was last submitted
         self.aborted = False
-        self.crashes = 0  # in a row, with no token between them
+        self.crashes = 0  # replica crashes while it ran, since its last new token
         self.tokens_at_last_crash = 0
 
     def finish_reason(self, delta: Delta) -> str | None:
@@ -49,9 +50,9 @@ class Choice:
 
 
 class Generation:
-    """One request's choices. Use it in a `with`, whose end drops those that still run.
+    """One request's choices. Use it in a `with` block, whose exit drops the unfinished ones.
 
-    If one choice fails, the request does: reading raises `RequestError`.
+    If one choice fails, the whole request fails, and reading its output raises `RequestError`.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Generation:
         self.request_id = groups[0][0].request_id
         self.prompt_tokens = sum(len(group[0].prompt_ids) for group in groups)
         self.completion_tokens = 0
-        self.weight_version: str | None = None  # of the choice that started, or resumed, last
+        self.weight_version: str | None = None  # from the choice that started or resumed last
         self.running = len(self.choices)
         self.failure: Failure | None = None
         self.started_at = time.monotonic()
@@ -75,16 +76,20 @@ class Generation:
             first.uncounted_prompt_tokens = len(first.sequence.prompt_ids)
         self._abort, self._release = abort, release
         self._streamed = groups[0][0].text.stream
-        self._updated: list[Choice] = []  # those with unread deltas
+        self._updated: list[Choice] = []  # the choices that have unread deltas
         self._waiter: asyncio.Future[None] | None = None
 
     @property
     def cached_tokens(self) -> int:
-        """Like `prompt_tokens`, counted once a prompt."""
+        """Counts each prompt once, as `prompt_tokens` does."""
         return sum(group[0].cached_tokens for group in self.groups)
 
     async def updates(self) -> AsyncIterator[list[tuple[Choice, Delta]]]:
-        """Yield all that has arrived since the last time, merged into one delta a choice."""
+        """Yield the output that has arrived since the last yield, as one delta for each choice.
+
+        A failure before the first yield is raised at once. A later one is raised after the
+        output that preceded it.
+        """
         started = False
         while self.running or self._updated or self.failure:
             if not self._updated and not self.failure:
@@ -95,12 +100,12 @@ class Generation:
             yield [(choice, _take_unread(choice)) for choice in updated]
 
     async def results(self) -> list[tuple[Choice, Delta]]:
-        """Wait for the end. Each choice's delta is its whole reply."""
+        """Wait until all choices have finished, and return each one's whole output as a delta."""
         while self.running and not self.failure:
             await self._sleep()
         if self.failure:
             raise RequestError.of(self.failure)
-        # A constraint may allow fewer outputs than a search has beams.
+        # A constraint may allow fewer outputs than a search has beams. Leave out the empty ones.
         spare = [
             c for c in self.choices if c.sequence.beam and c.sequence.beam.rank and not c.token_ids
         ]
@@ -115,7 +120,7 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         self._release(self)
-        self.choices, self.groups, self._updated = [], [], []  # cycles would wait for the collector
+        self.choices, self.groups, self._updated = [], [], []  # break the reference cycles
 
     def add(self, choice: Choice, delta: Delta) -> None:
         if not choice.unread:
@@ -156,7 +161,7 @@ def _take_unread(choice: Choice) -> Delta:
 
 
 def merge(deltas: list[Delta]) -> Delta:
-    """One delta that says what these say."""
+    """Join consecutive deltas of one sequence into one."""
     if len(deltas) == 1:
         return deltas[0]
     merged = Delta(

@@ -1,4 +1,4 @@
-"""A front's open questions to schedulers and the supervisor."""
+"""Remote calls from a front to a scheduler or the supervisor, matched with their answers."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ class RpcClient:
         self._open: dict[int, tuple[str, asyncio.Future[Answer | None]]] = {}
 
     async def ask(self, address: str, question: type[Call], fields: dict[str, Any]) -> Any:
-        """Return the answer, or None if the process dies first. A failure is raised."""
+        """Return the answer, or None if the process dies first. Raise if the call fails."""
         if address in self._mailbox.gone:
             return None
         call_id, future = next(self._ids), asyncio.Future[Answer | None]()
@@ -34,6 +34,7 @@ class RpcClient:
         self._resolve(answer.call_id, answer)
 
     def abandon(self, addresses: set[str]) -> None:
+        """Answer the calls to these dead processes with None."""
         for call_id, (address, _) in self._open.items():
             if address in addresses:
                 self._resolve(call_id, None)

@@ -88,7 +88,7 @@ class ZmqServer:
         self._clients: dict[bytes, _ZmqClient] = {}
         self._handler = handler
         self._has_clients = asyncio.Event()
-        # A blocking view of the socket, to read frames that have arrived without a future each.
+        # A synchronous view of the socket, so that reading a frame doesn't cost a future.
         self._frames: zmq.Socket[bytes] = zmq.Socket.shadow(socket.underlying)
         self._size_guard = MessageSizeGuard(socket)
         self._tasks = list(
@@ -96,7 +96,7 @@ class ZmqServer:
         )
 
     async def close(self) -> None:
-        """Give open calls a moment to send their errors, then close. Close the engine first."""
+        """Close, once open calls have had a moment to send the errors of the engine's shutdown."""
         if calls := [call for client in self._clients.values() for call in client.calls.values()]:
             await asyncio.wait(calls, timeout=0.5)
         for task in (*self._tasks, *calls):
