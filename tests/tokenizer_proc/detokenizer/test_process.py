@@ -11,7 +11,7 @@ from tiny_models import EOS, VOCAB, smollm2_folder
 
 from stretto.protocol.control import Directory, EngineInfo, Hello, Peer, ProcessConfig
 from stretto.protocol.mailbox import Mailbox, encode
-from stretto.protocol.model import ModelConfig, ModelInfo
+from stretto.protocol.model import ModelInfo
 from stretto.protocol.options import Sampling, TextOptions
 from stretto.protocol.sequences import (
     Committed,
@@ -74,17 +74,11 @@ class FakePeers:
 
 @pytest.fixture
 def peers():
-    shape = ModelConfig(
-        **dict.fromkeys(ModelConfig.__struct_fields__[:8], 1),
-        rope_scaling=None,
-        **dict.fromkeys(ModelConfig.__struct_fields__[9:], False),
-    )
     model = ModelInfo(
         folder=str(smollm2_folder()),
         tokenizer_folder=str(smollm2_folder()),
         architecture="",
         model_type="",
-        shape=shape,
         stored_dtype="",
         context=64,
         vocab_size=VOCAB,

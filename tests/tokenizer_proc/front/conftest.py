@@ -16,7 +16,7 @@ from stretto.protocol.control import Directory, EngineInfo, Listening, Peer, Pro
 from stretto.protocol.credentials import Keys
 from stretto.protocol.grammars import CheckGrammar, ValidateText
 from stretto.protocol.mailbox import Mailbox, ProcessMailbox
-from stretto.protocol.model import ModelConfig, ModelInfo
+from stretto.protocol.model import ModelInfo
 from stretto.protocol.options import FEATURES
 from stretto.protocol.sequences import (
     AbortRequests,
@@ -44,7 +44,6 @@ def model_info(generation_defaults=None):
         tokenizer_folder=str(smollm2_folder()),
         architecture="LlamaForCausalLM",
         model_type="llama",
-        shape=ModelConfig(**dict.fromkeys(ModelConfig.__struct_fields__, 1)),
         stored_dtype="float32",
         context=8192,
         vocab_size=VOCAB,
