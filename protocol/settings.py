@@ -52,7 +52,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = None
     zmq_curve_key_file: Annotated[
         str | None,
-        flag("Encrypt the SDK's door with the CURVE secret key in this file, made if missing."),
+        flag("Encrypt the SDK's socket with the CURVE secret key in this file, made if missing."),
     ] = None
     # `credentials.api_key` checks its type, since an error from here would quote it.
     api_key: Annotated[
@@ -122,7 +122,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         ),
     ] = "auto"
     data_parallel_size: Annotated[
-        Positive, flag("Independent replicas behind the same doors.", "dp", "dp-size")
+        Positive, flag("Independent replicas behind the same endpoints.", "dp", "dp-size")
     ] = 1
     ray_address: Annotated[
         str | None, flag("Place replicas on this existing Ray cluster. Default: on this host.")
