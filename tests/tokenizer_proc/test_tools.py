@@ -13,6 +13,7 @@ from stretto.protocol.options import Constraint, TextOptions
 from stretto.protocol.settings import Settings
 from stretto.tokenizer_proc.formats import call_id
 from stretto.tokenizer_proc.front.prepare.chat_formats import ChatFormats
+from stretto.tokenizer_proc.front.prepare.templates import ChatTemplate
 from stretto.tokenizer_proc.front.request import Function, NamedTool, Tool
 
 K = {
@@ -38,18 +39,38 @@ HISTORY = [
 ]
 
 
+def writing(call):
+    """A template that shows the tools, and writes each call `c` in this way."""
+    return (
+        "{{ tools }}{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+        "{% for c in m.tool_calls | map(attribute='function') %}" + call + "{% endfor %}"
+        "{% endfor %}<assistant>"
+    )
+
+
+LLAMA = writing('{"name": "{{ c.name }}", "parameters": {{ c.arguments | tojson }} }')
+MISTRAL = writing("[TOOL_CALLS][{{ c | tojson }}]")
+ASKS = '{{ tools }} Write <tool_call>{"name": ..., "arguments": ...}</tool_call>'
+
+
 def formats(template=None, **settings):
-    return ChatFormats(Settings(**settings), template)
+    return ChatFormats(Settings(**settings), ChatTemplate("/nowhere", template))
 
 
 @pytest.mark.parametrize(
     "template, tool_format, shown",
     [
-        ("{% if tools %}<tool_call>{% endif %}", "hermes", True),
-        ("{{ tools }}<|start_header_id|>ipython", "llama3", True),
-        ("{{ tools }}[TOOL_CALLS]", "mistral", True),
-        ("{{ 'no tools' }}[TOOL_CALLS]", "mistral", False),
-        ("{{ tools }}<tool_call><function=f>", "hermes", False),
+        (writing("<tool_call>{{ c | tojson }}</tool_call>"), "hermes", True),
+        (ASKS, "hermes", True),
+        (LLAMA, "llama3", True),
+        (MISTRAL, "mistral", True),
+        (MISTRAL.replace("{{ tools }}", ""), "mistral", False),
+        (
+            "<|start_header_id|>ipython"
+            + writing("<function={{ c.name }}>{{ c.arguments | tojson }}</function>"),
+            "hermes",
+            False,
+        ),
         ("{{ messages }}", "hermes", False),
     ],
 )
@@ -70,6 +91,22 @@ def test_the_format_comes_from_the_template(template, tool_format, shown):
 def test_an_unknown_parser_lists_the_known(flag):
     with pytest.raises(StartError, match=r"nonesuch.*mistral"):
         formats(**{flag: "nonesuch"})
+
+
+def test_a_template_that_needs_them_gets_a_description_and_parameters():
+    needy = "{% for t in tools or () %}{{ t.function.description + t.function.parameters.type }}"
+    template = needy + "{% endfor %}" + MISTRAL
+    plan = formats(template).plan([HI], TOOLS, None, True, None)
+    assert "Flips.objectobject" in ChatTemplate("", template).render([HI], plan.template_tools, {})
+    plain = formats(MISTRAL).plan([HI], TOOLS, None, True, None)
+    assert plain.template_tools[1]["function"] == {"name": "g"}
+
+
+def test_calls_that_a_template_would_drop_become_text():
+    template = ASKS + "{% for m in messages %}{{ m.content }}{% endfor %}"
+    messages = formats(template).plan(HISTORY, TOOLS, None, True, None).messages
+    assert messages[1]["content"].startswith('<tool_call>\n{"name": "f"')
+    assert messages[2:] == HISTORY[2:]
 
 
 def test_history_is_written_out_for_a_template_without_tools():
@@ -94,14 +131,12 @@ def test_tools_are_described_after_the_system_text_or_before_the_users():
 
 def test_llama_gets_one_call_a_message():
     both = HISTORY[1] | {"tool_calls": HISTORY[1]["tool_calls"] * 2}
-    plan = formats("{{ tools }}", tool_call_parser="llama3").plan(
-        [HI, both], TOOLS, None, True, None
-    )
+    plan = formats(LLAMA).plan([HI, both], TOOLS, None, True, None)
     assert plan.messages == [HI, HISTORY[1], HISTORY[1]]
 
 
 def test_mistral_gets_ids_of_nine_characters():
-    messages = formats("{{ tools }}[TOOL_CALLS]").plan(HISTORY, TOOLS, None, True, None).messages
+    messages = formats(MISTRAL).plan(HISTORY, TOOLS, None, True, None).messages
     assert messages[1]["tool_calls"][0]["id"] == messages[2]["tool_call_id"]
     ids = {messages[2]["tool_call_id"]}
     ids |= {call_id("r", choice, index, "mistral") for choice in (0, 1) for index in (0, 1)}

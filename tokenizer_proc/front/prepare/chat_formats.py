@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jinja2
 import msgspec
 from msgspec.structs import replace
 
@@ -12,6 +11,8 @@ from ....protocol.settings import Settings
 from ...formats import OR_JSON, THINK_FORMATS, TOOL_FORMATS
 from ..request import Function, NamedTool, Tool, ToolChoice
 from . import tool_messages
+from .template_probe import TemplateProbe
+from .templates import ChatTemplate
 from .tool_grammar import tool_constraint
 
 Json = dict[str, Any]
@@ -37,16 +38,25 @@ class ChatPlan(msgspec.Struct, frozen=True):
 
 
 class ChatFormats:
-    def __init__(self, settings: Settings, template_source: str | None) -> None:
-        source, parser = template_source or "", settings.tool_call_parser
+    def __init__(self, settings: Settings, template: ChatTemplate) -> None:
+        source, parser = template.source_with_tools or "", settings.tool_call_parser
         if parser != "auto" and parser not in TOOL_PARSER_NAMES:
             known = ", ".join(["auto", *TOOL_PARSER_NAMES])
             raise StartError(f"--tool-call-parser {parser} is unknown. Choose from: {known}.")
-        name = TOOL_PARSER_NAMES.get(parser) or _format_of_template(source)
+        probe = TemplateProbe(template)
+        name = TOOL_PARSER_NAMES.get(parser) or probe.tool_format()
         self._tool_format = name or "hermes"
         # If we can't parse the template's own call format, the template is not given the tools.
         # They are described in the messages instead, in a format that we can parse.
-        self._template_has_tools = name is not None and _reads_tools(source)
+        self._template_has_tools = name is not None and probe.shows_tools
+        self._needs_whole_tools = probe.needs_whole_tools
+        # For requests without tools, and with them.
+        self._writes_calls = [
+            self._template_has_tools and probe.writes_calls(t) for t in (False, True)
+        ]
+        self._writes_results = [
+            self._template_has_tools and probe.writes_results(t) for t in (False, True)
+        ]
         self._template_has_system = "system" in source or "raise_exception" not in source
 
         thinking = settings.reasoning_parser
@@ -74,14 +84,18 @@ class ChatFormats:
         name = self._tool_format
         if name == "mistral":
             messages = list(map(tool_messages.with_mistral_ids, messages))
-        if name == "llama3" and self._template_has_tools:
+        if not self._writes_calls[bool(shown)]:
+            messages = tool_messages.with_calls_as_text(messages, TOOL_FORMATS[name])
+        elif name == "llama3":
             messages = tool_messages.with_one_call_each(messages)
-        if not self._template_has_tools:
-            messages = tool_messages.with_history_as_text(messages, TOOL_FORMATS[name])
-            if shown:
-                messages = tool_messages.with_tools_described(
-                    messages, shown, TOOL_FORMATS[name], self._template_has_system
-                )
+        if not self._writes_results[bool(shown)]:
+            messages = tool_messages.with_results_as_text(messages)
+        if shown and not self._template_has_tools:
+            messages = tool_messages.with_tools_described(
+                messages, shown, TOOL_FORMATS[name], self._template_has_system
+            )
+        elif self._needs_whole_tools:
+            shown = list(map(tool_messages.whole_tool, shown))
         if not callable_functions:
             return ChatPlan(messages, constraint=constraint)
 
@@ -114,23 +128,6 @@ class ChatFormats:
         return constraint, replace(
             text, reasoning_format=self._think_format, starts_thinking=opened
         )
-
-
-def _format_of_template(source: str) -> str | None:
-    """Return the tool-call format that the template writes, if it is one that we can parse."""
-    if "<tool_call>" in source:
-        writes_xml = "<function=" in source or "<arg_key>" in source
-        return None if writes_xml else "hermes"
-    if "[TOOL_CALLS]" in source:
-        return None if "[ARGS]" in source else "mistral"
-    return "llama3" if "<|start_header_id|>" in source and "ipython" in source else None
-
-
-def _reads_tools(source: str) -> bool:
-    try:
-        return any(lexed[1:] == ("name", "tools") for lexed in jinja2.Environment().lex(source))
-    except jinja2.TemplateSyntaxError as error:
-        raise StartError(f"The chat template can't be read: {error}") from error
 
 
 def _callable_functions(functions: list[Function], choice: ToolChoice) -> list[Function]:

@@ -30,7 +30,7 @@ class PromptEncoder:
         skip = settings.skip_tokenizer_init
         self._tokenizer = None if skip else load_tokenizer(model.tokenizer_folder)
         self.template = ChatTemplate(model.tokenizer_folder, settings.chat_template)
-        self.formats = ChatFormats(settings, self.template.source_with_tools)
+        self.formats = ChatFormats(settings, self.template)
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         """Return the tokenizer. If the server has none, refuse the field that needs it."""

@@ -28,28 +28,45 @@ def with_one_call_each(messages: list[Json]) -> list[Json]:
     return split
 
 
-def with_history_as_text(messages: list[Json], tool_format: ToolFormat) -> list[Json]:
-    """Write earlier calls into the assistant's text, and their results into user messages."""
+def whole_tool(tool: Json) -> Json:
+    """Add the optional fields, for a template that fails without them."""
+    function = tool["function"]
+    parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
+    whole = {"name": function["name"], "description": function.get("description", "")}
+    return tool | {"function": whole | {"parameters": parameters}}
+
+
+def with_calls_as_text(messages: list[Json], tool_format: ToolFormat) -> list[Json]:
+    """Write earlier calls into the assistant's text."""
     written: list[Json] = []
-    after_result = False
     for message in messages:
-        role, content = message["role"], message["content"]
-        if role == "tool":
-            content = f"<tool_response>\n{content}\n</tool_response>"
-        if after_result and role in ("tool", "user"):  # some templates insist that roles alternate
-            written[-1]["content"] += "\n" + content
-        elif role == "tool":
-            written.append({"role": "user", "content": content})
-        elif "tool_calls" in message:
+        if "tool_calls" in message:
             key = tool_format.arguments_key
             functions = (call["function"] for call in message["tool_calls"])
             calls = [_dumps({"name": f["name"], key: f["arguments"]}) for f in functions]
-            parts = filter(None, [content, tool_format.write(calls)])
-            written.append({"role": role, "content": "\n".join(parts)})
-        else:
-            written.append(message)
-        after_result = role == "tool"
+            parts = filter(None, [message["content"], tool_format.write(calls)])
+            message = {"role": message["role"], "content": "\n".join(parts)}
+        written.append(message)
     return written
+
+
+def with_results_as_text(messages: list[Json]) -> list[Json]:
+    """Write the results of calls into user messages."""
+    written: list[Json] = []
+    run: list[str] = []  # results and a user's text share a message, as roles may have to alternate
+    for message in messages:
+        if message["role"] == "tool":
+            run.append(f"<tool_response>\n{message['content']}\n</tool_response>")
+            continue
+        if run:
+            joins = message["role"] == "user"
+            run += [message["content"]] if joins else []
+            written.append({"role": "user", "content": "\n".join(run)})
+            run = []
+            if joins:
+                continue
+        written.append(message)
+    return [*written, {"role": "user", "content": "\n".join(run)}] if run else written
 
 
 def with_tools_described(
