@@ -27,6 +27,7 @@ COMMANDS = {
     "batch": "Answer a file of requests in OpenAI's batch format.",
     "bench": "Measure the throughput and latency of an OpenAI-compatible server.",
     "grammar": "Check that a server enforces a grammar, and try samples against it.",
+    "doctor": "Check that this host can serve on a GPU, and print what a bug report needs.",
 }
 
 Run = Callable[[argparse.Namespace], int]

@@ -17,6 +17,7 @@ from ..protocol.settings import Settings
 from .config.checkpoint import read_checkpoint
 from .config.speculation import resolve_speculation
 from .launchers.local import Launcher, LocalLauncher, private_folder
+from .preflight import check_host
 from .supervision.listeners import bind_http
 from .supervision.supervisor import Supervisor
 
@@ -31,12 +32,21 @@ def serve(settings: Settings, on_ready: Callable[[Directory], None]) -> None:
         for listener in listeners:
             stack.enter_context(listener)
         settings = replace(settings, port=listeners[0].getsockname()[1])
+        workers = settings.tensor_parallel_size * settings.data_parallel_size
+        # With Ray, each node checks itself.
+        warning = check_host(settings, workers) if settings.ray_address is None else None
+
+        def announce(directory: Directory) -> None:
+            if warning:  # again, since the start's other lines have followed it
+                log.warning("%s", warning)
+            on_ready(directory)
+
         log.info("Reading %s", settings.model)
         model = read_checkpoint(settings)
         settings, model = resolve_speculation(_with_model_defaults(settings, model), model)
         folder = stack.enter_context(private_folder())
         launcher = stack.enter_context(contextlib.closing(_launcher(settings, folder)))
-        Supervisor(settings, model, folder, launcher, listeners, on_ready).run()
+        Supervisor(settings, model, folder, launcher, listeners, announce).run()
 
 
 def _launcher(settings: Settings, folder: str) -> Launcher:

@@ -79,6 +79,7 @@ spec:
             - /models/Qwen3-8B
             - --host=0.0.0.0
             - --ray-address=stretto-ray-head-svc:6379
+            - --device=cuda
             - --tensor-parallel-size=2
             - --data-parallel-size=2
             - --log-format=json

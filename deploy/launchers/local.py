@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ...protocol.control import Network, ProcessConfig
 from ...protocol.sdk import API_KEY_VARIABLE
 from ...protocol.settings import Settings
+from ...worker.requirements import tool_path
 
 # Variables that children don't inherit. A front gets the API key on standard input.
 _SECRETS = (API_KEY_VARIABLE, "RAY_AUTH_TOKEN")
@@ -111,7 +112,8 @@ def _environment(process_config: ProcessConfig) -> dict[str, str]:
     defaults = {"OPENBLAS_NUM_THREADS": "1"}  # NumPy does no matrix work here
     if process_config.role != "worker":
         defaults["OMP_NUM_THREADS"] = "1"
-    return defaults | {name: value for name, value in os.environ.items() if name not in _SECRETS}
+    inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
+    return defaults | inherited | {"PATH": tool_path()}
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from .local import Process
 from .ray_node import NodeActor
 
 _WAIT_SECONDS = 5  # by then, a server that has just stopped has released its resources
+_JOIN_SECONDS = 10  # after one node, the wait for the next
 _POLL_SECONDS = 0.25  # Ray's view of the free resources lags by less than this
 
 # Reserves a replica's placement group. It returns None if the event is set first.
@@ -44,21 +45,37 @@ class RayLauncher:
             raise StartError(f"--ray-address needs IPv4 nodes, and this one is {host}")
         self.network = Network(host, zmq.curve_keypair()[1].decode())
         self._ranks = settings.tensor_parallel_size
-        self._device = settings.device
-        if self._device == "auto":
-            self._device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
-        self._kinds = ("GPU", "CPU") if self._device == "cuda" else ("CPU",)
+        self._device = "cpu" if settings.device == "cpu" else "cuda"
         # So that two replicas don't count the same resources.
         self._placement_lock = threading.Lock()
         self._latest: dict[int | None, RayReplica] = {}
 
-        workers, deadline = (
-            self._ranks * settings.data_parallel_size,
-            time.monotonic() + _WAIT_SECONDS,
-        )
+        workers = self._ranks * settings.data_parallel_size
+        self._await_nodes(workers, settings.restart_timeout)
+        if settings.device == "auto" and not ray.cluster_resources().get("GPU"):
+            log.warning("SERVING ON CPUS: the Ray cluster has no GPU. To wait less: --device cpu")
+            self._device = "cpu"
+        if sum(self._free_workers_by_node()) < workers:
+            raise StartError(f"the server {self._describe_shortage(workers)}")
+
+    @property
+    def _kinds(self) -> tuple[str, ...]:
+        return ("GPU", "CPU") if self._device == "cuda" else ("CPU",)
+
+    def _await_nodes(self, workers: int, empty_timeout: float) -> None:
+        """Wait until the workers fit, or the cluster has stopped growing.
+
+        Under KubeRay, the server's pod may well be up before those that have the GPUs.
+        """
+        offered, deadline = None, 0.0
         while sum(self._free_workers_by_node()) < workers:
+            totals = ray.cluster_resources()
+            if (now_offered := (totals.get("CPU", 0), totals.get("GPU", 0))) != offered:
+                offered = now_offered
+                deadline = time.monotonic() + (_JOIN_SECONDS if any(offered) else empty_timeout)
+                log.info("Waiting for nodes: the server %s", self._describe_shortage(workers))
             if time.monotonic() > deadline:
-                raise StartError(f"the server {self._describe_shortage(workers)}")
+                return
             time.sleep(_POLL_SECONDS)
 
     def start_replica(self, members: list[ProcessConfig]) -> list[Process]:

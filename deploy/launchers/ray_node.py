@@ -15,6 +15,7 @@ from ...protocol import VERSION
 from ...protocol.control import ProcessConfig, Weights
 from ...protocol.errors import StartError
 from ..config.checkpoint import DESCRIPTIONS, WEIGHTS, download
+from ..preflight import check_host
 from .local import LocalProcess
 
 
@@ -35,12 +36,12 @@ class NodeActor:
         try:
             if self._version != VERSION:
                 raise StartError(f"it has stretto {VERSION}, and the launcher {self._version}")
-            members = list(
-                map(self._localize, msgspec.json.decode(encoded, type=list[ProcessConfig]))
-            )
+            self._prepare_environment()
+            members = msgspec.json.decode(encoded, type=list[ProcessConfig])
+            check_host(members[0].settings, sum(each.role == "worker" for each in members))
+            members = list(map(self._localize, members))
         except StartError as error:
             return f"can't start on {self._host}: {error}"
-        self._prepare_environment()
         processes = {process.exit_fd: process for process in map(LocalProcess, members)}
         exits = select.poll()
         for exit_fd in processes:
@@ -59,6 +60,9 @@ class NodeActor:
         return _with_local_models(member)
 
     def _prepare_environment(self) -> None:
+        # Ray sets this too, except under RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES.
+        if gpus := ray.get_gpu_ids():
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         # Ray has set this to the CPUs reserved, which would leave a GPU worker one mask thread.
         os.environ.pop("OMP_NUM_THREADS", None)
         if self._threads:

@@ -58,6 +58,7 @@ def test_manifests_agree_with_the_server_that_they_start(name):
     assert probed <= {route[1] for route in ROUTES}
     if settings.ray_address:
         (group,) = found["RayCluster"]["spec"]["workerGroupSpecs"]
+        assert settings.device == "cuda"  # however late the GPUs join
         available = group["replicas"] * gpus(group["template"])
         assert settings.ray_address == found["RayCluster"]["metadata"]["name"] + "-head-svc:6379"
     else:

@@ -49,7 +49,8 @@ def test_a_wrong_token_and_a_folder_that_a_node_lacks_are_refused(cluster, tiny_
     reason = refusal(cluster, tiny_model, RAY_AUTH_TOKEN="wrong")
     assert "token" in reason.partition(f"can't join the Ray cluster at {ADDRESS}")[2]
     private = shutil.copytree(tiny_model, cluster.disks[HEAD] / "model")
-    assert f"can't start on {OTHER}: it has no {private}" in refusal(cluster, private, "-tp", "2")
+    reason = refusal(cluster, private, "-tp", "2", "--device=cpu")
+    assert f"can't start on {OTHER}: it has no {private}" in reason
 
 
 def test_a_group_spans_the_nodes_and_dies_with_its_launcher(cluster, tiny_model, tiny_url):
@@ -73,7 +74,7 @@ def test_a_group_spans_the_nodes_and_dies_with_its_launcher(cluster, tiny_model,
 
 
 def test_a_lost_node_costs_no_request_and_its_replica_waits_for_room(cluster, tiny_model, tmp_path):
-    flags = ["-dp", "2", "--grammar-backend=none", "--watchdog-timeout=3"]
+    flags = ["-dp", "2", "--grammar-backend=none", "--watchdog-timeout=3", "--device=cpu"]
     with (
         open(tmp_path / "log", "w") as log,
         cluster.entered(),
