@@ -57,8 +57,12 @@ def _unpack_array(_: type, packed: Any) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape)  # read-only
 
 
-def encode(message: msgspec.Struct) -> bytes:
+def encode(message: Any) -> bytes:
     return msgspec.msgpack.encode(message, enc_hook=_pack_array)
+
+
+def decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind, dec_hook=_unpack_array)
 
 
 class Mailbox(Generic[Received]):
@@ -79,7 +83,7 @@ class Mailbox(Generic[Received]):
         self.inbox.bind(address)
         self.address: str = self.inbox.getsockopt_string(zmq.LAST_ENDPOINT)
         self.gone: set[str] = set()  # the addresses of dead processes
-        self._decoder = msgspec.msgpack.Decoder(accepts, dec_hook=_unpack_array)
+        self._decoder = decoder(accepts)
         self._outboxes: dict[str, zmq.Socket[bytes]] = {}
         self._peers: tuple[Peer, ...] = ()
         self._poller = zmq.Poller()

@@ -1,8 +1,10 @@
 """A request's options as the engine sees them: validated, defaulted and alike for every API."""
 
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 # The features that a sampling provider may support. Greedy decoding needs none of them.
 FEATURES = frozenset(
@@ -41,12 +43,28 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    logit_bias: dict[int, float] = {}
-    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
-    bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the output may not contain
+    # These can be as long as the vocabulary, so they are packed, and only workers unpack them.
+    logit_bias: bytes = b""  # `BIAS` records
+    allowed_token_ids: bytes = b""  # int32; empty allows all
+    bad_words: bytes = b""  # int32: token sequences that the output may not contain, each then -1
     min_tokens: int = 0
     ignore_eos: bool = False
     stop_token_ids: tuple[int, ...] = ()  # in addition to the model's EOS ids
+
+
+BIAS = np.dtype([("id", np.int32), ("value", np.float32)])
+
+
+def pack_bias(bias: dict[int, float]) -> bytes:
+    return np.fromiter(bias.items(), BIAS, len(bias)).tobytes() if bias else b""
+
+
+def pack_ids(token_ids: Sequence[int]) -> bytes:
+    return np.array(token_ids, np.int32).tobytes() if len(token_ids) else b""
+
+
+def pack_words(words: Iterable[Sequence[int]]) -> bytes:
+    return pack_ids([token_id for word in words if word for token_id in (*word, -1)])
 
 
 class LogprobOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -35,6 +35,7 @@ class Sequence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Set only if a delta was delivered, and with it any prompt text and logprobs.
     resumed: Resumed | None = None
     quarantined: bool = False  # it is suspected of crashing the replica, so it runs alone
+    repeats: int = 0  # within a message only: the parts that sharing.py has left out
 
 
 class ReplyAddresses(msgspec.Struct, frozen=True):
@@ -45,7 +46,7 @@ class ReplyAddresses(msgspec.Struct, frozen=True):
 
 
 class Submit(Message, frozen=True):
-    sequences: list[Sequence]
+    sequences: list[Sequence]  # without repeats: see sharing.py
     route: ReplyAddresses
     replayed: bool = False  # accepted before a crash, so a full queue doesn't refuse them
 
@@ -200,18 +201,21 @@ class Delta(msgspec.Struct, omit_defaults=True):
     text: str = ""  # with a parser, what is neither thinking nor a tool call
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = []
-    # Rendered columns, each some JSON values joined by commas, without the brackets:
+    # Rendered columns, in parts. A part is some JSON values joined by commas, without brackets.
     #   completions  tokens, token_logprobs, top_logprobs, text_offset
     #   chat         content
     #   sglang       {input,output}_{token,top,token_ids}_logprobs
     #   vllm         logprobs
     #   vllm_prompt  prompt_logprobs
-    logprobs: dict[str, bytes] = {}
+    logprobs: dict[str, list[bytes]] = {}
     cumulative_logprob: float | None = None  # of all the output so far, in the vllm dialect
     observations: dict[str, list[Any]] = {}
     cached_tokens: int | None = None  # in the first delta
     weight_version: str | None = None  # in the first, and in the first after a resumption
     finish: Finish | None = None  # in the last
+    # It has only logprobs: the first ones of the next delta, which has too many for one message.
+    # They count as delivered only with that delta.
+    ahead: bool = False
 
 
 class Deltas(Message, frozen=True):

@@ -26,6 +26,7 @@ from ..protocol.sequences import (
     Scheduled,
     Submit,
 )
+from ..protocol.sharing import with_repeats
 from ..protocol.steps import Checksum, Step, StepReport
 from ..protocol.weights import WeightsLoaded
 from .admission.compilers import CompilerPool
@@ -177,7 +178,7 @@ class SchedulerProcess:
         full = not submit.replayed and len(self._requests) - self._settings.max_num_seqs >= limit
         requests = [
             Request(sequence, next(self._arrivals), time.monotonic())
-            for sequence in submit.sequences
+            for sequence in with_repeats(submit.sequences)
         ]
         self._requests |= {request.sequence.id: request for request in requests}
         for i, request in enumerate(requests):

@@ -1,5 +1,8 @@
 """Sampling as the docs define it, one row at a time in float64. It shares no code with Stretto."""
 
+import struct
+from itertools import groupby
+
 import numpy as np
 
 
@@ -31,16 +34,19 @@ def distributions(logits, new_request, tokens, mask, eos_ids):
     if mask is not None:
         masked[~mask[: len(model)]] = -np.inf
     if options.allowed_token_ids:
-        masked[~np.isin(np.arange(len(model)), options.allowed_token_ids)] = -np.inf
+        masked[
+            ~np.isin(np.arange(len(model)), np.frombuffer(options.allowed_token_ids, np.int32))
+        ] = -np.inf
 
     x = masked.copy()
-    for token, bias in options.logit_bias.items():
+    for token, bias in struct.iter_unpack("if", options.logit_bias):
         x[token] += bias
     for token in set(tokens):
         x[token] *= options.repetition_penalty ** (-1 if x[token] > 0 else 1)
     for token in set(output):
         x[token] -= options.frequency_penalty * output.count(token) + options.presence_penalty
-    for *start, last in options.bad_words:
+    packed = np.frombuffer(options.bad_words, np.int32).tolist()
+    for *start, last in (word for is_end, word in groupby(packed, (-1).__eq__) if not is_end):
         if not start or output[-len(start) :] == start:
             x[last] = -np.inf
     early, constrained = len(output) < options.min_tokens, new_request.grammar_id is not None

@@ -5,7 +5,7 @@ import torch
 from fake_engine import engine_config
 
 from stretto.protocol.model import ModelInfo
-from stretto.protocol.options import Sampling
+from stretto.protocol.options import Sampling, pack_bias, pack_ids, pack_words
 from stretto.protocol.steps import NewRequest
 from stretto.worker.cuda_graphs import CudaGraphs
 from stretto.worker.rows import RowTables
@@ -76,6 +76,8 @@ class Rig:
 def make_request(
     row, prompt=(5, 6), output=(), logprobs=None, grammar=False, observers=(), **options
 ):
+    packers = {"logit_bias": pack_bias, "allowed_token_ids": pack_ids, "bad_words": pack_words}
+    options |= {name: pack(options[name]) for name, pack in packers.items() if name in options}
     return NewRequest(
         row=row,
         sequence_id=options.pop("sequence_id", 1000 + row),

@@ -170,6 +170,6 @@ class LogprobRenderer:
         return [by_id(i, score) if score else None for i, score in scored]
 
 
-def encode_columns(columns: Columns) -> dict[str, bytes]:
+def encode_columns(columns: Columns) -> dict[str, list[bytes]]:
     """Encode each column without its brackets, so that the front can join deltas unparsed."""
-    return {name: _encode(values)[1:-1] for name, values in columns.items() if values}
+    return {name: [_encode(values)[1:-1]] for name, values in columns.items() if values}

@@ -95,6 +95,7 @@ async def serve(
     await stopping
     engine.loop.remove_reader(inbox)
     await asyncio.gather(runner.cleanup(), *([sdk.close()] if sdk else []))
+    service.offloader.close()
 
 
 def _read_inbox(

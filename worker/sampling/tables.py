@@ -1,6 +1,7 @@
 """Each row's sampling options and history, kept on the device."""
 
 import enum
+from collections.abc import Mapping
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from ...protocol.model import ModelInfo
 from ...protocol.options import (
+    BIAS,
     MAX_BAD_WORD_TOKENS,
     MAX_LOGPROB_TOKEN_IDS,
     MAX_STOP_TOKEN_IDS,
@@ -202,7 +204,7 @@ class TableWriter:
         held = [token for token in ids if token < self.token_count]
         return held, min(request.prompt_len + count, FOR_EVER)
 
-    def _fill(self, table: torch.Tensor, lists: dict[int, list[int]]) -> None:
+    def _fill(self, table: torch.Tensor, lists: Mapping[int, list[int] | np.ndarray]) -> None:
         if lists:
             block = np.full((len(lists), table.shape[1]), -1, np.int32)
             for line, values in zip(block, lists.values(), strict=True):
@@ -226,14 +228,17 @@ def _to_float32(values: np.ndarray) -> np.ndarray:
         return values.astype(np.float32)
 
 
-def _bad_words(sampling: Sampling) -> tuple[list[int], list[int]]:
-    words = [word for word in sampling.bad_words if word]
-    spans = [span for word in words for span in (*range(len(word) - 1, 0, -1), 1 - len(word))]
-    return [token for word in words for token in word], spans
+def _bad_words(sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+    """A row of `bad_ids`, and one of `bad_spans`."""
+    packed = np.frombuffer(sampling.bad_words, np.int32)
+    ends = np.flatnonzero(packed < 0)
+    lengths = np.diff(ends, prepend=-1) - 1
+    following = ends.repeat(lengths) - 1 - np.flatnonzero(packed >= 0)
+    return packed[packed >= 0], np.where(following, following, 1 - lengths.repeat(lengths))
 
 
 def _allowed(sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
-    ids = np.array(sampling.allowed_token_ids, np.int64)
+    ids = np.frombuffer(sampling.allowed_token_ids, np.int32)
     flags = np.zeros((ids.max() // 32 + 1) * 32, bool)
     flags[ids] = True
     words = np.packbits(flags, bitorder="little").view(np.int32)
@@ -241,8 +246,8 @@ def _allowed(sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _bias(sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
-    bias = sampling.logit_bias
-    return np.array(list(bias), np.int64), _to_float32(np.array(list(bias.values())))
+    bias = np.frombuffer(sampling.logit_bias, BIAS)
+    return bias["id"].astype(np.int64), bias["value"]
 
 
 def _counts(request: NewRequest) -> tuple[np.ndarray, np.ndarray]:

@@ -82,8 +82,10 @@ class JoinedDeltas:
                 self.calls.append([call.name, ""])
             assert call.index == len(self.calls) - 1
             self.calls[-1][1] += call.arguments
-        for name, fragment in delta.logprobs.items():
-            self.logprobs.setdefault(name, []).extend(msgspec.json.decode(b"[%s]" % fragment))
+        for name, parts in delta.logprobs.items():
+            self.logprobs.setdefault(name, []).extend(
+                msgspec.json.decode(b"[%s]" % b",".join(parts))
+            )
         for name, values in delta.observations.items():
             self.observations.setdefault(name, []).extend(values)
         if delta.cumulative_logprob is not None:

@@ -29,6 +29,7 @@ from stretto.protocol.sequences import (
     Submit,
 )
 from stretto.protocol.settings import Settings
+from stretto.protocol.sharing import with_repeats
 from stretto.tokenizer_proc.front import process
 from stretto.tokenizer_proc.front.prepare.prompts import PromptEncoder
 from stretto.tokenizer_proc.front.transport import zmq_server
@@ -108,7 +109,7 @@ class Front:
         """Post a request. Return its response as a future, and the sequences it submitted."""
         response = self.call(http.post, self.url + path, json=body)
         assert self._engine.wait(20), response.result(0).text
-        return response, self.expect(Submit).sequences
+        return response, with_repeats(self.expect(Submit).sequences)
 
     def submitted(self, path, **body):
         response, sequences = self.begin(path, **body)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 FRONT = "stretto.tokenizer_proc.front"
+CORE = {"service", "offload", "bodies", "engine", "prepare", "request"}
 
 
 @pytest.mark.parametrize(
@@ -13,9 +14,9 @@ FRONT = "stretto.tokenizer_proc.front"
     [
         ("engine.client", {"engine"}),
         ("prepare.preparer", {"prepare", "request"}),
-        ("service", {"service", "engine", "prepare", "request"}),
-        ("transport.http_server", {"transport", "service", "engine", "prepare", "request"}),
-        ("transport.zmq_server", {"transport", "service", "engine", "prepare", "request"}),
+        ("service", CORE),
+        ("transport.http_server", {"transport", *CORE}),
+        ("transport.zmq_server", {"transport", *CORE}),
     ],
 )
 def test_a_layer_loads_only_those_below_it(module, may_load):

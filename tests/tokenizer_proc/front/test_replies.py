@@ -51,7 +51,7 @@ def open_stream(front, **body):
 
 def test_waiting_deltas_become_one_event(front):
     response, (sequence,) = front.begin(COMPLETIONS, prompt="a", stream=True, logprobs=0)
-    deltas = [Delta(sequence.id, [i], str(i), logprobs={"tokens": b'"%d"' % i}) for i in range(3)]
+    deltas = [Delta(sequence.id, [i], str(i), logprobs={"tokens": [b'"%d"' % i]}) for i in range(3)]
     front.send(Deltas([*deltas, Delta(sequence.id, finish=Finish("stop", "3"))]))
     (event,) = parse_events(response.result(20).text)
     (choice,) = event["choices"]

@@ -2,6 +2,7 @@
 
 import gzip
 import inspect
+import re
 import socket
 
 import jsonschema
@@ -134,7 +135,9 @@ def test_the_openapi_document_is_valid_and_true(front):
     assert listed == served
     for route in ROUTES:
         source = inspect.getsource(route.handler)
-        assert f".read({route.body.__name__})" in source if route.body else ".read(" not in source
+        if named := re.search(r"call\.read\((\w+)\)", source):
+            source = inspect.getsource(route.handler.__globals__[named[1]].read)
+        assert f"read(raw, {route.body.__name__})" in source if route.body else not named
 
     def fits(value, part):
         schema = part["content"]["application/json"]["schema"] | {

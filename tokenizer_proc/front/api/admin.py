@@ -13,8 +13,11 @@ from ....protocol.errors import RequestError
 from ....protocol.metrics import Scrape
 from ....protocol.sequences import Answer, FlushCaches, Load, Ping
 from ....protocol.weights import UpdateWeights, WeightsUpdated
+from ..bodies import BodyReader, RawBody
+from ..prepare.preparer import RequestPreparer
 from ..request import FieldNames, GenerationRequest, SamplingOptions
 from ..service import Service
+from ..transport import validation
 from ..transport.errors import error_body, record_refusal
 from ..transport.http_server import HttpCall, Route
 
@@ -51,7 +54,7 @@ async def health_generate(call: HttpCall) -> web.Response:
         sampling=SamplingOptions(max_tokens=1, temperature=0, seed=0),
         priority=-(2**31),  # ahead of every waiting request
     )
-    with await call.service.start(lambda: [probe], size=0) as generation:
+    with call.service.start(call.service.preparer.prepare([probe])) as generation:
         await _with_timeout(20, generation.results())
     return call.reply()
 
@@ -81,9 +84,14 @@ async def flush_cache(call: HttpCall) -> web.Response:
     return call.reply(b"Cache flushed.\n")
 
 
+@BodyReader
+def _read_update(raw: RawBody, _: RequestPreparer) -> UpdateWeightsRequest:
+    return validation.read(raw, UpdateWeightsRequest)
+
+
 async def update_weights_from_disk(call: HttpCall) -> web.Response:
     try:
-        version = await update_weights(call.service, await call.read(UpdateWeightsRequest))
+        version = await update_weights(call.service, await call.read(_read_update))
     except RequestError as error:  # SGLang's clients read `success` and `message`
         record_refusal(call.service.engine, call.request_id, error.failure)
         refusal = {"success": False, "message": error.failure.message} | error_body(error.failure)

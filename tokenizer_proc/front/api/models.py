@@ -16,7 +16,7 @@ async def list_models(call: HttpCall) -> web.Response:
 
 
 async def retrieve_model(call: HttpCall) -> web.Response:
-    call.service.check_model(call.request.match_info["id"])
+    call.service.preparer.check_model(call.request.match_info["id"])
     return call.json(_model_card(call.service))
 
 

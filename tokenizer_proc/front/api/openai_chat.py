@@ -7,7 +7,10 @@ from msgspec import Meta, Struct
 
 from ....protocol.errors import RequestError
 from ....protocol.sequences import Delta, ToolCallDelta
+from ..bodies import BodyReader, RawBody
 from ..engine.generation import Choice
+from ..prepare.choices import PreparedRequest
+from ..prepare.preparer import RequestPreparer
 from ..request import (
     Conversation,
     ConversationMessage,
@@ -17,6 +20,7 @@ from ..request import (
     Tool,
     ToolChoice,
 )
+from ..transport import validation
 from ..transport.http_server import HttpCall, Route
 from ..transport.validation import generation_options
 from .constraints import JsonOrText
@@ -25,8 +29,10 @@ from .openai_common import (
     Json,
     OpenAIReply,
     OpenAIRequest,
+    ReplyOptions,
     check_stream_options,
     logprob_request,
+    reply_options,
     shared_request,
 )
 from .replies import logprob_column, tool_call_id
@@ -78,12 +84,18 @@ class ChatRequest(OpenAIRequest, kw_only=True):
 
 
 async def chat_completions(call: HttpCall) -> web.StreamResponse:
-    body = await call.read(ChatRequest)
+    prepared, options = await call.read(_read)
+    with call.service.start(prepared) as generation:
+        return await _ChatReply(call.service, options, generation).send(call)
+
+
+@BodyReader
+def _read(raw: RawBody, preparer: RequestPreparer) -> tuple[PreparedRequest, ReplyOptions]:
+    body = validation.read(raw, ChatRequest)
     check_stream_options(body)
-    service = call.service
-    service.check_model(body.model)
-    with await call.start(lambda: [to_request(body, call.request_id)]) as generation:
-        return await _ChatReply(service, body, generation).send(call)
+    preparer.check_model(body.model)
+    options = reply_options(body, body.include_reasoning)
+    return preparer.prepare([to_request(body, raw.request_id)]), options
 
 
 def to_request(body: ChatRequest, request_id: str) -> GenerationRequest:
@@ -146,17 +158,15 @@ class _ChatReply(OpenAIReply):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    body: ChatRequest
 
     def whole(self, results: list[tuple[Choice, Delta]]) -> Json:
-        entries = []
-        for choice, delta in results:
-            content = delta.text or (None if delta.tool_calls else "")
-            message = {"role": "assistant", "content": content} | self._reasoning_and_calls(
-                choice, delta
-            )
-            entries.append(self._choice(choice, delta, "message", message))
+        entries = (self._whole_choice(choice, delta) for choice, delta in results)
         return {"choices": entries} | self.prompt_fields(*results[0], True)
+
+    def _whole_choice(self, choice: Choice, delta: Delta) -> Json:
+        message = {"role": "assistant", "content": delta.text or (None if delta.tool_calls else "")}
+        message |= self._reasoning_and_calls(choice, delta)
+        return self._choice(choice, delta, "message", message)
 
     def chunks(self, choice: Choice, delta: Delta, first: bool) -> list[Json]:
         message = (
@@ -179,14 +189,14 @@ class _ChatReply(OpenAIReply):
 
     def _reasoning_and_calls(self, choice: Choice, delta: Delta) -> Json:
         fields: Json = {}
-        if delta.reasoning and self.body.include_reasoning:
+        if delta.reasoning and self.options.include_reasoning:
             fields["reasoning"] = fields["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
             fields["tool_calls"] = [self._tool_call(choice, call) for call in delta.tool_calls]
         return fields
 
     def _tool_call(self, choice: Choice, call: ToolCallDelta) -> Json:
-        index = {"index": call.index} if self.body.stream else {}
+        index = {"index": call.index} if self.options.stream else {}
         if call.name is None:  # send the id and name once: clients would concatenate repeats
             return {**index, "function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}

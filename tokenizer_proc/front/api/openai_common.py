@@ -1,7 +1,7 @@
 """What /v1/completions and /v1/chat/completions share, in their requests and their replies."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
@@ -14,7 +14,7 @@ from ....protocol.sequences import Delta
 from ..engine.generation import Choice, Generation
 from ..request import Conversation, FieldNames, GenerationRequest, LogprobRequest, Prompt
 from ..service import Service
-from ..transport.http_server import SSE_DONE, HttpCall, sse_event
+from ..transport.http_server import HttpCall, sse_events
 from ..transport.validation import RequestId
 from .constraints import constraint_of
 from .fields import (
@@ -55,6 +55,20 @@ class OpenAIRequest(SamplingFields, kw_only=True):
     length_penalty: Annotated[float, Meta(ge=-16, le=16)] = 1.0
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+
+
+class ReplyOptions(Struct):
+    """What the reply needs to know of the body."""
+
+    stream: bool
+    stream_options: StreamOptions
+    return_token_ids: bool
+    include_reasoning: bool
+
+
+def reply_options(body: OpenAIRequest, include_reasoning: bool = False) -> ReplyOptions:
+    stream_options = body.stream_options or StreamOptions()
+    return ReplyOptions(body.stream, stream_options, body.return_token_ids, include_reasoning)
 
 
 def check_stream_options(body: OpenAIRequest) -> None:
@@ -148,24 +162,24 @@ class OpenAIReply:
     whole_object: str
     chunk_object: str
 
-    def __init__(self, service: Service, body: OpenAIRequest, generation: Generation) -> None:
+    def __init__(self, service: Service, options: ReplyOptions, generation: Generation) -> None:
         self.service = service
-        self.body = body
+        self.options = options
         self.generation = generation
-        self.with_token_ids = body.return_token_ids or service.settings.skip_tokenizer_init
+        self.with_token_ids = options.return_token_ids or service.settings.skip_tokenizer_init
         self.head: Json = {
             "id": self.id_prefix + generation.request_id,
-            "object": self.chunk_object if body.stream else self.whole_object,
+            "object": self.chunk_object if options.stream else self.whole_object,
             "created": int(time.time()),
             "model": service.model_name,
         }
 
     async def send(self, call: HttpCall) -> web.StreamResponse:
-        if self.body.stream:
+        if self.options.stream:
             return await call.stream(self._events())
         whole = self.whole(await self.generation.results())
         tail = {"usage": usage(self.generation), "weight_version": self.generation.weight_version}
-        return call.json(self.head | whole | tail)
+        return await call.send_json(self.head | whole | tail)
 
     def whole(self, results: list[tuple[Choice, Delta]]) -> Json:
         """Return the route's own fields of an unstreamed reply."""
@@ -189,15 +203,15 @@ class OpenAIReply:
 
     def prompt_fields(self, choice: Choice, delta: Delta, first: bool) -> Json:
         fields: Json = {}
-        if first and self.body.return_token_ids:
-            fields["prompt_token_ids"] = choice.sequence.prompt_ids.tolist()
+        if first and self.options.return_token_ids:
+            fields["prompt_token_ids"] = choice.sequence.prompt_ids
         if "prompt_logprobs" in delta.logprobs:
             fields["prompt_logprobs"] = logprob_column(delta, "prompt_logprobs")
         return fields
 
-    async def _events(self) -> AsyncIterator[bytes]:
+    async def _events(self) -> AsyncIterator[Iterable[bytes]]:
         generation, head = self.generation, self.head
-        options = self.body.stream_options or StreamOptions()
+        options = self.options.stream_options
         started: set[Choice] = set()
         async for updates in generation.updates():
             tail = {"usage": usage(generation)} if options.continuous_usage_stats else {}
@@ -205,10 +219,9 @@ class OpenAIReply:
             events = []
             for choice, delta in updates:
                 for chunk in self.chunks(choice, delta, choice not in started):
-                    events.append(sse_event({**head, **chunk, **tail}))
+                    events.append({**head, **chunk, **tail})
                 started.add(choice)
-            if not generation.running and not generation.failure:
-                if options.include_usage:
-                    events.append(sse_event(head | {"choices": [], "usage": usage(generation)}))
-                events.append(SSE_DONE)
-            yield b"".join(events)
+            done = not generation.running and not generation.failure
+            if done and options.include_usage:
+                events.append(head | {"choices": [], "usage": usage(generation)})
+            yield sse_events(events, done)

@@ -3,8 +3,12 @@
 from aiohttp import web
 
 from ....protocol.sequences import Delta
+from ..bodies import BodyReader, RawBody
 from ..engine.generation import Choice
+from ..prepare.choices import PreparedRequest
+from ..prepare.preparer import RequestPreparer
 from ..request import FieldNames, GenerationRequest
+from ..transport import validation
 from ..transport.http_server import HttpCall, Route
 from ..transport.validation import generation_options
 from .fields import Count, split_prompts
@@ -12,8 +16,10 @@ from .openai_common import (
     Json,
     OpenAIReply,
     OpenAIRequest,
+    ReplyOptions,
     check_stream_options,
     logprob_request,
+    reply_options,
     shared_request,
 )
 from .replies import logprob_column
@@ -33,12 +39,17 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
 
 
 async def completions(call: HttpCall) -> web.StreamResponse:
-    body = await call.read(CompletionRequest)
+    prepared, options = await call.read(_read)
+    with call.service.start(prepared) as generation:
+        return await _CompletionReply(call.service, options, generation).send(call)
+
+
+@BodyReader
+def _read(raw: RawBody, preparer: RequestPreparer) -> tuple[PreparedRequest, ReplyOptions]:
+    body = validation.read(raw, CompletionRequest)
     check_stream_options(body)
-    service = call.service
-    service.check_model(body.model)
-    with await call.start(lambda: [to_request(body, call.request_id)]) as generation:
-        return await _CompletionReply(service, body, generation).send(call)
+    preparer.check_model(body.model)
+    return preparer.prepare([to_request(body, raw.request_id)]), reply_options(body)
 
 
 def to_request(body: CompletionRequest, request_id: str) -> GenerationRequest:
@@ -56,7 +67,7 @@ class _CompletionReply(OpenAIReply):
     whole_object = chunk_object = "text_completion"
 
     def whole(self, results: list[tuple[Choice, Delta]]) -> Json:
-        return {"choices": [self._choice(choice, delta, True) for choice, delta in results]}
+        return {"choices": (self._choice(choice, delta, True) for choice, delta in results)}
 
     def chunks(self, choice: Choice, delta: Delta, first: bool) -> list[Json]:
         return [{"choices": [self._choice(choice, delta, first)]}]

@@ -1,16 +1,15 @@
 """Values that the replies of several APIs have in common."""
 
-from msgspec import Raw
-
 from ....protocol.model import ModelInfo
 from ....protocol.sequences import Delta, ToolCallDelta
 from ...formats import call_id
 from ..engine.generation import Choice
+from ..transport.json_reply import Encoded
 
 
-def logprob_column(delta: Delta, name: str) -> Raw:
+def logprob_column(delta: Delta, name: str) -> Encoded:
     """Return one column of logprobs as a JSON array. The detokenizer has encoded its values."""
-    return Raw(b"[%b]" % delta.logprobs.get(name, b""))
+    return Encoded(delta.logprobs.get(name, []), array=True)
 
 
 def stop_reason(delta: Delta, model: ModelInfo) -> str | int | None:

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, Literal
 
 import msgspec
@@ -12,7 +12,10 @@ from msgspec import Struct
 from ....protocol.errors import Failure, RequestError
 from ....protocol.options import Constraint
 from ....protocol.sequences import Delta
+from ..bodies import BodyReader, RawBody
 from ..engine.generation import Generation
+from ..prepare.choices import PreparedRequest
+from ..prepare.preparer import RequestPreparer
 from ..request import (
     Conversation,
     ConversationMessage,
@@ -24,8 +27,10 @@ from ..request import (
     Tool,
 )
 from ..service import Service
+from ..transport import json_reply, validation
 from ..transport.errors import error_body
-from ..transport.http_server import HttpCall, Route, sse_event
+from ..transport.http_server import HttpCall, Route
+from ..transport.json_reply import Encoded
 from ..transport.validation import RequestId
 from .constraints import ANY_OBJECT, constraint_of
 from .fields import Count, Priority, Salt, SamplingFields, sampling_options
@@ -123,17 +128,30 @@ class ResponsesRequest(SamplingFields, kw_only=True):
     observers: Any = None
 
 
+class _ResponseOptions(Struct):
+    stream: bool
+    echoed: dict[str, bytes]  # as JSON, since they may be large
+
+
 async def responses(call: HttpCall) -> web.StreamResponse:
-    body = await call.read(ResponsesRequest)
-    _refuse_unsupported(body)
-    call.service.check_model(body.model)
-    with await call.start(lambda: [_to_request(body, call.request_id)]) as generation:
-        reply = _ResponsesReply(call.service, body, generation)
-        if body.stream:
+    prepared, options = await call.read(_read)
+    with call.service.start(prepared) as generation:
+        reply = _ResponsesReply(call.service, options, generation)
+        if options.stream:
             return await call.stream(reply.stream(), reply.failure_events)
         ((_, delta),) = await generation.results()
         reply.add(delta)
-        return call.json(reply.response)
+        return await call.send_json(reply.response)
+
+
+@BodyReader
+def _read(raw: RawBody, preparer: RequestPreparer) -> tuple[PreparedRequest, _ResponseOptions]:
+    body = validation.read(raw, ResponsesRequest)
+    _refuse_unsupported(body)
+    preparer.check_model(body.model)
+    prepared = preparer.prepare([_to_request(body, raw.request_id)])
+    echoed = {name: msgspec.json.encode(getattr(body, name)) for name in _ECHOED}
+    return prepared, _ResponseOptions(body.stream, echoed)
 
 
 def _refuse_unsupported(body: ResponsesRequest) -> None:
@@ -240,8 +258,8 @@ _ITEM_TYPES = {
 class _ResponsesReply:
     """Builds the response object from deltas. In a stream, each change also emits an event."""
 
-    def __init__(self, service: Service, body: ResponsesRequest, generation: Generation) -> None:
-        self._service, self._generation, self._streamed = service, generation, body.stream
+    def __init__(self, service: Service, options: _ResponseOptions, generation: Generation) -> None:
+        self._service, self._generation, self._streamed = service, generation, options.stream
         self._events: list[bytes] = []
         self._numbers = itertools.count()
         self._items: list[Json] = []
@@ -260,10 +278,10 @@ class _ResponsesReply:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             **dict.fromkeys(("error", "incomplete_details", "usage", "weight_version")),
-            **{name: getattr(body, name) for name in _ECHOED},
+            **{name: Encoded([text]) for name, text in options.echoed.items()},
         }
 
-    async def stream(self) -> AsyncIterator[bytes]:
+    async def stream(self) -> AsyncIterator[Iterable[bytes]]:
         self._emit("response.created", response=self.response)
         self._emit("response.in_progress", response=self.response)
         async for updates in self._generation.updates():
@@ -272,7 +290,7 @@ class _ResponsesReply:
             if self._events:
                 yield self._take_events()
 
-    def failure_events(self, failure: Failure) -> bytes:
+    def failure_events(self, failure: Failure) -> Iterable[bytes]:
         problem = {"code": "server_error", "message": failure.message}
         self._emit(
             "response.failed", response=self.response | {"status": "failed", "error": problem}
@@ -366,12 +384,12 @@ class _ResponsesReply:
 
     def _emit(self, name: str, /, **fields: Any) -> None:
         if self._streamed:
-            data = sse_event({"type": name, "sequence_number": next(self._numbers), **fields})
-            self._events.append(b"event: %b\n%b" % (name.encode(), data))
+            event = {"type": name, "sequence_number": next(self._numbers), **fields}
+            self._events += json_reply.pieces(event, b"event: %b\ndata: %%b\n\n" % name.encode())
 
-    def _take_events(self) -> bytes:
+    def _take_events(self) -> list[bytes]:
         events, self._events = self._events, []
-        return b"".join(events)
+        return events
 
 
 ROUTES = [Route("POST", "/v1/responses", responses, "Respond", ResponsesRequest)]

@@ -11,7 +11,10 @@ from msgspec.structs import replace
 
 from ....protocol.errors import RequestError
 from ....protocol.sequences import Delta
+from ..bodies import BodyReader, RawBody
 from ..engine.generation import Choice, Generation
+from ..prepare.choices import PreparedRequest
+from ..prepare.preparer import RequestPreparer
 from ..request import GenerationRequest
 from ..service import Service
 from ..transport import json_body, validation
@@ -19,6 +22,7 @@ from ..transport.validation import RequestId
 from ..transport.zmq_server import ZmqCall
 from . import admin, openai_chat, openai_completions, sglang
 from .openai_chat import ChatRequest
+from .openai_common import ReplyOptions, reply_options
 from .openai_completions import CompletionRequest
 from .replies import stop_reason, tool_call_id
 from .sglang import SglangLogprobFields
@@ -33,6 +37,9 @@ class _GenerationBody(NamedTuple):
     logprobs: SglangLogprobFields
 
 
+_Read = tuple[PreparedRequest, ReplyOptions]
+
+
 class SdkApi:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -41,57 +48,55 @@ class SdkApi:
     async def handle(self, call: ZmqCall) -> None:
         match call.method:
             case "generate":
-                await self._generate(call, CompletionRequest)
+                await self._generate(call, _read_generate)
             case "chat":
-                await self._generate(call, ChatRequest)
+                await self._generate(call, _read_chat)
             case "abort":
                 await self._abort(call)
             case "server_info":
                 await call.send(await admin.describe_server(self._service))
             case "update_weights_from_disk":
-                body = _parse_strictly(json_body.decode(call.body), admin.UpdateWeightsRequest)
+                body = await call.read(_read_update)
                 await call.send(await admin.update_weights(self._service, body))
             case _:
                 raise RequestError(f"There is no method {call.method[:64]!r}.", status=404)
 
     async def _abort(self, call: ZmqCall) -> None:
-        request_id = _parse_strictly(json_body.decode(call.body), _AbortBody).request_id
         async with call.client_lock:  # wait until the client's earlier requests have started
+            request_id = await call.read(_read_abort)
             for generation in self._generations:
                 if generation.request_id == request_id:
                     generation.abort()
         await call.send(None)
 
-    async def _generate(self, call: ZmqCall, kind: type[CompletionRequest | ChatRequest]) -> None:
-        service, size = self._service, len(call.body)
+    async def _generate(self, call: ZmqCall, reader: BodyReader[_Read]) -> None:
         async with call.client_lock:
-            body = await service.offload(validation.parsing_cost(size), lambda: _parse(call, kind))
-            service.check_model(body.openai.model)
-            generation = await service.start(lambda: [_to_request(body, call.request_id)], size)
+            prepared, options = await call.read(reader)
+            generation = self._service.start(prepared)
         self._generations.add(generation)
         try:
             with generation:
-                await self._send_results(call, body.openai, generation)
+                await self._send_results(call, options, generation)
         finally:
             self._generations.remove(generation)
 
     async def _send_results(
-        self, call: ZmqCall, body: CompletionRequest | ChatRequest, generation: Generation
+        self, call: ZmqCall, options: ReplyOptions, generation: Generation
     ) -> None:
         started: set[Choice] = set()
 
-        def results(updates: list[tuple[Choice, Delta]]) -> list[dict[str, Any]]:
-            items = [self._result(body, *update, update[0] not in started) for update in updates]
+        def results(updates: list[tuple[Choice, Delta]]) -> Any:
+            items = [self._result(options, *update, update[0] not in started) for update in updates]
             started.update(choice for choice, _ in updates)
-            return items
+            return items if len(items) == 1 else (item for item in items)  # encoded one by one
 
-        if not body.stream:
+        if not options.stream:
             return await call.send(results(await generation.results()))
         async for updates in generation.updates():
             await call.send(results(updates), bool(generation.running or generation.failure))
 
     def _result(
-        self, body: CompletionRequest | ChatRequest, choice: Choice, delta: Delta, first: bool
+        self, options: ReplyOptions, choice: Choice, delta: Delta, first: bool
     ) -> dict[str, Any]:
         """Return the fields of a `Result`. It is a dict because its logprobs are JSON already."""
         sequence = choice.sequence
@@ -107,9 +112,9 @@ class SdkApi:
             "weight_version": choice.weight_version,
             **sglang.logprob_fields(choice, delta),
         }
-        if first and body.return_token_ids:
-            result["prompt_token_ids"] = sequence.prompt_ids.tolist()
-        if delta.reasoning and isinstance(body, ChatRequest) and body.include_reasoning:
+        if first and options.return_token_ids:
+            result["prompt_token_ids"] = sequence.prompt_ids
+        if delta.reasoning and options.include_reasoning:
             result["reasoning"] = delta.reasoning
         if delta.tool_calls:
             result["tool_calls"] = [
@@ -121,14 +126,37 @@ class SdkApi:
         return result
 
 
-def _parse(call: ZmqCall, kind: type[CompletionRequest | ChatRequest]) -> _GenerationBody:
-    fields = json_body.decode(call.body)
-    call.request_id = validation.request_id(fields) or call.request_id
+@BodyReader
+def _read_generate(raw: RawBody, preparer: RequestPreparer) -> _Read:
+    return _read(raw, preparer, CompletionRequest)
+
+
+@BodyReader
+def _read_chat(raw: RawBody, preparer: RequestPreparer) -> _Read:
+    return _read(raw, preparer, ChatRequest)
+
+
+@BodyReader
+def _read_abort(raw: RawBody, _: RequestPreparer) -> str:
+    return _parse_strictly(json_body.decode(raw.data), _AbortBody).request_id
+
+
+@BodyReader
+def _read_update(raw: RawBody, _: RequestPreparer) -> admin.UpdateWeightsRequest:
+    return _parse_strictly(json_body.decode(raw.data), admin.UpdateWeightsRequest)
+
+
+def _read(
+    raw: RawBody, preparer: RequestPreparer, kind: type[CompletionRequest | ChatRequest]
+) -> _Read:
+    fields = validation.decode(raw)
     names = fields.keys() & SglangLogprobFields.__struct_fields__
     logprobs = {name: fields.pop(name) for name in names}
-    return _GenerationBody(
-        _parse_strictly(fields, kind), _parse_strictly(logprobs, SglangLogprobFields)
-    )
+    openai = _parse_strictly(fields, kind)
+    body = _GenerationBody(openai, _parse_strictly(logprobs, SglangLogprobFields))
+    preparer.check_model(openai.model)
+    options = reply_options(openai, isinstance(openai, ChatRequest) and openai.include_reasoning)
+    return preparer.prepare([_to_request(body, raw.request_id)]), options
 
 
 def _parse_strictly(fields: dict[str, Any], kind: type[validation.Body]) -> validation.Body:

@@ -1,7 +1,7 @@
 """SGLang's native /generate and /abort_request."""
 
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -12,9 +12,13 @@ from msgspec.structs import replace
 from ....protocol.errors import RequestError
 from ....protocol.options import MAX_LOGPROB_TOKEN_IDS, LogprobOptions, LogprobsMode, TextOptions
 from ....protocol.sequences import Delta
-from ..engine.generation import Choice, Generation, merge
+from ..bodies import BodyReader, RawBody
+from ..engine.generation import Choice, Generation, extend
+from ..prepare.choices import PreparedRequest
+from ..prepare.preparer import RequestPreparer
 from ..request import FieldNames, GenerationRequest, LogprobRequest
-from ..transport.http_server import SSE_DONE, HttpCall, Route, sse_event
+from ..transport import validation
+from ..transport.http_server import HttpCall, Route, sse_events
 from ..transport.validation import RequestId, generation_options
 from .constraints import constraint_of
 from .fields import (
@@ -97,26 +101,45 @@ class AbortRequest(Struct, kw_only=True):
     abort_all: bool = False
 
 
+class _GenerateOptions(Struct):
+    stream: bool
+    incremental: bool
+    is_batch: bool
+
+
 async def generate(call: HttpCall) -> web.StreamResponse:
-    body = await call.read(GenerateRequest)
     started = time.monotonic()
+    prepared, options = await call.read(_read_generate)
+    with call.service.start(prepared) as generation:
+        as_list = options.is_batch or len(generation.choices) > 1
+        if options.stream:
+            return await call.stream(_events(generation, started, as_list, options.incremental))
+        items = (_item(choice, delta, started) for choice, delta in await generation.results())
+        return await call.send_json(items if as_list else next(items))
+
+
+@BodyReader
+def _read_generate(
+    raw: RawBody, preparer: RequestPreparer
+) -> tuple[PreparedRequest, _GenerateOptions]:
+    body = validation.read(raw, GenerateRequest)
     if (body.text is None) == (body.input_ids is None):
         raise RequestError("Give exactly one of `text` and `input_ids`.", "text")
-    call.service.check_model(body.model)
-    with await call.start(lambda: _to_requests(body, call.request_id)) as generation:
-        as_list = _is_batch(body) or len(generation.choices) > 1
-        if body.stream:
-            incremental = body.incremental_streaming_output
-            return await call.stream(_events(generation, started, as_list, incremental))
-        items = [_item(choice, delta, started) for choice, delta in await generation.results()]
-        return call.json(items if as_list else items[0])
+    preparer.check_model(body.model)
+    options = _GenerateOptions(body.stream, body.incremental_streaming_output, _is_batch(body))
+    return preparer.prepare(_to_requests(body, raw.request_id)), options
+
+
+@BodyReader
+def _read_abort(raw: RawBody, _: RequestPreparer) -> str:
+    body = validation.read(raw, AbortRequest)
+    if not body.rid and not body.abort_all:
+        raise RequestError("Give `rid`, or set `abort_all`.", "rid")
+    return "" if body.abort_all else body.rid
 
 
 async def abort_request(call: HttpCall) -> web.Response:
-    body = await call.read(AbortRequest)
-    if not body.rid and not body.abort_all:
-        raise RequestError("Give `rid`, or set `abort_all`.", "rid")
-    rid = "" if body.abort_all else body.rid
+    rid = await call.read(_read_abort)
     # The caller may give the id of a /v1 reply, which is the request id with a prefix.
     for prefix in {rid, rid.removeprefix("chatcmpl-").removeprefix("cmpl-") or rid}:
         call.service.engine.abort_requests(prefix)
@@ -150,7 +173,14 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
     fields = ("return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob")
     rows = zip(prompts, ids, *map(per_prompt, fields), per_prompt("sampling_params"), strict=True)
     check_return_logprob(body)
+    last_params = None
     for prompt, own_id, return_logprob, start, top, token_ids, params in rows:
+        if params is not last_params:  # translate shared options once, since they may be large
+            sampling, constraint = (
+                sampling_options(params, params.max_tokens),
+                constraint_of(params),
+            )
+            last_params = params
         logprobs = SglangLogprobFields(
             return_logprob=return_logprob,
             logprob_start_len=start,
@@ -164,9 +194,9 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
             input=[prompt],
             field_names=names,
             add_special_tokens=True,
-            sampling=sampling_options(params, params.max_tokens),
+            sampling=sampling,
             default_max_tokens=DEFAULT_MAX_TOKENS,
-            constraint=constraint_of(params),
+            constraint=constraint,
             stream=body.stream,
             logprobs=logprob_request(logprobs, body.logprobs_mode),
             observers=body.observers,
@@ -223,20 +253,19 @@ def logprob_request(
 
 async def _events(
     generation: Generation, started: float, as_list: bool, incremental: bool
-) -> AsyncIterator[bytes]:
+) -> AsyncIterator[Iterable[bytes]]:
     """Unless `incremental`, each event repeats its choice's whole output so far."""
     so_far: dict[Choice, Delta] = {}
-    async for updates in generation.updates():
+    async for updates in generation.updates(kept=not incremental):
         events = []
         for choice, delta in updates:
-            if not incremental:
-                delta = so_far[choice] = (
-                    merge([so_far[choice], delta]) if choice in so_far else delta
-                )
+            if not incremental and (earlier := so_far.setdefault(choice, delta)) is not delta:
+                extend(earlier, delta)
+                delta = earlier
             index = {"index": choice.index} if as_list else {}
-            events.append(sse_event(_item(choice, delta, started) | index))
-        yield b"".join(events)
-    yield SSE_DONE
+            events.append(_item(choice, delta, started) | index)
+        yield sse_events(events)
+    yield sse_events([], done=True)
 
 
 def _item(choice: Choice, delta: Delta, started: float) -> dict[str, Any]:

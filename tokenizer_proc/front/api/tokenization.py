@@ -1,12 +1,16 @@
 """/tokenize, /detokenize and /tokenizer_info, as in vLLM."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
+import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
 from ....protocol.errors import RequestError
+from ..bodies import BodyReader, RawBody
+from ..prepare.preparer import RequestPreparer
 from ..prepare.prompts import PromptEncoder
+from ..transport import validation
 from ..transport.http_server import HttpCall, Route
 from .constraints import constraint_of
 from .openai_chat import ChatMessage, ChatRequest, to_conversation
@@ -30,23 +34,24 @@ class DetokenizeRequest(Struct, kw_only=True):
 
 
 async def tokenize(call: HttpCall) -> web.Response:
-    body = await call.read(TokenizeRequest)
-    service = call.service
-    service.check_model(body.model)
+    return call.reply(await call.read(_tokenize), "application/json")
+
+
+@BodyReader
+def _tokenize(raw: RawBody, preparer: RequestPreparer) -> bytes:
+    body = validation.read(raw, TokenizeRequest)
+    preparer.check_model(body.model)
     if (body.prompt is None) != bool(body.messages):
         raise RequestError("Give exactly one of `prompt` and `messages`.", "prompt")
-
-    def work() -> dict[str, Any]:
-        tokens = _encode(body, service.encoder)
-        token_str = service.encoder.require_tokenizer("prompt").id_to_token
-        return {
-            "count": len(tokens),
-            "max_model_len": service.settings.max_model_len,
-            "tokens": tokens,
-            "token_strs": list(map(token_str, tokens)) if body.return_token_strs else None,
-        }
-
-    return call.json(await service.offload(call.body_size, work))
+    tokens = _encode(body, preparer.encoder)
+    token_str = preparer.encoder.require_tokenizer("prompt").id_to_token
+    reply = {
+        "count": len(tokens),
+        "max_model_len": preparer.settings.max_model_len,
+        "tokens": tokens,
+        "token_strs": list(map(token_str, tokens)) if body.return_token_strs else None,
+    }
+    return msgspec.json.encode(reply)
 
 
 def _encode(body: TokenizeRequest, encoder: PromptEncoder) -> list[int]:
@@ -63,15 +68,18 @@ def _encode(body: TokenizeRequest, encoder: PromptEncoder) -> list[int]:
 
 
 async def detokenize(call: HttpCall) -> web.Response:
-    body = await call.read(DetokenizeRequest)
-    service = call.service
-    service.check_model(body.model)
-    tokenizer = service.encoder.require_tokenizer("tokens")
-    service.encoder.check_ids(body.tokens, "tokens")
-    (text,) = await service.offload(
-        call.body_size, lambda: tokenizer.decode_batch([body.tokens], skip_special_tokens=False)
-    )
-    return call.json({"prompt": text})
+    return call.reply(await call.read(_detokenize), "application/json")
+
+
+@BodyReader
+def _detokenize(raw: RawBody, preparer: RequestPreparer) -> bytes:
+    body = validation.read(raw, DetokenizeRequest)
+    preparer.check_model(body.model)
+    tokenizer = preparer.encoder.require_tokenizer("tokens")
+    preparer.encoder.check_ids(body.tokens, "tokens")
+    # Only the batch method releases the GIL.
+    (text,) = tokenizer.decode_batch([body.tokens], skip_special_tokens=False)
+    return msgspec.json.encode({"prompt": text})
 
 
 async def tokenizer_info(call: HttpCall) -> web.Response:

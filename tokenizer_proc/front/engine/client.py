@@ -33,6 +33,7 @@ from ....protocol.sequences import (
     Sequence,
     Submit,
 )
+from ....protocol.sharing import without_repeats
 from .generation import Choice, Generation
 from .router import Router
 from .rpc import RpcClient
@@ -194,7 +195,8 @@ class EngineClient:
         for scheduler, sequences in batches.items():
             assert self.detokenizer
             route = ReplyAddresses(self._mailbox.address, self.detokenizer.address)
-            self._mailbox.send(scheduler.address, Submit(sequences, route, replayed))
+            submit = Submit(without_repeats(sequences), route, replayed)
+            self._mailbox.send(scheduler.address, submit)
 
     def _unregister(self, choice: Choice) -> None:
         self._live.pop(choice.sequence.id, None)

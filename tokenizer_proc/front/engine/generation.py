@@ -10,7 +10,15 @@ from msgspec.structs import replace
 
 from ....protocol.control import Peer
 from ....protocol.errors import Failure, RequestError
-from ....protocol.sequences import Delta, Sequence, ToolCallDelta
+from ....protocol.sequences import Delta, Sequence
+
+MAX_HELD_BYTES = 2**30  # of one request's text and logprobs, while they wait to be sent
+
+_TOO_LARGE = Failure(
+    400,
+    f"More than {MAX_HELD_BYTES} bytes of the reply are waiting to be sent. Ask for fewer "
+    "logprobs or choices, or stream the reply and read it as it comes.",
+)
 
 
 class Choice:
@@ -21,7 +29,8 @@ class Choice:
         self.index = index  # within its request
         self.sequence = sequence
         self.token_ids: list[int] = []  # all output tokens that have reached the front
-        self.unread: list[Delta] = []  # not yet taken by the request's handler
+        self.unread: Delta | None = None  # not yet taken by the request's handler
+        self.ahead: Delta | None = None  # see `Delta.ahead`
         self.cached_tokens = 0
         self.cumulative_logprob = 0.0
         self.calls_tools = False
@@ -77,6 +86,7 @@ class Generation:
         self._abort, self._release = abort, release
         self._streamed = groups[0][0].text.stream
         self._updated: list[Choice] = []  # the choices that have unread deltas
+        self._held_bytes = 0
         self._waiter: asyncio.Future[None] | None = None
 
     @property
@@ -84,11 +94,11 @@ class Generation:
         """Counts each prompt once, as `prompt_tokens` does."""
         return sum(group[0].cached_tokens for group in self.groups)
 
-    async def updates(self) -> AsyncIterator[list[tuple[Choice, Delta]]]:
+    async def updates(self, kept: bool = False) -> AsyncIterator[list[tuple[Choice, Delta]]]:
         """Yield the output that has arrived since the last yield, as one delta for each choice.
 
         A failure before the first yield is raised at once. A later one is raised after the
-        output that preceded it.
+        output that preceded it. `kept` says that the caller keeps all the output in memory.
         """
         started = False
         while self.running or self._updated or self.failure:
@@ -97,6 +107,8 @@ class Generation:
             if self.failure and not (started and self._updated):
                 raise RequestError.of(self.failure)
             updated, self._updated, started = self._updated, [], True
+            if not kept:
+                self._held_bytes = 0
             yield [(choice, _take_unread(choice)) for choice in updated]
 
     async def results(self) -> list[tuple[Choice, Delta]]:
@@ -106,9 +118,9 @@ class Generation:
         if self.failure:
             raise RequestError.of(self.failure)
         # A constraint may allow fewer outputs than a search has beams. Leave out the empty ones.
-        spare = [
+        spare = {
             c for c in self.choices if c.sequence.beam and c.sequence.beam.rank and not c.token_ids
-        ]
+        }
         return [(choice, _take_unread(choice)) for choice in self.choices if choice not in spare]
 
     def abort(self) -> None:
@@ -123,9 +135,18 @@ class Generation:
         self.choices, self.groups, self._updated = [], [], []  # break the reference cycles
 
     def add(self, choice: Choice, delta: Delta) -> None:
-        if not choice.unread:
+        self._held_bytes += len(delta.text)
+        if delta.logprobs:
+            self._held_bytes += sum(len(p) for parts in delta.logprobs.values() for p in parts)
+        if self._held_bytes > MAX_HELD_BYTES:
+            return self.fail(_TOO_LARGE)
+        if delta.logprobs and not _join_logprobs_sent_ahead(choice, delta):
+            return
+        if choice.unread is None:
+            choice.unread = delta
             self._updated.append(choice)
-        choice.unread.append(delta)
+        else:
+            extend(choice.unread, delta)
         choice.token_ids += delta.token_ids
         if delta.cached_tokens:
             choice.cached_tokens = delta.cached_tokens
@@ -156,33 +177,33 @@ class Generation:
 
 
 def _take_unread(choice: Choice) -> Delta:
-    deltas, choice.unread = choice.unread, []
-    return merge(deltas)
+    delta, choice.unread = choice.unread, None
+    assert delta
+    return delta
 
 
-def merge(deltas: list[Delta]) -> Delta:
-    """Join consecutive deltas of one sequence into one."""
-    if len(deltas) == 1:
-        return deltas[0]
-    merged = Delta(
-        deltas[0].sequence_id,
-        text="".join([delta.text for delta in deltas]),
-        reasoning="".join([delta.reasoning for delta in deltas]),
-        finish=deltas[-1].finish,
-    )
-    columns: dict[str, list[bytes]] = {}
-    calls: dict[int, list[ToolCallDelta]] = {}
-    for delta in deltas:
-        merged.token_ids += delta.token_ids
-        for name, fragment in delta.logprobs.items():
-            columns.setdefault(name, []).append(fragment)
-        for name, values in delta.observations.items():
-            merged.observations.setdefault(name, []).extend(values)
-        for call in delta.tool_calls:
-            calls.setdefault(call.index, []).append(call)
-    merged.logprobs = {name: b",".join(filter(None, parts)) for name, parts in columns.items()}
-    merged.tool_calls = [
-        replace(pieces[0], arguments="".join(piece.arguments for piece in pieces))
-        for pieces in calls.values()
-    ]
-    return merged
+def _join_logprobs_sent_ahead(choice: Choice, delta: Delta) -> bool:
+    """Return whether the delta is whole. Parts from before a crash have an old id."""
+    if choice.ahead and choice.ahead.sequence_id == delta.sequence_id:
+        extend(choice.ahead, delta)
+        delta.logprobs = choice.ahead.logprobs
+    choice.ahead = delta if delta.ahead else None
+    return not delta.ahead
+
+
+def extend(delta: Delta, later: Delta) -> None:
+    """Add to a sequence's delta the output of its next one."""
+    delta.token_ids += later.token_ids
+    delta.text += later.text
+    delta.reasoning += later.reasoning
+    delta.finish = later.finish
+    for name, parts in later.logprobs.items():
+        delta.logprobs.setdefault(name, []).extend(parts)
+    for name, values in later.observations.items():
+        delta.observations.setdefault(name, []).extend(values)
+    calls = delta.tool_calls
+    for call in later.tool_calls:
+        if calls and calls[-1].index == call.index:
+            calls[-1] = replace(calls[-1], arguments=calls[-1].arguments + call.arguments)
+        else:
+            calls.append(call)

@@ -5,14 +5,17 @@ import random
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ....protocol.errors import RequestError
 from ....protocol.mailbox import encode
 from ....protocol.sequences import Sequence
+from ....protocol.sharing import with_repeats, without_repeats
+from .cancellation import check_cancelled
 
 MAX_CHOICES = 16384  # over all of a request's prompts
-MAX_SUBMIT_BYTES = 256 * 2**20  # each choice is sent with its own copy of the prompt and options
+MAX_SUBMIT_BYTES = 256 * 2**20  # they are sent once, but each choice's row gets its own copy
 
 
 class PreparedPrompt(NamedTuple):
@@ -23,10 +26,24 @@ class PreparedPrompt(NamedTuple):
     seed: int | None
 
 
-def collect_within_limits(prepared: Iterable[PreparedPrompt]) -> list[PreparedPrompt]:
+class PreparedRequest(Struct):
+    """All of a request's prompts, in a form that is cheap to send between processes."""
+
+    sequences: list[Sequence]  # without repeats
+    counts: list[int]
+    seeds: list[int | None]
+
+    def choices(self, seeds: random.Random) -> list[list[Sequence]]:
+        """Return the sequences of each prompt. `seeds` serves the prompts that have no seed."""
+        prompts = map(PreparedPrompt, with_repeats(self.sequences), self.counts, self.seeds)
+        return [_expand_choices(prompt, seeds) for prompt in prompts]
+
+
+def collect_within_limits(prepared: Iterable[PreparedPrompt]) -> PreparedRequest:
     """List the prompts. A request that is too large is refused before the rest is tokenized."""
     prompts, choices, size = [], 0, 0
     for prompt in prepared:
+        check_cancelled()
         prompts.append(prompt)
         choices += prompt.n
         size += prompt.n * len(encode(prompt.sequence)) if choices > 1 else 0
@@ -38,10 +55,11 @@ def collect_within_limits(prepared: Iterable[PreparedPrompt]) -> list[PreparedPr
                 f"{MAX_SUBMIT_BYTES} bytes. Send fewer prompts at once, or lower `n`.",
                 "n",
             )
-    return prompts
+    sequences, counts, seeds = zip(*prompts, strict=True)
+    return PreparedRequest(without_repeats(sequences), list(counts), list(seeds))
 
 
-def expand_choices(prompt: PreparedPrompt, seeds: random.Random) -> list[Sequence]:
+def _expand_choices(prompt: PreparedPrompt, seeds: random.Random) -> list[Sequence]:
     """Return a sequence for each choice, with its own seed or its own rank in a beam search.
 
     A request without a seed gets one here, so that it samples the same tokens if it is resumed.

@@ -1,6 +1,6 @@
 """Checks a `GenerationRequest` against the model and the server, and builds its sequences."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from msgspec.structs import replace
@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from ....protocol.control import EngineInfo
 from ....protocol.errors import RequestError
 from ....protocol.model import ModelInfo
-from ....protocol.options import Constraint, LogprobOptions, TextOptions
+from ....protocol.options import Constraint, LogprobOptions, Sampling, TextOptions
 from ....protocol.sequences import Sequence
 from ..request import Conversation, GenerationRequest, Prompt
 from .beams import as_beam_search
-from .choices import PreparedPrompt
+from .choices import PreparedPrompt, PreparedRequest, collect_within_limits
 from .prompts import PromptEncoder
 from .sampling import SamplingResolver
 
@@ -25,10 +25,10 @@ class RequestPreparer:
     """Has no mutable state, so any thread may use it."""
 
     def __init__(self, engine: EngineInfo, model: ModelInfo, encoder: PromptEncoder) -> None:
-        self._settings = engine.settings
+        self.settings = engine.settings
         self._observers = engine.observers
         self._eos_ids = frozenset(model.eos_ids)
-        self._encoder = encoder
+        self.encoder = encoder
         self._sampling = SamplingResolver(engine, model, encoder)
         self._max_model_len = engine.settings.max_model_len
         self._max_logprobs = min(engine.settings.max_logprobs, model.tokenizer_vocab_size)
@@ -36,22 +36,46 @@ class RequestPreparer:
             model.generation_defaults.get("max_tokens", self._max_model_len)
         )
 
-    def prepare(self, request: GenerationRequest) -> Iterator[PreparedPrompt]:
+    def check_model(self, name: str | None) -> None:
+        if name and name != (served := self.settings.served_model_name):
+            raise RequestError(
+                f"The model {name[:200]!r} does not exist. This server has {served!r}.",
+                "model",
+                404,
+            )
+
+    def prepare(self, requests: Iterable[GenerationRequest]) -> PreparedRequest:
+        """The requests form one generation, in which they succeed or fail together.
+
+        There are several only when the prompts of a batch have different ids or options.
+        """
+
+        def prompts() -> Iterator[PreparedPrompt]:
+            options = None
+            for request in requests:
+                if request.sampling is not options:  # prompts that share options resolve them once
+                    options = request.sampling
+                    sampling = self._sampling.resolve(options, request.field_names)
+                yield from self._prompts(request, sampling)
+
+        return collect_within_limits(prompts())
+
+    def _prompts(self, request: GenerationRequest, sampling: Sampling) -> Iterator[PreparedPrompt]:
         """Yield each prompt's sequence. A prompt is tokenized only when its turn comes."""
         logprobs = self._logprob_options(request)
         text, constraint = self._text_options(request), request.constraint
         prompts: list[Prompt]
         if isinstance(request.input, Conversation):
-            prompt, plan = self._encoder.render_chat(
+            prompt, plan = self.encoder.render_chat(
                 request.input, constraint, request.field_names.input
             )
-            constraint, text = self._encoder.formats.with_reasoning(
+            constraint, text = self.encoder.formats.with_reasoning(
                 prompt, plan.constraint, replace(text, tool_format=plan.tool_format)
             )
             prompts = [prompt]
         else:
             prompts = request.input
-        shared = self._shared_sequence(request, text, logprobs, constraint)
+        shared = self._shared_sequence(request, sampling, text, logprobs, constraint)
         for each in prompts:
             prompt_ids = self._prompt_ids(request, each)
             _check_logprob_start(text, len(prompt_ids))
@@ -62,9 +86,9 @@ class RequestPreparer:
 
     def check_constraint(self, constraint: Constraint) -> None:
         """Refuse a constraint that this server can't enforce. It is compiled later, elsewhere."""
-        if self._settings.grammar_backend == "none":
+        if self.settings.grammar_backend == "none":
             raise RequestError("Structured output is off on this server (--grammar-backend none).")
-        self._encoder.require_tokenizer("response_format")
+        self.encoder.require_tokenizer("response_format")
         self._sampling.require("grammar", "response_format")
         if len(constraint.text.encode()) > MAX_GRAMMAR_BYTES:
             raise RequestError(f"The grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes.")
@@ -77,7 +101,7 @@ class RequestPreparer:
         if not request.logprobs.wanted:
             return None
         self._sampling.require("logprobs", "logprobs")
-        self._encoder.check_ids(options.token_ids, names.logprob_token_ids)
+        self.encoder.check_ids(options.token_ids, names.logprob_token_ids)
         return options
 
     def _text_options(self, request: GenerationRequest) -> TextOptions:
@@ -90,12 +114,13 @@ class RequestPreparer:
             stop=sampling.stop,
             include_stop=sampling.include_stop_str_in_output,
             skip_special_tokens=sampling.skip_special_tokens,
-            tokens_as_ids=rendering.tokens_as_ids or self._settings.skip_tokenizer_init,
+            tokens_as_ids=rendering.tokens_as_ids or self.settings.skip_tokenizer_init,
         )
 
     def _shared_sequence(
         self,
         request: GenerationRequest,
+        sampling: Sampling,
         text: TextOptions,
         logprobs: LogprobOptions | None,
         constraint: Constraint | None,
@@ -112,7 +137,7 @@ class RequestPreparer:
             ("return_text_in_logprobs", text.text_in_logprobs),
         ):
             if needs_text:
-                self._encoder.require_tokenizer(field)
+                self.encoder.require_tokenizer(field)
         if constraint:
             self.check_constraint(constraint)
             self._check_text_fits_constraint(request, constraint)
@@ -121,7 +146,7 @@ class RequestPreparer:
             front=0,
             request_id=request.request_id,
             prompt_ids=_NO_TOKENS,
-            sampling=self._sampling.resolve(request.sampling, request.field_names),
+            sampling=sampling,
             text=text,
             logprobs=logprobs,
             constraint=constraint,
@@ -152,7 +177,7 @@ class RequestPreparer:
         field, special = request.field_names.input, request.add_special_tokens
         keep, max_model_len = request.truncate_prompt_tokens, self._max_model_len
         if keep is None:
-            return self._encoder.prompt_ids(prompt, field, max_model_len, special)
+            return self.encoder.prompt_ids(prompt, field, max_model_len, special)
         if keep == -1:
             keep = max(1, max_model_len - (request.sampling.max_tokens or 1))
         if not 0 < keep <= max_model_len:
@@ -160,7 +185,7 @@ class RequestPreparer:
                 f"`truncate_prompt_tokens` must be -1, or from 1 to {max_model_len}.",
                 "truncate_prompt_tokens",
             )
-        return self._encoder.prompt_ids(prompt, field, keep, special, request.truncation_side)
+        return self.encoder.prompt_ids(prompt, field, keep, special, request.truncation_side)
 
     def _max_tokens(self, request: GenerationRequest, prompt_len: int) -> int:
         """Return the output's limit. A default is cut to fit the context; a given one must fit."""

@@ -5,7 +5,14 @@ from typing import Any
 from ....protocol.control import EngineInfo
 from ....protocol.errors import RequestError
 from ....protocol.model import ModelInfo
-from ....protocol.options import FEATURES, MAX_BAD_WORD_TOKENS, Sampling
+from ....protocol.options import (
+    FEATURES,
+    MAX_BAD_WORD_TOKENS,
+    Sampling,
+    pack_bias,
+    pack_ids,
+    pack_words,
+)
 from ..request import FieldNames, SamplingOptions
 from .prompts import PromptEncoder
 
@@ -43,12 +50,16 @@ class SamplingResolver:
         """Resolve all but `max_tokens` and `seed`, which differ between a request's sequences."""
         for field in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self._encoder.check_ids(getattr(options, field) or (), field)
+        allowed, bad_words = (
+            set(options.allowed_token_ids or ()),
+            self._bad_words(options.bad_words),
+        )
         sampling = Sampling(
             max_tokens=0,
             **self._numbers(options),
-            logit_bias=options.logit_bias,
-            allowed_token_ids=tuple(sorted(set(options.allowed_token_ids or ()))),
-            bad_words=self._bad_words(options.bad_words),
+            logit_bias=pack_bias(options.logit_bias),
+            allowed_token_ids=pack_ids(sorted(allowed)),
+            bad_words=pack_words(bad_words),
             min_tokens=options.min_tokens,
             ignore_eos=options.ignore_eos,
             stop_token_ids=tuple(sorted(set(options.stop_token_ids))),
@@ -56,8 +67,8 @@ class SamplingResolver:
         for feature in self._unsupported:
             if getattr(sampling, feature, None) != getattr(_NEUTRAL, feature, None):
                 self.require(feature, names.min_tokens if feature == "min_tokens" else feature)
-        if sampling.allowed_token_ids:
-            self._check_some_token_is_left(sampling)
+        if allowed:
+            self._check_some_token_is_left(sampling, allowed, bad_words)
         return sampling
 
     def require(self, feature: str, field: str) -> None:
@@ -82,10 +93,10 @@ class SamplingResolver:
             "min_p": numbers["min_p"] and max(numbers["min_p"], _TINY),
         }
 
-    def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
+    def _bad_words(self, words: list[str]) -> list[tuple[int, ...]]:
         """Tokenize each word with and without a leading space, since the tokens differ."""
         sequences: set[tuple[int, ...]] = set()
-        for word in words:
+        for word in set(words):
             bare = word.lstrip(" ")
             for variant in (bare, " " + bare) if bare else (word,):
                 if token_ids := self._encoder.encode(variant, "bad_words"):
@@ -97,15 +108,17 @@ class SamplingResolver:
                     f"{MAX_BAD_WORD_TOKENS} tokens.",
                     "bad_words",
                 )
-        return tuple(sorted(sequences))
+        return sorted(sequences)
 
-    def _check_some_token_is_left(self, sampling: Sampling) -> None:
-        banned = {word[0] for word in sampling.bad_words if len(word) == 1}
+    def _check_some_token_is_left(
+        self, sampling: Sampling, allowed: set[int], bad_words: list[tuple[int, ...]]
+    ) -> None:
+        banned = {word[0] for word in bad_words if len(word) == 1}
         if sampling.min_tokens:
             banned.update(
                 sampling.stop_token_ids, () if sampling.ignore_eos else self._model.eos_ids
             )
-        if banned.issuperset(sampling.allowed_token_ids):
+        if banned >= allowed:
             raise RequestError(
                 "`bad_words` or `min_tokens` forbid every one of `allowed_token_ids`.",
                 "allowed_token_ids",

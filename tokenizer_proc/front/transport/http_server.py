@@ -2,9 +2,10 @@
 
 import asyncio
 import functools
+import itertools
 import secrets
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -14,10 +15,9 @@ from aiohttp import web
 
 from ....protocol.errors import Failure, RequestError
 from ....protocol.sdk import MAX_BODY_BYTES
-from ..engine.generation import Generation
-from ..request import GenerationRequest
+from ..bodies import BodyReader, RawBody, Value
 from ..service import Service
-from . import STALL_SECONDS, json_body, validation
+from . import STALL_SECONDS, json_reply
 from .errors import error_body, failure_of, record_refusal
 
 SSE_DONE = b"data: [DONE]\n\n"
@@ -25,15 +25,22 @@ SSE_DONE = b"data: [DONE]\n\n"
 _VISIBLE_ASCII = "".join(map(chr, range(33, 127)))
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _TOO_LARGE = Failure(413, f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
-_encode = msgspec.json.Encoder().encode
 
 
-def sse_event(data: Any) -> bytes:
-    return b"data: %b\n\n" % _encode(data)
+def sse_event(data: Any) -> Iterable[bytes]:
+    return json_reply.pieces(data, b"data: %b\n\n")
 
 
-def _error_events(failure: Failure) -> bytes:
-    return sse_event(error_body(failure)) + SSE_DONE
+def sse_events(items: Iterable[Any], done: bool = False) -> Iterator[bytes]:
+    """Encode each item only when its turn comes. `done` ends the stream."""
+    for item in items:
+        yield from sse_event(item)
+    if done:
+        yield SSE_DONE
+
+
+def _error_events(failure: Failure) -> Iterable[bytes]:
+    return sse_events([error_body(failure)], done=True)
 
 
 class HttpCall:
@@ -47,42 +54,39 @@ class HttpCall:
         self.request_id = quote(given, _VISIBLE_ASCII, errors="replace")[:256] or secrets.token_hex(
             16
         )
-        self.body_size = 0
         self._ignored: list[str] = []
 
-    async def read(self, kind: type[validation.Body]) -> validation.Body:
-        """Read the JSON body, and validate it as `kind`."""
-        body = await self._body()
+    async def read(self, reader: BodyReader[Value]) -> Value:
+        """Receive the body, and return what `reader` makes of it."""
+        data = await self._body()
         encoding = self.request.headers.get("Content-Encoding", "identity").lower()
         if encoding != "identity":
-            body = await self.service.offload(MAX_BODY_BYTES, lambda: _decompress(body, encoding))
-        self.body_size = len(body)
-
-        def parse() -> validation.Body:
-            fields = json_body.decode(body)
-            if not self._id_from_header:
-                self.request_id = validation.request_id(fields) or self.request_id
-            parsed, self._ignored = validation.parse(fields, kind)
-            return parsed
-
-        return await self.service.offload(validation.parsing_cost(len(body)), parse)
-
-    async def start(self, translate: Callable[[], Iterable[GenerationRequest]]) -> Generation:
-        """Start the requests that `translate` makes of the body that was read."""
-        return await self.service.start(translate, self.body_size)
+            data = await asyncio.to_thread(_decompress, data, encoding)
+        body = RawBody(data, self._id_from_header, self.request_id)
+        try:
+            return await self.service.offloader.read(reader, body)
+        finally:
+            self.request_id, self._ignored = body.request_id, body.ignored
 
     def json(self, data: Any, status: int = 200) -> web.Response:
-        return self.reply(_encode(data), "application/json", status)
+        return self.reply(msgspec.json.encode(data), "application/json", status)
+
+    async def send_json(self, data: Any) -> web.StreamResponse:
+        """Answer with JSON of any size, which may hold the values that `json_reply` lists."""
+        blocks = json_reply.blocks(json_reply.pieces(data))
+        if len(first := next(blocks)) < json_reply.BLOCK_BYTES:
+            return self.reply(first, "application/json")
+        return await self._send(self._headers("application/json"), itertools.chain([first], blocks))
 
     def reply(self, body: bytes = b"", kind: str = "text/plain", status: int = 200) -> web.Response:
         return web.Response(body=body, status=status, headers=self._headers(kind))
 
     async def stream(
         self,
-        events: AsyncIterator[bytes],
-        on_failure: Callable[[Failure], bytes] = _error_events,
+        events: AsyncIterator[Iterable[bytes]],
+        on_failure: Callable[[Failure], Iterable[bytes]] = _error_events,
     ) -> web.StreamResponse:
-        """Send server-sent events.
+        """Send server-sent events. Each item of `events` is the pieces of all that are ready.
 
         The status line waits for the first event, so that an early failure is an HTTP error.
         A later failure ends the stream with the events that `on_failure` returns.
@@ -90,13 +94,24 @@ class HttpCall:
         first = await anext(events)
         headers = self._headers("text/event-stream")
         headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return await self._send(headers, first, events, on_failure)
+
+    async def _send(
+        self,
+        headers: dict[str, str],
+        first: Iterable[bytes],
+        rest: AsyncIterator[Iterable[bytes]] | None = None,
+        on_failure: Callable[[Failure], Iterable[bytes]] = _error_events,
+    ) -> web.StreamResponse:
         response = web.StreamResponse(headers=headers)
         transport = self.request.transport
         if transport is None:
             return response
         try:
             await response.prepare(self.request)
-            await _write_all(response, transport, first, events, on_failure)
+            await _write(response, transport, first)
+            if rest:
+                await _write_events(response, transport, rest, on_failure)
         except (ConnectionError, TimeoutError):
             transport.abort()
         return response
@@ -131,27 +146,32 @@ def _decompress(body: bytes, encoding: str) -> bytes:
     raise RequestError(f"The body can't be read: it is not one whole {encoding} stream.")
 
 
-async def _write_all(
+async def _write(
+    response: web.StreamResponse, transport: asyncio.Transport, pieces: Iterable[bytes]
+) -> None:
+    for block in json_reply.blocks(pieces):
+        # A timeout costs as much as the write itself, so only writes that may block get one.
+        if len(block) > 16384 or transport.get_write_buffer_size():
+            async with asyncio.timeout(STALL_SECONDS):
+                await response.write(block)
+            await asyncio.sleep(0)  # a write that needn't wait doesn't let others run
+        else:
+            await response.write(block)
+
+
+async def _write_events(
     response: web.StreamResponse,
     transport: asyncio.Transport,
-    first: bytes,
-    events: AsyncIterator[bytes],
-    on_failure: Callable[[Failure], bytes],
+    events: AsyncIterator[Iterable[bytes]],
+    on_failure: Callable[[Failure], Iterable[bytes]],
 ) -> None:
-    async def write_with_timeout(data: bytes) -> None:
-        async with asyncio.timeout(STALL_SECONDS):
-            await response.write(data)
-
-    await write_with_timeout(first)
     try:
-        async for data in events:
-            # A timeout costs as much as the write itself, so only writes that may block get one.
-            may_wait = len(data) > 16384 or transport.get_write_buffer_size()
-            await (write_with_timeout(data) if may_wait else response.write(data))
+        async for pieces in events:
+            await _write(response, transport, pieces)
     except (ConnectionError, TimeoutError):
         raise
     except Exception as error:
-        await write_with_timeout(on_failure(failure_of(error)))
+        await _write(response, transport, on_failure(failure_of(error)))
 
 
 class Route(NamedTuple):
@@ -159,7 +179,7 @@ class Route(NamedTuple):
     path: str
     handler: Callable[[HttpCall], Awaitable[web.StreamResponse]]
     summary: str  # for the OpenAPI document
-    body: type[msgspec.Struct] | None = None  # the struct that the handler reads
+    body: type[msgspec.Struct] | None = None  # the struct that the handler's reader validates
     keyless: bool = False  # needs no API key, which probes and scrapers don't have
 
 

@@ -7,11 +7,14 @@ change the output, and is otherwise ignored and reported by name.
 import difflib
 import functools
 import re
+from contextlib import suppress
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
 from ....protocol.errors import RequestError
+from ..bodies import RawBody
+from . import json_body
 
 MAX_IGNORED = 64
 
@@ -62,18 +65,18 @@ def generation_options(kind: type[Body]) -> type[Body]:
     return kind
 
 
-def parsing_cost(size: int) -> int:
-    """Return the cost for `Service.offload`. Parsing is about 32 times as fast as tokenizing."""
-    return size // 32
+def read(raw: RawBody, kind: type[Body]) -> Body:
+    body, raw.ignored = parse(decode(raw), kind)
+    return body
 
 
-def request_id(fields: dict[str, Any]) -> str | None:
-    """Return the body's request id, if valid. It is read first so that refusals carry it too."""
-    try:
-        named: str = msgspec.convert(fields.get("request_id") or fields.get("rid"), RequestId)
-    except msgspec.ValidationError:
-        return None
-    return named
+def decode(raw: RawBody) -> dict[str, Any]:
+    """Return the fields. A valid request id is taken first, so that refusals carry it too."""
+    fields = json_body.decode(raw.data)
+    if not raw.has_request_id and (named := fields.get("request_id") or fields.get("rid")):
+        with suppress(msgspec.ValidationError):
+            raw.request_id = msgspec.convert(named, RequestId)
+    return fields
 
 
 def parse(fields: dict[str, Any], kind: type[Body]) -> tuple[Body, list[str]]:

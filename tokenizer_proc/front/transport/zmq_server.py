@@ -17,8 +17,9 @@ import zmq.asyncio
 from ....protocol.errors import Failure, RequestError, StartError
 from ....protocol.logs import event
 from ....protocol.sdk import MAX_BODY_BYTES, Header, Reply
+from ..bodies import BodyReader, RawBody, Value
 from ..service import Service
-from . import STALL_SECONDS
+from . import STALL_SECONDS, json_reply
 from .errors import failure_of, record_refusal
 from .message_size import MessageSizeGuard
 
@@ -65,14 +66,16 @@ class ZmqCall:
         self, server: "ZmqServer", client: _ZmqClient, header: Header, body: bytes
     ) -> None:
         self.method = header.method
-        self.body = body
-        self.request_id = secrets.token_hex(16)  # the handler replaces it if the body has one
+        self.body = RawBody(body, False, secrets.token_hex(16))
         # A client's calls run concurrently. Those that take this lock do so in order of arrival.
         self.client_lock = client.lock
         self._server, self._identity, self._id = server, client.identity, header.id
 
+    def read(self, reader: BodyReader[Value]) -> Awaitable[Value]:
+        return self._server.service.offloader.read(reader, self.body)
+
     def send(self, data: Any, more: bool = False) -> Awaitable[None]:
-        """Send one reply. `more` tells the client that others will follow."""
+        """Send one reply, as `json_reply` encodes it. `more` says that others will follow."""
         return self._server.send(self._identity, Reply(self._id, data, more))
 
 
@@ -84,7 +87,7 @@ class ZmqServer:
         handler: Callable[[ZmqCall], Awaitable[None]],
     ) -> None:
         self._socket = socket
-        self._service = service
+        self.service = service
         self._clients: dict[bytes, _ZmqClient] = {}
         self._handler = handler
         self._has_clients = asyncio.Event()
@@ -110,7 +113,7 @@ class ZmqServer:
                 try:
                     self._accept(identity, *call)
                 except RequestError as error:
-                    record_refusal(self._service.engine, f"sdk-{call[0].id}", error.failure)
+                    record_refusal(self.service.engine, f"sdk-{call[0].id}", error.failure)
                     self._try_send(identity, Reply(call[0].id, error=error.failure))
             else:
                 event(logging.INFO, "Malformed SDK message")
@@ -135,7 +138,7 @@ class ZmqServer:
         return None
 
     def _accept(self, identity: bytes, header: Header, body: bytes) -> None:
-        self._service.keys.check(header.api_key)
+        self.service.keys.check(header.api_key)
         client, size = self._clients.get(identity) or _ZmqClient(identity), len(body)
         if header.method == "cancel":
             if call := client.calls.get(header.id):
@@ -173,15 +176,21 @@ class ZmqServer:
             await self._handler(call)
         except Exception as error:
             failure = failure_of(error)
-            record_refusal(self._service.engine, call.request_id, failure)
+            record_refusal(self.service.engine, call.body.request_id, failure)
             await self.send(client.identity, Reply(header.id, error=failure))
 
     async def send(self, identity: bytes, reply: Reply) -> None:
         """Send a reply, once the client's queue has room. A client that stalls is dropped."""
-        frame = msgspec.json.encode(reply)
-        deadline = self._service.engine.loop.time() + STALL_SECONDS
+        blocks = []
+        for block in json_reply.blocks(json_reply.pieces(reply)):
+            blocks.append(block)
+            if len(block) >= json_reply.BLOCK_BYTES:
+                await asyncio.sleep(0)
+        # Joining many bytes releases the GIL.
+        frame = blocks[0] if len(blocks) == 1 else await asyncio.to_thread(b"".join, blocks)
+        deadline = self.service.engine.loop.time() + STALL_SECONDS
         while not self._try_send(identity, frame):
-            if self._service.engine.loop.time() > deadline:
+            if self.service.engine.loop.time() > deadline:
                 self._cancel_calls(identity)
             await asyncio.sleep(PROBE_SECONDS)
 
@@ -189,7 +198,9 @@ class ZmqServer:
         frame = reply if isinstance(reply, bytes) else msgspec.json.encode(reply)
         with suppress(zmq.Again):
             try:
-                sent: Any = self._socket.send_multipart([identity, frame], zmq.DONTWAIT)
+                sent: Any = self._socket.send_multipart(
+                    [identity, frame], zmq.DONTWAIT, copy=len(frame) < json_reply.BLOCK_BYTES
+                )
                 sent.result()
                 return True
             except zmq.ZMQError as error:

@@ -1,0 +1,65 @@
+"""Sends what the choices of a request share, their prompt and large options, once in a message.
+
+The receiver's sequences then share those objects too, as the sender's did.
+"""
+
+from collections.abc import Iterable
+from operator import attrgetter, is_
+
+import numpy as np
+from msgspec.structs import replace
+
+from .options import Sampling, TextOptions
+from .sequences import Sequence
+
+_PROMPT, _OPTIONS, _LOGPROBS = 1, 2, 4  # the bits of `Sequence.repeats`
+
+_EMPTY = Sequence(
+    id=0,
+    request_id="",
+    front=0,
+    prompt_ids=np.empty(0, np.int32),
+    sampling=Sampling(max_tokens=0),
+    text=TextOptions(),
+)
+_OWN = ("constraint", "cache_salt")
+_SAMPLING = ("logit_bias", "allowed_token_ids", "bad_words", "stop_token_ids")
+_options_of = attrgetter(*_OWN, "text.stop", *(f"sampling.{name}" for name in _SAMPLING))
+_NO_OPTIONS = _options_of(_EMPTY)
+
+
+def without_repeats(sequences: Iterable[Sequence]) -> list[Sequence]:
+    """Leave out of each sequence the parts that are the very objects of the one before it."""
+    sent, last, last_options = [], _EMPTY, _NO_OPTIONS
+    for sequence in sequences:
+        options = _options_of(sequence)
+        repeats = _PROMPT * (sequence.prompt_ids is last.prompt_ids)
+        if all(map(is_, options, last_options)) and not all(map(is_, options, _NO_OPTIONS)):
+            repeats |= _OPTIONS
+        if sequence.logprobs and sequence.logprobs == last.logprobs:
+            repeats |= _LOGPROBS
+        sent.append(_with_parts_of(_EMPTY, sequence, repeats, repeats) if repeats else sequence)
+        last, last_options = sequence, options
+    return sent
+
+
+def with_repeats(sequences: Iterable[Sequence]) -> list[Sequence]:
+    """Undo `without_repeats`."""
+    whole: list[Sequence] = []
+    for each in sequences:
+        whole.append(_with_parts_of(whole[-1], each, each.repeats, 0) if each.repeats else each)
+    return whole
+
+
+def _with_parts_of(source: Sequence, sequence: Sequence, parts: int, repeats: int) -> Sequence:
+    changes: dict[str, object] = {}
+    if parts & _PROMPT:
+        changes["prompt_ids"] = source.prompt_ids
+    if parts & _LOGPROBS:
+        changes["logprobs"] = source.logprobs
+    if parts & _OPTIONS:
+        lists = {name: getattr(source.sampling, name) for name in _SAMPLING}
+        changes |= {name: getattr(source, name) for name in _OWN}
+        changes["sampling"] = replace(sequence.sampling, **lists)
+        changes["text"] = replace(sequence.text, stop=source.text.stop)
+    return replace(sequence, repeats=repeats, **changes)
