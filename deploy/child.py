@@ -10,10 +10,11 @@ import threading
 
 import msgspec
 
-from ..protocol.control import CannotStart, ProcessConfig
+from ..protocol.control import CannotStart, Message, ProcessConfig
 from ..protocol.errors import Fault, StartError
 from ..protocol.logs import configure, log
 from ..protocol.mailbox import Mailbox, use_keys
+from ..protocol.recoveries import count_recoveries_with
 
 _MODULES = {
     "front": "tokenizer_proc.front.process",
@@ -44,24 +45,39 @@ def _die_with_thread(failure: threading.ExceptHookArgs) -> None:
     os._exit(1)
 
 
+class _SupervisorLine:
+    """Sends to the supervisor from any thread. Most processes never use it, so it connects late."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._lock = threading.RLock()
+        self._mailbox: Mailbox[None] | None = None
+
+    def send(self, message: Message) -> None:
+        with self._lock:
+            self._mailbox = self._mailbox or Mailbox(f"inproc://{os.getpid()}", None)
+            self._mailbox.send(self._address, message)
+
+
 def main() -> None:
     threading.excepthook = _die_with_thread
     process_config = msgspec.json.decode(sys.stdin.buffer.readline(), type=ProcessConfig)
     _die_with_parent()
     configure(process_config.settings, process_config.name)
     use_keys(process_config.network)
+    supervisor = _SupervisorLine(process_config.supervisor)
+    count_recoveries_with(supervisor.send)
     # Make garbage collections rare: with torch imported, a full one stalls a step for tens of
     # milliseconds.
     gc.set_threshold(50_000, 20, 100)
     try:
         importlib.import_module(f"stretto.{_MODULES[process_config.role]}").run(process_config)
     except StartError as error:
-        mailbox = Mailbox[None](f"inproc://{os.getpid()}", None)
-        mailbox.send(process_config.supervisor, CannotStart(process_config.id, str(error)))
+        supervisor.send(CannotStart(process_config.id, str(error)))
         signal.pause()  # wait to be killed, so that the supervisor reports the reason, not our exit
-    except Exception as error:
+    except BaseException as error:  # a Rust panic is no Exception
         log.error("Stopping: %s", error, exc_info=not isinstance(error, Fault))
-        os._exit(1)  # an orderly exit could wait for ever on a stuck thread
+        os._exit(1)  # an orderly exit could wait for ever on a stuck thread, or abort in it
 
 
 if __name__ == "__main__":

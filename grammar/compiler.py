@@ -6,13 +6,14 @@ A grammar may stall or crash an engine. Here that costs only this process, which
 import os
 import resource
 import sys
+import time
 from pathlib import Path
 
 from ..protocol.control import Directory, ProcessConfig
 from ..protocol.errors import Failure, RequestError
-from ..protocol.grammars import CompilerResult, TryGrammar, TryValidation
-from ..protocol.logs import log
+from ..protocol.grammars import CompilerResult, CompilerStarted, TryGrammar, TryValidation
 from ..protocol.mailbox import ProcessMailbox
+from ..protocol.recoveries import recovered
 from .engines import Engines
 from .validation import validate
 
@@ -40,7 +41,8 @@ def _handle(engines: Engines, message: TryGrammar | TryValidation, address: str)
     except RequestError as error:
         return CompilerResult(address, error.failure)
     except Exception as error:
-        log.warning("A grammar raised %s", type(error).__name__)
+        # Without the traceback, whose message may quote a reply that is being validated.
+        recovered("internal_error", f"A grammar raised {type(error).__name__}")
         cause = f"{type(error).__name__}: {str(error)[:300]}"
         return CompilerResult(address, Failure(400, f"the grammar can't be processed ({cause})"))
 
@@ -56,6 +58,7 @@ def run(process_config: ProcessConfig) -> None:
     mailbox.say_hello()
     while True:
         if not isinstance(message := mailbox.receive(), Directory):
+            mailbox.send(message.reply_to, CompilerStarted(mailbox.address, time.process_time()))
             mailbox.send(message.reply_to, _handle(engines, message, mailbox.address))
         else:
             mailbox.follow(message)

@@ -14,7 +14,7 @@ class Status(enum.IntEnum):
     READY = 0
     PENDING = 1
     FAILED = 2  # a rank could not compile it
-    EXPIRED = 3  # only the scheduler reports this, since it alone tracks the deadline
+    EXPIRED = 3  # only the scheduler reports this, once a rank counts as hung
 
 
 def agree(group: dist.ProcessGroupGloo, number: int, statuses: list[Status]) -> list[Status]:

@@ -64,10 +64,36 @@ class CompilerResult(Message, frozen=True):
     size: int = 0  # roughly how many bytes the compiled grammar holds
 
 
+class CompilerStarted(Message, frozen=True):
+    """A compiler has begun its task."""
+
+    compiler: str
+    cpu_seconds: float  # that its process has used so far
+
+
+class MeasureCompiler(Message, frozen=True):
+    """Asks the supervisor about a compiler that is late, which can't answer while it compiles."""
+
+    compiler: str
+    reply_to: str
+
+
+class CompilerUsage(Message, frozen=True):
+    compiler: str
+    cpu_seconds: float
+
+
+class CompilerCrashed(Message, frozen=True):
+    """From the supervisor, before its next directory: this compiler died by its own fault."""
+
+    compiler: str
+
+
 class ReplaceCompiler(Message, frozen=True):
-    """Tells the supervisor to kill and restart a compiler that has missed its deadline."""
+    """Tells the supervisor to kill and restart a compiler."""
 
     address: str
+    reason: str
 
 
 class Compile(Message, frozen=True):
@@ -89,3 +115,11 @@ class Verdicts(Message, frozen=True):
 
     by_grammar: dict[int, int]  # `consensus.Status` values other than PENDING
     round_seconds: list[float] = []  # the duration of each round since the last `Verdicts`
+
+
+class MaskFailed(Message, frozen=True):
+    """From any rank to its scheduler: this sequence will get no further mask there."""
+
+    sequence_id: int
+    failure: Failure
+    stuck: bool = False  # a mask has run for longer than the timeout

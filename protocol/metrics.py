@@ -2,12 +2,13 @@
 
 import bisect
 from collections import defaultdict
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import msgspec
 import numpy as np
 
 from .control import Message
+from .recoveries import Recovery
 from .sequences import Answer, Call
 
 PREFIX = "stretto_"
@@ -54,6 +55,11 @@ METRICS = {
     "preemptions_total": Metric("counter", "Sequences taken out of the batch, to resume later."),
     "resumed_requests_total": Metric("counter", "Sequences sent again after a process died."),
     "replica_restarts_total": Metric("counter", "Times that the replica died or hung."),
+    "recoveries_total": Metric(
+        "counter",
+        "Faults that the server got over. The replica label is empty.",
+        {"kind": get_args(Recovery)},
+    ),
     "grammar_compiles_total": Metric(
         "counter",
         "Compiles, however many sequences waited for each.",

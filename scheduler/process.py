@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroupGloo
 from ..protocol.collectives import join_gloo
 from ..protocol.control import Directory, Message, ProcessConfig, ReplicaHealthy
 from ..protocol.errors import Failure
-from ..protocol.grammars import CheckGrammar, CompilerResult, ValidateText, Verdicts
+from ..protocol.grammars import CheckGrammar, MaskFailed, ValidateText, Verdicts
 from ..protocol.mailbox import ProcessMailbox
 from ..protocol.metrics import Meter, Poll, Samples
 from ..protocol.sequences import (
@@ -29,7 +29,7 @@ from ..protocol.sequences import (
 from ..protocol.sharing import with_repeats
 from ..protocol.steps import Checksum, Step, StepReport
 from ..protocol.weights import WeightsLoaded
-from .admission.compilers import CompilerPool
+from .admission.compilers import CompilerNews, CompilerPool
 from .admission.manager import GrammarManager
 from .admission.rounds import Rounds
 from .beam_search import BeamSearch
@@ -38,8 +38,8 @@ from .scheduler import Scheduler
 from .workers import Workers
 
 FromFronts = Submit | Drop | AbortRequests | FlushCaches | Ping | CheckGrammar | ValidateText
-FromWorkers = StepReport | Checksum | WeightsLoaded | Samples
-Incoming = FromFronts | FromWorkers | CompilerResult | Verdicts | Directory | Poll
+FromWorkers = StepReport | Checksum | MaskFailed | WeightsLoaded | Samples
+Incoming = FromFronts | FromWorkers | CompilerNews | Verdicts | Directory | Poll
 
 
 class SchedulerProcess:
@@ -120,8 +120,9 @@ class SchedulerProcess:
                 self._grammars.check(message)
             case ValidateText():
                 self._grammars.validate(message)
-            case CompilerResult():
-                self._grammars.compilers.receive(message)
+            case MaskFailed():
+                if request := self._requests.get(message.sequence_id):
+                    self._grammars.on_mask_failed(request, message)
             case Verdicts():
                 self._grammars.cache.decide(message)
             case WeightsLoaded():
@@ -134,6 +135,8 @@ class SchedulerProcess:
                 self._workers.note_awake()
             case Directory():
                 self._follow_directory(message)
+            case _:
+                self._grammars.compilers.receive(message)
 
     def _commit(self, report: StepReport) -> None:
         now = time.monotonic()
@@ -191,7 +194,7 @@ class SchedulerProcess:
             if full:
                 self._scheduler.end(request, "error", Failure.queue_full(limit))
             elif sequence.constraint:
-                self._grammars.hold(request)
+                self._grammars.hold(request, submit.replayed)
             else:
                 self._scheduler.waiting.push(request)
 

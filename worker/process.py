@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-from ..protocol.control import Directory, EngineInfo, ProcessConfig, Progress
+from ..protocol.control import Directory, EngineInfo, Message, ProcessConfig, Progress
 from ..protocol.errors import StartError
 from ..protocol.mailbox import ProcessMailbox, inbox_address
 from ..protocol.metrics import Poll, Samples
@@ -35,6 +35,9 @@ def run(process_config: ProcessConfig) -> None:
         if process_config.rank == 0:
             mailbox.tell_supervisor(Progress(text))
 
+    def tell_scheduler(message: Message) -> None:
+        mailbox.send(scheduler, message)
+
     settings, runners, sampler = build(process_config, say)
     runner = runners[0]
     host_tokens, constraints = (
@@ -45,7 +48,7 @@ def run(process_config: ProcessConfig) -> None:
         address = inbox_address(
             process_config.network, process_config.folder, f"{process_config.id}-admission"
         )
-        constraints = Constraints(process_config, settings, host_tokens, address)
+        constraints = Constraints(process_config, settings, host_tokens, address, tell_scheduler)
     drafter = build_drafter(
         settings, process_config.model, runners, sampler, host_tokens, constraints
     )

@@ -20,6 +20,7 @@ from ...worker.requirements import tool_path
 
 # Variables that children don't inherit. A front gets the API key on standard input.
 _SECRETS = (API_KEY_VARIABLE, "RAY_AUTH_TOKEN")
+_FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
 
 class Process(Protocol):
@@ -90,6 +91,12 @@ class LocalProcess:
 
     def __str__(self) -> str:
         return f"{self._name} (pid {self._popen.pid})"
+
+    @property
+    def crashed(self) -> bool:
+        """Whether it has ended by a fault of its own, and not by someone's signal."""
+        status = self._popen.returncode or 0
+        return status > 0 or -status in _FAULT_SIGNALS
 
     def stop(self, grace: float = 0) -> str:
         if self._exit_reason is None:

@@ -133,6 +133,12 @@ _TRAFFIC = {
                 "resumed": level("resumed_requests_total"),
             },
         ),
+        Panel(
+            "Recoveries, since start",
+            "short",
+            {"{{kind}}": level("recoveries_total", "kind")},
+            "Faults that the server got over. The log has a line for each.",
+        ),
     ],
 }
 _GRAMMARS = {

@@ -1,12 +1,15 @@
 """Starts the processes, tells them each other's addresses, restarts them and stops them."""
 
+import contextlib
 import functools
 import itertools
 import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
+from queue import SimpleQueue
 
+import psutil
 import zmq
 from msgspec.structs import replace
 
@@ -23,11 +26,12 @@ from ...protocol.control import (
     Shutdown,
 )
 from ...protocol.errors import StartError
-from ...protocol.grammars import ReplaceCompiler
+from ...protocol.grammars import CompilerCrashed, CompilerUsage, MeasureCompiler, ReplaceCompiler
 from ...protocol.logs import log
 from ...protocol.mailbox import Mailbox, inbox_address, use_keys
 from ...protocol.metrics import Samples, Scrape, Series
 from ...protocol.model import ModelInfo
+from ...protocol.recoveries import Recovered, Recovery, count_recoveries_with, recovered
 from ...protocol.settings import Settings
 from ...protocol.weights import UpdateWeights, WeightsChecked, WeightsLoaded
 from ..launchers.local import Launcher, LocalProcess
@@ -36,11 +40,19 @@ from .polling import Polling
 from .restart_groups import Child, ProcessDied, RestartGroup
 from .weight_updates import WeightUpdates
 
-Lifecycle = Hello | Progress | CannotStart | Listening | ReplicaHealthy | ReplaceCompiler
-Incoming = Lifecycle | Samples | Scrape | UpdateWeights | WeightsChecked | WeightsLoaded
+Lifecycle = Hello | Progress | CannotStart | Listening | ReplicaHealthy | Recovered
+Compilers = MeasureCompiler | ReplaceCompiler
+Incoming = Lifecycle | Compilers | Samples | Scrape | UpdateWeights | WeightsChecked | WeightsLoaded
 
 _STOPPING = "The server is shutting down."
 _FRONT_GRACE = 2  # seconds for a front to send its clients their errors
+_RESTARTS: dict[Role, Recovery] = {
+    "scheduler": "replica_restart",
+    "worker": "replica_restart",
+    "front": "front_restart",
+    "detokenizer": "detokenizer_restart",
+    "compiler": "compiler_restart",
+}
 
 
 class Supervisor:
@@ -66,6 +78,9 @@ class Supervisor:
         self._mailbox = Mailbox[Incoming](address, Incoming)
         self._polling = Polling(settings, self._mailbox.send)
         self._weights = WeightUpdates(settings, model, self._mailbox.send)
+        # Links recover on a thread of their own, so the counts go through a queue.
+        self._recoveries = SimpleQueue[Recovered]()
+        count_recoveries_with(self._recoveries.put)
         self._ids = itertools.count(1)
         self._fronts: list[RestartGroup] = []
         self._groups = list(self._plan_groups())
@@ -158,6 +173,8 @@ class Supervisor:
                 self._on_failure(group, child, child.process.stop(grace=1))
         for message in self._mailbox.drain():
             self._handle(message)
+        while not self._recoveries.empty():
+            self._handle(self._recoveries.get())
         self._publish_directory()
         if self._directory:
             hanging = self._polling.tend(self._directory)
@@ -210,7 +227,12 @@ class Supervisor:
         if self._drain_until and group in self._fronts:
             group.stop()
             return
-        log.warning("Restarting: %s", cause)
+        role, replica = child.process_config.role, child.process_config.replica
+        recovered(_RESTARTS[role], f"Restarting: {cause}")
+        crashed = isinstance(child.process, LocalProcess) and child.process.crashed
+        if role == "compiler" and crashed and child.peer:
+            for scheduler in self._directory.find("scheduler", replica):
+                self._mailbox.send(scheduler.address, CompilerCrashed(child.peer.address))
         if group.replica is not None:
             self._polling.totals.replica_down(group.replica)
             self._polling.totals.add([Series("replica_restarts_total", group.replica, (), 1)])
@@ -236,16 +258,28 @@ class Supervisor:
                     self._on_ready(self._directory)
             case ReplicaHealthy(replica):
                 self._groups[replica].deaths = 0
-            case ReplaceCompiler(address):
+            case Recovered(kind):
+                self._polling.totals.add([Series("recoveries_total", None, (kind,), 1)])
+            case MeasureCompiler():
+                self._measure_compiler(message)
+            case ReplaceCompiler(address, reason):
                 for group, child in self._children():
                     if child.peer and child.peer.address == address:
-                        self._on_failure(group, child, "is past its deadline")
+                        self._on_failure(group, child, reason)
             case Samples():
                 self._polling.receive(message)
             case Scrape() if self._directory:
                 self._polling.scrape(message, self._directory)
             case UpdateWeights() | WeightsChecked() | WeightsLoaded():
                 self._weights.handle(message)
+
+    def _measure_compiler(self, call: MeasureCompiler) -> None:
+        """A compiler that has died gets no answer: the next directory says so."""
+        for _, child in self._children():
+            if child.peer and child.peer.address == call.compiler:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    seconds = sum(psutil.Process(child.peer.pid).cpu_times()[:2])
+                    self._mailbox.send(call.reply_to, CompilerUsage(call.compiler, seconds))
 
     def _on_hello(self, hello: Hello) -> None:
         for group in self._groups:

@@ -10,16 +10,19 @@ from dataclasses import dataclass, field
 import msgspec
 
 from ...protocol.consensus import Status
-from ...protocol.errors import Failure
+from ...protocol.errors import Failure, Fault
 from ...protocol.grammars import Compile, CompilerResult, TryGrammar, Verdicts
 from ...protocol.metrics import Meter
 from ...protocol.options import Constraint
+from ...protocol.recoveries import recovered
 from ...protocol.settings import EngineConfig
 from .compilers import CompileError, CompilerPool, Task
 from .negative_cache import NegativeCache
 
 UNUSED_CAPACITY = 512  # the most compiled grammars that are kept while no sequence uses them
 UNUSED_BYTES = 2 << 30  # the most memory that those may hold on each rank
+# The ranks count as hung after this many times a grammar's trial compile, beyond the timeouts.
+_RANK_SLOWDOWN = 4
 
 
 @dataclass(eq=False)
@@ -43,6 +46,7 @@ class Claim:
     """
 
     resolve: Callable[[GrammarEntry | Failure], None]
+    owed: bool = False  # see `Task.owed`
     grammar: GrammarEntry | None = None
 
 
@@ -53,6 +57,7 @@ def failure_of(outcome: CompilerResult | CompileError, timeout: float) -> Failur
         "no compiler": Failure(503, f"no grammar compiler came free within {timeout:g} s"),
         "timeout": Failure(400, f"the check did not finish within {timeout:g} s"),
         "crash": Failure(400, "the grammar crashes its compiler, or needs too much memory"),
+        "lost": Failure(503, "the grammar's compiler was killed or froze, three times"),
     }[outcome]
 
 
@@ -67,6 +72,7 @@ class GrammarCache:
         clock: Callable[[], float],
     ) -> None:
         self._timeout = settings.grammar_compile_timeout
+        self._hang_timeout = self._timeout + settings.watchdog_timeout
         self._compilers = compilers
         self._propose = propose
         self._evict = evict
@@ -79,6 +85,11 @@ class GrammarCache:
         self._unused_bytes = 0
         self._negative_cache = NegativeCache(self._timeout, settings.grammar_compile_max_retries)
 
+    @property
+    def busy(self) -> bool:
+        """Whether any grammar is being compiled."""
+        return bool(self._undecided) or self._compilers.busy
+
     def claim(self, constraint: Constraint, claim: Claim) -> None:
         """Start a compile if needed.
 
@@ -90,8 +101,14 @@ class GrammarCache:
             return
         if (grammar := self._by_key.get(key)) is None:
             grammar = self._by_key[key] = GrammarEntry(next(self._ids), key, constraint.kind)
-            finish = functools.partial(self._on_trial_compile, grammar)
-            self._compilers.submit(Task(TryGrammar(constraint), finish))
+            claims = grammar.claims
+            task = Task(
+                TryGrammar(constraint),
+                functools.partial(self._on_trial_compile, grammar),
+                wanted=lambda: bool(claims),
+                owed=lambda: any(each.owed for each in claims),
+            )
+            self._compilers.submit(task)
         claim.grammar = grammar
         grammar.claims[claim] = None
         self._mark_in_use(grammar)
@@ -114,9 +131,15 @@ class GrammarCache:
             if verdict == Status.READY:
                 self._admit(grammar)
             elif verdict == Status.EXPIRED:
-                self._time_out(grammar)
+                raise Fault("a worker hangs in a grammar that passed its trial compile")
             else:  # it passed its trial compile, so this failure is not cached
                 self._fail(grammar, "error", Failure(500, "a worker failed to compile the grammar"))
+
+    def note_stuck_mask(self, grammar: GrammarEntry) -> None:
+        """Count it as a timeout, once for all the sequences that run into it together."""
+        if not self._negative_cache.get(grammar.key, now := self._clock()):
+            recovered("stuck_mask", "A mask does not end, so its grammar is refused")
+            self._negative_cache.add_timeout(grammar.key, now, "allow a single token")
 
     def flush(self) -> None:
         """Forget all cached failures, and every grammar that no sequence is using."""
@@ -127,18 +150,20 @@ class GrammarCache:
         self, grammar: GrammarEntry, task: Task, outcome: CompilerResult | CompileError
     ) -> None:
         if outcome == "timeout":
-            self._time_out(grammar)
+            failure = self._negative_cache.add_timeout(grammar.key, self._clock(), "compile")
+            self._fail(grammar, "timeout", failure)
         elif isinstance(outcome, CompilerResult) and outcome.grammar_source:
             grammar.engine, grammar.size = outcome.grammar_source.engine, outcome.size
-            grammar.compile_started = task.deadline - self._timeout
+            grammar.compile_started = task.since
             self._undecided[grammar.id] = grammar
-            self._propose(Compile(grammar.id, outcome.grammar_source), task.deadline)
+            allowance = self._hang_timeout + _RANK_SLOWDOWN * (self._clock() - task.since)
+            self._propose(Compile(grammar.id, outcome.grammar_source), allowance)
         else:
-            failure = failure_of(outcome, self._timeout)
-            assert failure
-            if failure.status < 500:
-                self._negative_cache.add_invalid(grammar.key, failure)
-            self._fail(grammar, "invalid" if failure.status < 500 else "busy", failure)
+            refusal = failure_of(outcome, self._timeout)
+            assert refusal
+            if refusal.status < 500:
+                self._negative_cache.add_invalid(grammar.key, refusal)
+            self._fail(grammar, "invalid" if refusal.status < 500 else "busy", refusal)
 
     def _admit(self, grammar: GrammarEntry) -> None:
         grammar.ready = True
@@ -151,9 +176,6 @@ class GrammarCache:
         self._mark_evictable_if_unused(grammar)
         for claim in list(grammar.claims):
             claim.resolve(grammar)
-
-    def _time_out(self, grammar: GrammarEntry) -> None:
-        self._fail(grammar, "timeout", self._negative_cache.add_timeout(grammar.key, self._clock()))
 
     def _fail(self, grammar: GrammarEntry, outcome: str, failure: Failure) -> None:
         self._meter.add("grammar_compiles_total", 1, grammar.engine, outcome)

@@ -12,6 +12,7 @@ from ...protocol.grammars import (
     Compile,
     CompilerResult,
     GrammarChecked,
+    MaskFailed,
     TryGrammar,
     TryValidation,
     ValidateText,
@@ -47,7 +48,7 @@ class GrammarManager:
             time.monotonic,
         )
 
-    def hold(self, request: Request) -> None:
+    def hold(self, request: Request, replayed: bool) -> None:
         """Once its grammar is ready, the request joins the waiting queue, in order of arrival."""
 
         def resolve(outcome: GrammarEntry | Failure) -> None:
@@ -60,12 +61,17 @@ class GrammarManager:
                 self._scheduler.waiting.push(request)
 
         assert request.sequence.constraint
-        claim = self._claims[request] = Claim(resolve)
+        claim = self._claims[request] = Claim(resolve, owed=replayed)
         self.cache.claim(request.sequence.constraint, claim)
 
     def release(self, request: Request) -> None:
         if claim := self._claims.pop(request, None):
             self.cache.release(claim)
+
+    def on_mask_failed(self, request: Request, message: MaskFailed) -> None:
+        if message.stuck and (grammar := self._claims[request].grammar):
+            self.cache.note_stuck_mask(grammar)
+        self._scheduler.end(request, "error", message.failure)
 
     def check(self, call: CheckGrammar) -> None:
         cached = True
@@ -103,4 +109,5 @@ class GrammarManager:
             else:
                 self._answer(call, success)
 
-        self.compilers.submit(Task(order, finish))
+        # A text to validate is the reply of a request that has already run.
+        self.compilers.submit(Task(order, finish, owed=lambda: isinstance(order, TryValidation)))

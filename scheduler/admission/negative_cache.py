@@ -32,7 +32,7 @@ class NegativeCache:
     def add_invalid(self, key: bytes, failure: Failure) -> None:
         self._add(key, _CachedFailure(failure, math.inf))
 
-    def add_timeout(self, key: bytes, now: float) -> Failure:
+    def add_timeout(self, key: bytes, now: float, task: str) -> Failure:
         """Refuse the grammar for a while, and permanently after `max_timeouts`.
 
         It gets more than one try because a timeout may be due to the machine's load.
@@ -40,7 +40,7 @@ class NegativeCache:
         timeouts = 1 + (self._by_key[key].timeouts if key in self._by_key else 0)
         final = timeouts >= self._max_timeouts
         outlook = "it stays refused" if final else f"it is refused for {self._timeout:g} s"
-        failure = Failure(400, f"the grammar did not compile within {self._timeout:g} s; {outlook}")
+        failure = Failure(400, f"the grammar did not {task} within {self._timeout:g} s; {outlook}")
         self._add(
             key, _CachedFailure(failure, math.inf if final else now + self._timeout, timeouts)
         )

@@ -23,37 +23,41 @@ class Rounds:
         self._ranks = ranks
         self._report_to = report_to
         self._proposals: queue.SimpleQueue[tuple[Compile, float]] = queue.SimpleQueue()
-        self._deadlines: dict[int, float] = {}  # of undecided grammars, by id
+        self._seconds_left: dict[int, float] = {}  # of undecided grammars, by id, oldest first
         self._round_seconds: list[float] = []
         self._mailbox = Mailbox[None](f"inproc://{id(self)}", None)
         threading.Thread(target=self._run, name="admission", daemon=True).start()
 
-    def propose(self, message: Compile, deadline: float) -> None:
-        self._proposals.put((message, deadline))
+    def propose(self, message: Compile, seconds: float) -> None:
+        """The verdict is EXPIRED if it is still pending after so long as the oldest grammar."""
+        self._proposals.put((message, seconds))
 
     def _run(self) -> None:
         pause = _FIRST_PAUSE
         for number in itertools.count():
-            while not self._deadlines or not self._proposals.empty():
-                message, deadline = self._proposals.get()
-                self._deadlines[message.grammar_id] = deadline
+            while not self._seconds_left or not self._proposals.empty():
+                message, seconds = self._proposals.get()
+                self._seconds_left[message.grammar_id] = seconds
                 self._tell_ranks(message)
                 pause = _FIRST_PAUSE
             time.sleep(pause)
+            # Only our own sleeps count, so that no time passes while a process is paused. And only
+            # for the oldest grammar, since the others may still be in a rank's queue.
+            self._seconds_left[next(iter(self._seconds_left))] -= pause
             pause = min(pause * 1.5, _LONGEST_PAUSE)
             self._run_round(number)
 
     def _run_round(self, number: int) -> None:
         assert self._group
-        ids = list(itertools.islice(self._deadlines, ROUND_SLOTS))
+        ids = list(itertools.islice(self._seconds_left, ROUND_SLOTS))
         self._tell_ranks(Round(number, ids))
         now = time.monotonic()
-        own = [Status.EXPIRED if self._deadlines[i] < now else Status.READY for i in ids]
+        own = [Status.EXPIRED if self._seconds_left[i] < 0 else Status.READY for i in ids]
         verdicts = zip(ids, agree(self._group, number, own), strict=True)
         self._round_seconds.append(time.monotonic() - now)
         if decided := {i: int(verdict) for i, verdict in verdicts if verdict != Status.PENDING}:
             for grammar_id in decided:
-                del self._deadlines[grammar_id]
+                del self._seconds_left[grammar_id]
             self._mailbox.send(self._report_to, Verdicts(decided, self._round_seconds))
             self._round_seconds = []
 

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import re
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from http_calls import COMPLETIONS, http, load, post, refusal, send_only, wait_until
+from http_calls import COMPLETIONS, http, load, refusal, send_only, wait_until
+from servers import Server, all_gone
 
 from stretto.deploy import launch
 
@@ -89,39 +91,38 @@ def test_inputs_that_stall_or_crash_an_engine_get_an_answer(request, server):
         assert engine_for("a|b") == server
 
 
-def test_the_two_clocks_and_the_memory_of_timeouts(llguidance):
-    url = llguidance.server_info()["url"]
+def the_compiler(client):
+    wait_until(lambda: any(map(psutil.pid_exists, pids(client, compilers=True))), 60)
+    return psutil.Process(*pids(client, compilers=True))
 
-    def freeze_the_compiler():
-        wait_until(lambda: any(map(psutil.pid_exists, pids(llguidance, compilers=True))))
-        (pid,) = pids(llguidance, compilers=True)
-        psutil.Process(pid).suspend()
-        return pid
 
-    def ask(regex):
-        return http.post(url + COMPLETIONS, json={"prompt": "a", "regex": regex})
+def test_a_frozen_compiler_is_replaced_and_no_grammar_is_blamed(llguidance):
+    server = Server(None, llguidance.server_info()["url"])
+    before = server.recoveries()
+    with bystander(llguidance):
+        (frozen := the_compiler(llguidance)).suspend()
+        assert server.stream(prompt="a", regex="thawed")["text"] == "thawed"
+    assert all_gone([frozen])
+    wait_until(lambda: (server.recoveries() - before)["compile_retry"] == 1)
+    assert (server.recoveries() - before)["compiler_restart"] == 1
 
-    def timeouts():
-        lines = http.get(url + "/metrics").text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if 'outcome="timeout"' in line)
 
-    with bystander(llguidance), ThreadPoolExecutor(4) as threads:
-        frozen, before = freeze_the_compiler(), timeouts()
-        waiters = [threads.submit(ask, "slow") for _ in range(3)]
-        wait_until(lambda: load(url)["waiting_grammar"] == 3)
-        assert "no grammar compiler came free" in refusal(url, COMPILE, 503, regex="ok")["message"]
-        for response in [*(waiter.result() for waiter in waiters), ask("slow")]:
-            assert response.status_code == 400 and "it is refused for 2 s" in response.text
-        wait_until(lambda: not psutil.pid_exists(frozen))
+def test_a_grammar_is_blamed_for_its_cpu_time_and_for_crashes_from_within(xgrammar):
+    def endless(first):
+        """Each of these patterns takes XGrammar many seconds."""
+        patterns = [{"type": "string", "pattern": f"^.{{1,{first + i}}}$"} for i in range(20)]
+        return {"json_schema": {"type": "array", "prefixItems": patterns}}
 
-        frozen = freeze_the_compiler()
-        wait_until(lambda: "it stays refused" in ask("slow").text)
-        wait_until(lambda: pids(llguidance, compilers=True) - {frozen})
-        assert "it stays refused" in ask("slow").text
-        wait_until(lambda: timeouts() == before + 2)
-        assert ask("ok").json()["choices"][0]["text"] == "ok"
-        post(url, "/grammar/flush")
-        assert ask("slow").json()["choices"][0]["text"] == "slow"
+    url, compiler = xgrammar.server_info()["url"], the_compiler(xgrammar)
+    assert "did not compile within 4 s" in refusal(url, COMPILE, **endless(200))["message"]
+    with ThreadPoolExecutor(1) as threads:
+        reply = threads.submit(refusal, url, COMPLETIONS, prompt="a", **endless(201))
+        for _ in range(2):
+            wait_until(lambda old=compiler: all_gone([old]))
+            compiler = the_compiler(xgrammar)
+            wait_until(lambda: load(url)["waiting_grammar"])
+            compiler.send_signal(signal.SIGSEGV)
+        assert "crashes its compiler" in reply.result()["message"]
 
 
 def test_a_waiter_that_leaves_does_not_cancel_the_compile(llguidance):

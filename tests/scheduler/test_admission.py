@@ -4,8 +4,18 @@ import pytest
 from fake_engine import engine_config
 
 from stretto.protocol.consensus import Status
-from stretto.protocol.errors import Failure
-from stretto.protocol.grammars import CompilerResult, GrammarSource, ReplaceCompiler, Verdicts
+from stretto.protocol.errors import Failure, Fault
+from stretto.protocol.grammars import (
+    CompilerCrashed,
+    CompilerResult,
+    CompilerStarted,
+    CompilerUsage,
+    GrammarSource,
+    MeasureCompiler,
+    ReplaceCompiler,
+    TryGrammar,
+    Verdicts,
+)
 from stretto.protocol.metrics import Meter
 from stretto.protocol.options import Constraint
 from stretto.scheduler.admission import grammars, negative_cache
@@ -27,12 +37,12 @@ class Rig:
             Meter(0),
             lambda: self.now,
         )
-        self.compiler = "0"
+        self.compiler, self.cpu = "0", 0.0
         self.pool.meet([self.compiler])
 
-    def ask(self, regex):
+    def ask(self, regex, owed=False):
         outcomes = []
-        claim = Claim(outcomes.append)
+        claim = Claim(outcomes.append, owed)
         self.cache.claim(Constraint("regex", regex), claim)
         return claim, outcomes
 
@@ -40,7 +50,20 @@ class Rig:
         self.now += seconds
         self.pool.expire()
 
-    def replace_compiler(self):
+    def start(self):
+        self.cpu = 100.0  # what it has used before is not this task's
+        self.pool.receive(CompilerStarted(self.compiler, self.cpu))
+
+    def work(self, seconds, cpu):
+        """The supervisor answers if it is asked."""
+        self.cpu += cpu
+        self.wait(seconds)
+        if self.sent[-1] == ("boss", MeasureCompiler(self.compiler, "me")):
+            self.pool.receive(CompilerUsage(self.compiler, self.cpu))
+
+    def replace_compiler(self, crashed=False):
+        if crashed:
+            self.pool.receive(CompilerCrashed(self.compiler))
         self.compiler += "'"
         self.pool.meet([self.compiler])
 
@@ -67,49 +90,120 @@ def test_waiters_share_one_compile_which_outlives_them(rig):
     assert len(rig.sent) == 2
 
 
-def test_the_wait_and_the_compile_have_a_clock_each(rig):
+def test_a_grammar_waits_for_as_long_as_the_queue_moves(rig):
+    waiters = [rig.ask(str(number))[1] for number in range(32)]
+    for _ in waiters:
+        rig.wait(9)
+        rig.compile()
+    assert all(outcomes[0].ready for outcomes in waiters)
+
+
+def test_a_blocked_queue_refuses_new_requests_but_not_resumed_ones(rig):
     rig.ask("first")
-    (_, second), (_, third) = rig.ask("second"), rig.ask("third")
-    rig.wait(9)
+    (_, new), (_, resumed) = rig.ask("new"), rig.ask("resumed", owed=True)
+    rig.cache.release(rig.ask("abandoned", owed=True)[0])
+    rig.wait(11)
+    assert new[0].status == 503 and not resumed
     rig.compile()
-    rig.wait(9)
-    assert third[0].status == 503 and not second
     rig.compile()
-    assert second[0].ready
-    assert rig.proposed[-1][1] == 19  # the ranks get what is left of the compile's time
-    assert not rig.ask("third")[1]  # it is tried, not refused
+    assert resumed[0].ready and not rig.cache.busy
+    assert not rig.ask("new")[1]  # it is tried, not refused
+
+
+def test_no_grammar_is_refused_while_all_compilers_restart(rig):
+    rig.pool.meet([])
+    waiters = [rig.ask(regex)[1] for regex in "ab"]
+    rig.wait(100)
+    rig.replace_compiler()
+    rig.wait(1)
+    rig.compile()
+    rig.compile()
+    assert all(outcomes[0].ready for outcomes in waiters)
 
 
 def test_timeouts_are_remembered_and_counted_per_compile(rig):
     waiters = [rig.ask("slow")[1] for _ in range(3)]
-    rig.wait(10)
+    rig.start()
+    rig.work(10, cpu=9.9)
     assert [outcomes[0].status for outcomes in waiters] == [400] * 3
-    assert rig.sent[-1] == ("boss", ReplaceCompiler("0"))
-    rig.pool.receive(
-        CompilerResult("0", grammar_source=GrammarSource("llguidance", ""))
-    )  # too late
+    assert rig.sent[-1] == ("boss", ReplaceCompiler("0", "is past its deadline"))
+    rig.pool.receive(CompilerResult("0", grammar_source=GrammarSource("llguidance", "")))
     rig.replace_compiler()
     rig.wait(9)
     assert rig.ask("slow")[1] == waiters[0] and not rig.proposed
     rig.wait(1)
     _, retried = rig.ask("slow")
+    rig.start()
+    rig.work(9, cpu=72)  # on eight threads
     assert not retried
-    rig.compile(Status.EXPIRED)
+    rig.work(1, cpu=8)
     rig.wait(1e6)
     assert "stays refused" in rig.ask("slow")[1][0].message
     rig.cache.flush()
     assert not rig.ask("slow")[1]
 
 
+@pytest.mark.parametrize(("owed", "seconds"), [(False, 40), (True, 80)])
+def test_on_a_busy_host_only_cpu_time_counts(rig, owed, seconds):
+    _, outcomes = rig.ask("a", owed)
+    rig.start()
+    for _ in range(seconds // 10):
+        assert not outcomes
+        rig.work(10, cpu=2.5)
+    assert outcomes[0].status == 400
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_a_frozen_compiler_is_replaced_and_its_grammar_is_not_blamed(rig, started):
+    _, outcomes = rig.ask("a")
+    if started:
+        rig.start()
+        rig.work(10, cpu=0.1)
+    rig.work(10, cpu=0)
+    assert rig.sent[-1] == ("boss", ReplaceCompiler("0", "does not answer"))
+    rig.replace_compiler()
+    assert isinstance(rig.sent[-1][1], TryGrammar)
+    rig.compile()
+    assert outcomes[0].ready
+
+
 def test_a_crash_is_held_against_the_grammar_only_the_second_time(rig):
     _, innocent = rig.ask("a")
-    rig.replace_compiler()
+    rig.replace_compiler(crashed=True)
     rig.compile()
     assert innocent[0].ready
     _, guilty = rig.ask("b")
-    rig.replace_compiler()
-    rig.replace_compiler()
+    rig.replace_compiler(crashed=True)
+    rig.replace_compiler(crashed=True)
     assert "crashes" in guilty[0].message and rig.ask("b")[1] == guilty
+
+
+def test_kills_are_never_held_against_the_grammar_but_retries_end(rig):
+    _, outcomes = rig.ask("a")
+    for _ in range(8):  # all compilers were killed at once, and we hear of them one by one
+        rig.replace_compiler()
+    for _ in range(3):
+        assert not outcomes
+        rig.start()
+        rig.replace_compiler()
+    assert outcomes[0].status == 503 and not rig.ask("a")[1]
+
+
+def test_a_rank_that_hangs_in_a_compile_ends_the_replica(rig):
+    _, outcomes = rig.ask("a")
+    with pytest.raises(Fault):
+        rig.compile(Status.EXPIRED)
+    assert not outcomes
+
+
+def test_a_stuck_mask_counts_as_one_timeout_however_many_meet_it(rig):
+    _, outcomes = rig.ask("a")
+    rig.compile()
+    for outlook in ("refused for 10 s", "stays refused"):
+        rig.wait(10)
+        for _ in range(3):
+            rig.cache.note_stuck_mask(outcomes[0])
+        assert outlook in rig.ask("a")[1][0].message
 
 
 def test_the_caches_are_bounded_and_spare_what_is_in_use(rig, monkeypatch):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -41,7 +42,7 @@ class Replica:
 
     def propose(self, cues, seconds=100):
         order = Compile(next(self.ids), GrammarSource("llguidance", json.dumps(cues)))
-        self.rounds.propose(order, time.monotonic() + seconds)
+        self.rounds.propose(order, seconds)
         return order.grammar_id
 
     def verdicts(self):
@@ -51,10 +52,12 @@ class Replica:
     def holders(self, grammar_id):
         """Checks that every rank saw the scheduler's verdicts, round by round."""
         held = []
+        # A rank acts on a verdict after it has told us, but before it joins another round.
+        barrier = self.propose({})
+        assert self.verdicts() == {barrier: Status.READY}
         for rank in self.ranks:
             assert [json.loads(rank.stdout.readline()) for _ in self.own_rounds] == self.own_rounds
         self.own_rounds.clear()
-        time.sleep(0.1)  # a rank acts on a verdict just after it has told us
         for rank in self.ranks:
             print(grammar_id, file=rank.stdin, flush=True)
             held.append(json.loads(rank.stdout.readline())["holds"])
@@ -98,6 +101,15 @@ def test_finishing_after_the_deadline_changes_nothing(replica):
     assert replica.verdicts() == {late: Status.EXPIRED}
     (replica.folder / "after").touch()
     assert replica.holders(late) == 0
+
+
+def test_no_time_passes_while_a_rank_is_paused(replica):
+    replica.ranks[0].send_signal(signal.SIGSTOP)
+    paused = replica.propose({}, seconds=1)
+    time.sleep(1.2)
+    replica.ranks[0].send_signal(signal.SIGCONT)
+    assert replica.verdicts() == {paused: Status.READY}
+    assert replica.holders(paused) == RANKS
 
 
 @pytest.mark.parametrize("finish", [0.02 + 0.004 * step for step in range(10)])

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -37,6 +38,11 @@ class Server:
 
     def restarts(self):
         return sum(self.metric("replica_restarts_total"))
+
+    def recoveries(self):
+        text = http.get(self.url + "/metrics").text
+        found = re.findall(r'^stretto_recoveries_total{kind="(\w+)".* (\S+)$', text, re.MULTILINE)
+        return Counter({kind: float(count) for kind, count in found})
 
     def stream(self, midway=lambda: None, **body):
         """One choice, joined. `midway` is called once its first tokens have come."""
@@ -79,7 +85,9 @@ def serving(model, *flags, prefix=(), **popen_options):
 def all_gone(processes):
     def gone(process):
         try:
-            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+            # A leader turns zombie before its other threads have ended, and they hold its sockets.
+            zombie = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+            return zombie or not process.is_running()
         except psutil.NoSuchProcess:
             return True
 

@@ -1,10 +1,13 @@
 """Builds this rank's grammar store and mask maker, and keeps both in step with the scheduler."""
 
+from collections.abc import Callable
+
 import torch
 
 from ...grammar.engines import Engines
 from ...protocol.collectives import join_gloo
 from ...protocol.control import ProcessConfig
+from ...protocol.grammars import MaskFailed
 from ...protocol.settings import EngineConfig
 from ...protocol.steps import Step
 from ..host_tokens import HostTokenTable
@@ -19,6 +22,7 @@ class Constraints:
         settings: EngineConfig,
         host_tokens: HostTokenTable,
         address: str,
+        report: Callable[[MaskFailed], None],
     ) -> None:
         assert settings.grammar_backend != "none"
         engines = Engines(process_config.model, settings.grammar_backend)
@@ -34,7 +38,8 @@ class Constraints:
             cores //= settings.tensor_parallel_size * settings.data_parallel_size
         threads = min(max(cores * 3 // 4, 1), 32)
         self.store = GrammarStore(engines.compile, group, address, max(cores // 2, 4))
-        self.masks = MaskMaker(engines, process_config.model, host_tokens, threads, on_gpu)
+        model, timeout = process_config.model, settings.grammar_compile_timeout
+        self.masks = MaskMaker(engines, model, host_tokens, threads, on_gpu, timeout, report)
 
     def update_rows(self, step: Step) -> None:
         for grammar_id in step.evicted_grammars:

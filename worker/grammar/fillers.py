@@ -11,21 +11,23 @@ import os
 import sys
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ...grammar.engines import Engines, Filler, Grammar, Matcher
+from ...protocol.recoveries import recovered
 
 MASK_TIMEOUT = 0.02  # seconds that one mask may hold up other rows
 _TIMEOUT_PER_MASK = 0.001  # seconds more for each mask that a thread has to fill
 ROWS_PER_THREAD = 24  # waking another thread costs as much as several masks
+_REPLAYED_PER_TIMEOUT = 256  # a matcher that is rebuilt gets the timeout again for so many tokens
 _current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambda: -1
 
 
@@ -60,6 +62,36 @@ def _allows(mask: np.ndarray, token_ids: list[int]) -> bool:
     return bool(token_ids and mask[token_ids[0] // 32] >> token_ids[0] % 32 & 1)
 
 
+class Stopwatch:
+    """Time that the process was running. A pause of it uses no CPU time, and so doesn't count."""
+
+    def __init__(self) -> None:
+        self._wall, self._cpu = time.monotonic(), time.process_time()
+
+    @property
+    def seconds(self) -> float:
+        return min(time.monotonic() - self._wall, time.process_time() - self._cpu)
+
+
+class LateShare:
+    """One thread's share of a batch, which was not done in time or has raised."""
+
+    def __init__(self, indices: range, results: SimpleQueue[Any], fills: bool) -> None:
+        self.indices = indices  # in the `MatcherInputs`
+        self.late_at, self.stopwatch = time.monotonic(), Stopwatch()
+        self._results, self._fills = results, fills
+        self._intact: bool | None = None
+
+    def intact(self, wait: float = 0) -> bool | None:
+        """Whether all its matchers have accepted their tokens. None while its thread still runs."""
+        if self._intact is None:
+            with contextlib.suppress(Empty):
+                result = self._results.get(timeout=wait)
+                failed = isinstance(result, BaseException) or (self._fills and list(result))
+                self._intact = not failed
+        return self._intact
+
+
 class _MaskThread:
     """A long-lived thread. An executor's futures would cost more than a thread's share of masks."""
 
@@ -85,6 +117,7 @@ class _MaskThread:
             try:
                 result = job()
             except BaseException as error:  # a Rust panic is no Exception
+                recovered("internal_error", "A batch of masks raised", error)
                 result = error
             del job  # free its arguments now, or that would delay the next job
             self.results.put(result)
@@ -93,12 +126,14 @@ class _MaskThread:
 class BatchedMaskFiller:
     """Advances many matchers and fills their masks, with the rows split among threads.
 
-    Its methods raise if a thread is late or fails. The filler must then be abandoned.
+    If a call leaves any shares in `late`, the other shares' results are good, but the filler must
+    be abandoned: a late thread will still write to its buffer.
     """
 
     def __init__(self, engines: Engines, threads: int, size: tuple[int, int], pinned: bool) -> None:
         self.bits = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
         self.lines = self.bits.numpy()
+        self.late: list[LateShare] = []
         self._filler = engines.filler(threads)
         self._threads = [_MaskThread() for _ in range(threads)]
 
@@ -118,12 +153,16 @@ class BatchedMaskFiller:
             job = functools.partial(self._fill, part, start, next_line, masks)
             jobs.append(self._prepare_native_call(part, start) or job)
             next_line += sum(map(len, part.drafts))
-        results = zip(parts, self._run(jobs, next_line), strict=True)
+        results = zip(parts, self._run(jobs, parts, next_line, fills=True), strict=True)
+        if self.late:
+            masks = [m for m in masks if not any(m.matcher in each.indices for each in self.late)]
         return [start + i for (start, _), failed in results for i in failed], masks
 
     def forced_text(self, inputs: MatcherInputs) -> list[bytes]:
-        jobs = [functools.partial(self._forced_text, part) for _, part in self._parts(inputs)]
-        return [text for texts in self._run(jobs, len(inputs.matchers)) for text in texts]
+        parts = self._parts(inputs)
+        jobs = [functools.partial(self._forced_text, part) for _, part in parts]
+        results = zip(parts, self._run(jobs, parts, len(inputs.matchers), fills=False), strict=True)
+        return [text for (_, part), texts in results for text in texts or [b""] * len(part.pending)]
 
     def abandon(self) -> None:
         for thread in self._threads:
@@ -146,16 +185,30 @@ class BatchedMaskFiller:
         token_ids = [token_id for (token_id,) in inputs.pending]
         return self._filler.prepare(inputs.matchers, token_ids, self.lines[first:])
 
-    def _run(self, jobs: Sequence[Callable[[], Any]], masks: int) -> list[Any]:
+    def _run(
+        self,
+        jobs: Sequence[Callable[[], Any]],
+        parts: list[tuple[int, MatcherInputs]],
+        masks: int,
+        fills: bool,
+    ) -> list[Any]:
+        """Each job's result, which is empty for a late one."""
         deadline = time.monotonic() + MASK_TIMEOUT + _TIMEOUT_PER_MASK * masks / len(jobs)
         self._threads[0].pin_to_current_core()
         for i in reversed(range(len(jobs))):
             self._threads[i].jobs.put(jobs[i])
         results = []
-        for thread in self._threads[: len(jobs)]:
-            results.append(thread.results.get(timeout=max(deadline - time.monotonic(), 0)))
-            if isinstance(results[-1], BaseException):
-                raise results[-1]
+        for thread, (start, part) in zip(self._threads, parts, strict=False):
+            try:
+                result = thread.results.get(timeout=max(deadline - time.monotonic(), 0))
+            except Empty:
+                result = None
+            if result is None or isinstance(result, BaseException):
+                if result:
+                    thread.results.put(result)  # for `LateShare.intact`
+                indices, result = range(start, start + len(part.matchers)), ()
+                self.late.append(LateShare(indices, thread.results, fills))
+            results.append(result)
         return results
 
     def _feed(self, matchers: list[Matcher], pending: list[list[int]]) -> set[int]:
@@ -205,16 +258,27 @@ class BatchedMaskFiller:
         return failed
 
 
+class _RowJob(NamedTuple):
+    future: Future[RowMask]
+    grammar: Grammar
+    matcher: Matcher | None
+    token_ids: list[int]
+
+
 class PerRowMaskFiller:
     """Fills one row's mask at a time, in the background.
 
-    If a row occupies the thread for too long, the other rows get a new thread.
+    If a row occupies the thread for too long, the other rows get a new thread. The rows of one
+    grammar occupy at most `max_threads`.
     """
 
-    def __init__(self, engines: Engines, words: int) -> None:
+    def __init__(self, engines: Engines, words: int, max_threads: int) -> None:
         self._engines = engines
         self._words = words
-        self._queue: deque[tuple[Future[RowMask], Grammar, Matcher | None, list[int]]] = deque()
+        self._max_threads = max_threads
+        self._lock = threading.Lock()
+        self._queue: deque[_RowJob] = deque()
+        self._running: dict[int, tuple[_RowJob, Stopwatch]] = {}  # by thread
         self._newest: threading.Thread | None = None
         self._last_start = 0.0
 
@@ -222,31 +286,52 @@ class PerRowMaskFiller:
         self, grammar: Grammar, matcher: Matcher | None, token_ids: list[int]
     ) -> Future[RowMask]:
         """Feed the tokens to the matcher, or to a new one, and fill its mask."""
-        future = Future[RowMask]()
-        self._queue.append((future, grammar, matcher, token_ids))
-        return future
+        job = _RowJob(Future(), grammar, matcher, token_ids)
+        with self._lock:
+            self._queue.append(job)
+        return job.future
 
     def ensure_thread(self) -> None:
         now = time.monotonic()
-        working = self._newest and self._newest.is_alive() and now - self._last_start < MASK_TIMEOUT
-        if self._queue and not working:
-            self._last_start = now
-            self._newest = threading.Thread(target=self._work, name="slow masks", daemon=True)
-            self._newest.start()
+        if self._newest and self._newest.is_alive() and now - self._last_start < MASK_TIMEOUT:
+            return
+        with self._lock:
+            self._queue = deque(job for job in self._queue if not job.future.cancelled())
+            if not self._next_job():
+                return
+        self._last_start = now
+        self._newest = threading.Thread(target=self._work, name="slow masks", daemon=True)
+        self._newest.start()
+
+    def stuck(self, timeout: float) -> list[Grammar]:
+        """The grammar of each thread that has spent longer than this on one mask."""
+        return [
+            job.grammar
+            for job, stopwatch in list(self._running.values())
+            if stopwatch.seconds > timeout * (1 + len(job.token_ids) // _REPLAYED_PER_TIMEOUT)
+        ]
+
+    def _next_job(self) -> _RowJob | None:
+        threads = Counter(job.grammar for job, _ in self._running.values())
+        return next((job for job in self._queue if threads[job.grammar] < self._max_threads), None)
 
     def _work(self) -> None:
-        filler = self._engines.filler(1)
+        filler, thread = self._engines.filler(1), threading.get_ident()
         while True:
-            try:
-                future, grammar, matcher, token_ids = self._queue.popleft()
-            except IndexError:
-                return
-            if future.set_running_or_notify_cancel():
+            with self._lock:
+                self._running.pop(thread, None)
+                if (job := self._next_job()) is None:
+                    return
+                self._queue.remove(job)
+                self._running[thread] = job, Stopwatch()
+            if job.future.set_running_or_notify_cancel():
                 self._last_start = time.monotonic()
                 try:
-                    future.set_result(self._fill(filler, matcher or grammar.matcher(), token_ids))
+                    matcher = job.matcher or job.grammar.matcher()
+                    job.future.set_result(self._fill(filler, matcher, job.token_ids))
                 except BaseException as error:  # a Rust panic is no Exception
-                    future.set_exception(error)
+                    recovered("internal_error", "A mask raised", error)
+                    job.future.set_exception(error)
 
     def _fill(self, filler: Filler, matcher: Matcher, token_ids: list[int]) -> RowMask:
         bits = np.empty((1, self._words), np.int32)

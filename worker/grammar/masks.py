@@ -1,26 +1,38 @@
 """Keeps a matcher for each constrained row, and makes each step's masks while the GPU works."""
 
 import functools
+import time
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ...grammar.engines import Engines, Grammar
-from ...protocol.errors import Failure
+from ...grammar.engines import Engines, Grammar, Matcher
+from ...protocol.errors import Failure, Fault
+from ...protocol.grammars import MaskFailed
 from ...protocol.model import ModelInfo
+from ...protocol.recoveries import recovered
 from ...protocol.steps import NewRequest
 from ..host_tokens import HostTokenTable
 from ..sampling.drafts import Drafts
 from ..sampling.masks import Masks
-from .fillers import MASK_TIMEOUT, BatchedMaskFiller, MatcherInputs, PerRowMaskFiller, RowMask
+from .fillers import (
+    MASK_TIMEOUT,
+    BatchedMaskFiller,
+    LateShare,
+    MatcherInputs,
+    PerRowMaskFiller,
+    RowMask,
+)
 
 Result = TypeVar("Result")
 
 _MAX_PENDING_TOKENS = 64  # for the batched filler; more than any draft
 _PER_ROW_TOKENS = 64  # after a slow mask, its row uses the per-row filler for this many tokens
+_RECLAIM_SECONDS = 0.25  # the wait for a late thread's matchers, before they are rebuilt
+_STUCK_PER_THREAD = 8  # with more stuck threads than this for each that it should have, we restart
 _NEVER = np.iinfo(np.int32).max
 
 
@@ -33,11 +45,19 @@ class StepMasks:
     failures: dict[int, Failure] = field(default_factory=dict)  # by row
 
 
+class _LateRow(NamedTuple):
+    """A row whose matcher is still with a late thread."""
+
+    share: LateShare
+    matcher: Matcher
+    fed: int
+
+
 class MaskMaker:
     """Fills the masks of all rows in one parallel batch.
 
-    If the batch is late, its matchers are rebuilt and filled one row at a time, which isolates the
-    slow one. A row whose mask isn't ready is marked late, and samples no token in that step.
+    If one thread's share is late, its rows are then filled one at a time, which isolates the slow
+    one. A row whose mask isn't ready is marked late, and samples no token in that step.
     """
 
     def __init__(
@@ -47,7 +67,12 @@ class MaskMaker:
         host_tokens: HostTokenTable,
         threads: int,
         pinned: bool,
+        timeout: float,
+        report: Callable[[MaskFailed], None],
     ) -> None:
+        """`timeout` is for any one mask. Only rank 0 sends step reports, so all get `report`."""
+        self._timeout, self._report = timeout, report
+        self._max_stuck = _STUCK_PER_THREAD * max(threads, 2)
         rows, words = len(host_tokens.lengths), -(-model.vocab_size // 32)
         self._host_tokens = host_tokens
         self._eos_word, self._eos_bit = divmod(model.eos_ids[0], 32)
@@ -56,7 +81,10 @@ class MaskMaker:
             BatchedMaskFiller, engines, threads, (rows, words), pinned
         )
         self._batched = self._new_batched_filler()
-        self._per_row = PerRowMaskFiller(engines, words)
+        self._per_row = PerRowMaskFiller(engines, words, max(threads, 2))
+        self._late_shares: list[LateShare] = []  # whose threads may still run
+        self._late_rows: dict[int, _LateRow] = {}
+        self._sequence_ids: dict[int, int] = {}  # by row
         self._grammars: dict[int, Grammar] = {}
         # Each row's next mask from the per-row filler, and the sequence length that it is for.
         self._row_masks: dict[int, tuple[futures.Future[RowMask], int]] = {}
@@ -83,10 +111,14 @@ class MaskMaker:
             )
             if row_mask := self._row_masks.pop(row, None):
                 row_mask[0].cancel()
+            self._late_rows.pop(row, None)
+        stuck = self._stuck_grammars() if new_requests else ()
         for request, grammar in new_requests:
             row = request.row
             self._grammars[row], self._constrained[row] = grammar, True
-            self._fed[row] = request.prompt_len
+            self._fed[row], self._sequence_ids[row] = request.prompt_len, request.sequence_id
+            if grammar in stuck:
+                continue  # it fails at its first mask, and must not stall another thread
             if request.parent_row is not None and (parent := parents[request.parent_row])[0]:
                 matcher, self._fed[row], self._batched_from[row] = parent
                 self._matchers[row] = matcher.fork()
@@ -123,6 +155,9 @@ class MaskMaker:
             )
         if failures:
             index[np.isin(rows, list(failures))] = -1
+            for row, failure in failures.items():
+                stuck = failure == self._stuck_failure()
+                self._report(MaskFailed(self._sequence_ids[row], failure, stuck))
 
         unmasked = index < 0
         ends = self._batched.lines[index, self._eos_word] >> self._eos_bit & 1
@@ -144,11 +179,7 @@ class MaskMaker:
     def _in_batched_filler(
         self, work: Callable[[MatcherInputs], Result], rows: np.ndarray, drafts: list[list[int]]
     ) -> Result | None:
-        """Run `work` on the rows' matchers.
-
-        Returns None if it is late, or if one matcher breaks the whole call. All of these matchers
-        are then rebuilt from their outputs.
-        """
+        """Run `work` on the rows' matchers, and set aside the rows of threads that are late."""
         if not len(rows):
             return None
         fed, lengths = self._fed[rows], self._host_tokens.lengths[rows]
@@ -156,14 +187,44 @@ class MaskMaker:
         for i in (lengths - fed != 1).nonzero()[0].tolist():
             pending[i] = self._host_tokens.since(rows[i], fed[i])
         self._fed[rows] = lengths
-        try:
-            return work(MatcherInputs(self._matchers[rows].tolist(), pending, drafts))
-        except BaseException:  # a Rust panic is no Exception
-            self._batched.abandon()
-            self._batched = self._new_batched_filler()
-            self._matchers[rows], self._batched_from[rows] = None, _NEVER
-            self._fed[rows] = self._host_tokens.prompt_lens[rows]
-            return None
+        result = work(MatcherInputs(self._matchers[rows].tolist(), pending, drafts))
+        if self._batched.late:
+            self._set_aside_late_rows(rows)
+        return result
+
+    def _set_aside_late_rows(self, rows: np.ndarray) -> None:
+        old, self._batched = self._batched, self._new_batched_filler()
+        old.abandon()
+        self._batched.lines[:] = old.lines
+        self._late_shares = [each for each in self._late_shares if each.intact() is None] + old.late
+        for share in old.late:
+            for row in rows[share.indices].tolist():
+                self._late_rows[row] = _LateRow(share, self._matchers[row], self._fed[row])
+                self._matchers[row], self._batched_from[row] = None, _NEVER
+                self._fed[row] = self._host_tokens.prompt_lens[row]
+        count = sum(len(share.indices) for share in old.late)
+        recovered("late_masks", "Some masks are late", rows=count, of=len(rows))
+
+    def _reclaim_late_rows(self, wait: float) -> None:
+        """Take back the matchers of late threads that have finished. The others are rebuilt."""
+        for row, (share, matcher, fed) in list(self._late_rows.items()):
+            intact, wait = share.intact(wait), 0
+            if intact:
+                self._matchers[row], self._fed[row] = matcher, fed
+            if intact is not None or time.monotonic() > share.late_at + _RECLAIM_SECONDS:
+                del self._late_rows[row]
+
+    def _stuck_grammars(self) -> list[Grammar]:
+        """A stuck thread can't be ended, and keeps a core busy. Only a restart frees too many."""
+        stuck = self._per_row.stuck(self._timeout)
+        shares = (each for each in self._late_shares if each.intact() is None)
+        count = len(stuck) + sum(each.stopwatch.seconds > self._timeout for each in shares)
+        if count > self._max_stuck:
+            raise Fault(f"{count} threads are stuck in grammars' masks")
+        return stuck
+
+    def _stuck_failure(self) -> Failure:
+        return Failure(400, f"the grammar took over {self._timeout:g} s to allow a single token")
 
     def _fill_batched(
         self,
@@ -178,6 +239,8 @@ class MaskMaker:
         if (filled := self._in_batched_filler(self._batched.fill, rows[indices], drafted)) is None:
             return
         index[indices] = np.arange(len(indices))
+        if self._late_rows:
+            index[np.isin(rows, list(self._late_rows))] = -1
         failed, draft_masks = filled
         for i, depth, line in draft_masks:
             index[indices[i] + depth] = line
@@ -193,14 +256,22 @@ class MaskMaker:
         wait: float,
     ) -> None:
         """Add the masks that are ready to the buffer and to `index`. Drafts get none."""
-        jobs, used = [self._row_mask(row) for row in rows[indices].tolist()], index.max() + 1
+        self._reclaim_late_rows(wait)
+        indices = indices[~np.isin(rows[indices], list(self._late_rows))]
+        stuck = self._stuck_grammars()
+        for row in rows[indices].tolist():
+            if self._grammars[row] in stuck:
+                failures[row] = self._stuck_failure()
+        indices = indices[~np.isin(rows[indices], list(failures))]
+        jobs = [self._row_mask(row) for row in rows[indices].tolist()]
+        free_lines = iter(np.setdiff1d(np.arange(len(self._constrained)), index))
         self._per_row.ensure_thread()
         futures.wait(jobs, wait, futures.FIRST_COMPLETED)
         for logit_row, row, job in zip(indices, rows[indices].tolist(), jobs, strict=True):
             if not job.done():
                 continue
             if error := job.exception():
-                failures[row] = _engine_failure(type(error).__name__)
+                failures[row] = Failure(500, f"the grammar engine raised {type(error).__name__}")
             elif (row_mask := job.result()).bits is None:
                 failures[row] = _engine_failure(row_mask.matcher.error())
             else:
@@ -209,8 +280,8 @@ class MaskMaker:
                     self._batched_from[row] = self._fed[row] + _PER_ROW_TOKENS
                 elif self._batched_from[row] == _NEVER:
                     self._batched_from[row] = self._fed[row] + 1
-                self._batched.lines[used], index[logit_row] = row_mask.bits, used
-                used += 1
+                index[logit_row] = line = next(free_lines)
+                self._batched.lines[line] = row_mask.bits
 
     def _row_mask(self, row: int) -> futures.Future[RowMask]:
         """The per-row filler's job for the row. It owns the matcher until this mask is used."""

@@ -12,6 +12,7 @@ from ...grammar.engines import Grammar
 from ...protocol.consensus import Status, agree
 from ...protocol.grammars import Compile, GrammarSource, Round
 from ...protocol.mailbox import Mailbox
+from ...protocol.recoveries import recovered
 
 
 def _lower_priority() -> None:
@@ -66,4 +67,6 @@ class GrammarStore:
         compiling = self._compiles[grammar_id]
         if not compiling.done():
             return Status.PENDING
-        return Status.FAILED if compiling.exception() else Status.READY
+        if error := compiling.exception():
+            recovered("internal_error", "A grammar that passed its trial did not compile", error)
+        return Status.FAILED if error else Status.READY
