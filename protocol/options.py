@@ -29,6 +29,8 @@ FEATURES = frozenset(
 MAX_BAD_WORD_TOKENS = 1024  # over all of a request's bad words
 MAX_STOP_TOKEN_IDS = 128
 MAX_LOGPROB_TOKEN_IDS = 256
+# Tokens times their logprobs, where all are delivered at once: a prompt's, or a beam search's.
+MAX_LOGPROBS_AT_ONCE = 2**22
 
 LogprobsMode = Literal["model", "masked", "tempered", "sampled"]
 

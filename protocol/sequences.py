@@ -22,6 +22,7 @@ class Sequence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     id: int  # in [0, 2**63), never reused
     request_id: str  # as the client knows it
+    request_number: int = 0  # unique on its front, and the same for all of a request's prompts
     front: int  # its `Peer.id`
     prompt_ids: np.ndarray  # int32, never empty
     sampling: Sampling
@@ -148,7 +149,7 @@ class SamplerOutput(msgspec.Struct, frozen=True):
 class Opening(msgspec.Struct, frozen=True):
     """Introduces a sequence to the detokenizer, before any of its tokens."""
 
-    sequence: Sequence
+    sequence: Sequence  # within a message, without repeats: see sharing.py
     cached_tokens: int
     weight_version: str | None = None  # None if it never ran
 

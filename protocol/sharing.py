@@ -3,14 +3,14 @@
 The receiver's sequences then share those objects too, as the sender's did.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter, is_
 
 import numpy as np
 from msgspec.structs import replace
 
 from .options import Sampling, TextOptions
-from .sequences import Sequence
+from .sequences import Opening, Sequence
 
 _PROMPT, _OPTIONS, _LOGPROBS = 1, 2, 4  # the bits of `Sequence.repeats`
 
@@ -49,6 +49,16 @@ def with_repeats(sequences: Iterable[Sequence]) -> list[Sequence]:
     for each in sequences:
         whole.append(_with_parts_of(whole[-1], each, each.repeats, 0) if each.repeats else each)
     return whole
+
+
+def map_sequences(
+    convert: Callable[[Iterable[Sequence]], list[Sequence]], openings: list[Opening]
+) -> list[Opening]:
+    """Apply `without_repeats` or `with_repeats` to the sequences of these openings."""
+    if len(openings) < 2:
+        return openings
+    sequences = convert(opening.sequence for opening in openings)
+    return [replace(old, sequence=new) for old, new in zip(openings, sequences, strict=True)]
 
 
 def _with_parts_of(source: Sequence, sequence: Sequence, parts: int, repeats: int) -> Sequence:

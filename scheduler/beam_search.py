@@ -10,7 +10,8 @@ from itertools import zip_longest
 import numpy as np
 from msgspec.structs import replace
 
-from ..protocol.options import LogprobOptions
+from ..protocol.errors import Failure
+from ..protocol.options import MAX_LOGPROBS_AT_ONCE, LogprobOptions
 from ..protocol.sequences import Ending, Logprobs, SamplerOutput
 from ..protocol.stopping import StopRule
 from .request import Request, WaitingQueue
@@ -32,13 +33,6 @@ class Hypothesis:
     def token_id(self) -> int:
         assert self.options
         return int(self.options.top_ids[0, self.choice])
-
-    def record(self) -> Logprobs:
-        """The logprobs that sampling would have reported for its last token."""
-        assert self.options
-        top = self.options.top
-        chosen = top[:, self.choice]
-        return replace(self.options, chosen=chosen, ranks=1 + (top > chosen).sum(1, dtype=np.int32))
 
     def chain(self) -> list["Hypothesis"]:
         """The hypothesis that ends at each of its tokens, in order."""
@@ -111,6 +105,17 @@ class BeamSearch:
                 return []
         return going
 
+    def refusal(self) -> Failure | None:
+        """Why the finished search's results can't be delivered, if they have too many logprobs."""
+        if asked := self.lead.sequence.logprobs:
+            each = 1 + (asked.top or 0) + len(asked.token_ids)
+            if each * sum(result.length for result in self._finished) > MAX_LOGPROBS_AT_ONCE:
+                message = (
+                    f"The beams have more than {MAX_LOGPROBS_AT_ONCE} logprobs. Ask for fewer."
+                )
+                return Failure(400, message, "use_beam_search")
+        return None
+
     def results(self) -> tuple[SamplerOutput, np.ndarray, list[Ending]]:
         """The outputs' tokens, each token's sequence id, and the endings.
 
@@ -118,9 +123,14 @@ class BeamSearch:
         """
         ids, best = [member.sequence.id for member in self.members], self._finished
         links = [link for hypothesis in best for link in hypothesis.chain()]
-        scored = links and self.lead.sequence.logprobs
-        logprobs = Logprobs.join([link.record() for link in links]) if scored else None
-        drawn = SamplerOutput(np.array([link.token_id for link in links], np.int32), logprobs)
+        # Outputs share most of their links, so each distinct one is read once.
+        addresses = np.fromiter(map(id, links), np.int64, len(links))
+        _, firsts, index = np.unique(addresses, return_index=True, return_inverse=True)
+        distinct = [links[i] for i in firsts.tolist()]
+        token_ids = np.array([link.token_id for link in distinct], np.int32)
+        asked = self.lead.sequence.logprobs
+        logprobs = _records(distinct, asked.top or 0).take(index) if links and asked else None
+        drawn = SamplerOutput(token_ids[index], logprobs)
         owners = np.repeat(np.array(ids[: len(best)], np.int64), [each.length for each in best])
         endings = [
             Ending(i, "abort" if each is None else "stop" if each.stopped else "length")
@@ -130,6 +140,14 @@ class BeamSearch:
 
     def _score(self, hypothesis: Hypothesis) -> float:
         return float(hypothesis.logprob / hypothesis.length**self._length_penalty)
+
+
+def _records(links: list[Hypothesis], top: int) -> Logprobs:
+    """The logprobs that sampling would have reported for each link's last token."""
+    options = Logprobs.join([link.options for link in links if link.options])
+    chosen = options.top[np.arange(len(links)), [link.choice for link in links]]
+    ranks = 1 + (options.top > chosen[:, None]).sum(1, dtype=np.int32)
+    return Logprobs(chosen, ranks, options.top_ids[:, :top], options.top[:, :top], options.picked)
 
 
 def advance_beam(

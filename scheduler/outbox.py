@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..protocol.sequences import Committed, Ending, Logprobs, Opening, PromptScores, SamplerOutput
+from ..protocol.sharing import map_sequences, without_repeats
 from .request import Request
 
 
@@ -70,6 +71,8 @@ class Outbox:
     def take(self, scheduler: int = 0) -> list[tuple[int, Committed]]:
         messages, self._searches = [*self._pending.items(), *self._searches], []
         self._pending.clear()
+        for _, message in messages:
+            message.openings = map_sequences(without_repeats, message.openings)
         return [
             (front, Committed(**vars(message), scheduler=scheduler)) for front, message in messages
         ]

@@ -1,17 +1,22 @@
 """Renders logprobs in the shape of each API, as the JSON columns of `Delta.logprobs`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain, islice, repeat
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from ...protocol.options import LogprobOptions
-from ...protocol.sequences import Sequence
-from .tokens import TokenScore
+from ...protocol.sequences import Logprobs, Sequence
+from .tokens import TokenScore, token_scores
 from .vocabulary import DecodingVocabulary, Utf8Decoder
 
 Columns = dict[str, list[Any]]
 Scored = list[tuple[int, TokenScore | None]]  # ids and scores; a prompt's first token has none
+
+SLICE_LOGPROBS = 4096  # are rendered at a time, which takes a few milliseconds
+_TOKEN_COST = 16  # a token costs as much as this many of its alternatives
 
 _encode = msgspec.json.Encoder().encode
 
@@ -58,19 +63,36 @@ class LogprobRenderer:
         self._chat_name = _id_name if self._name is _id_name else self._text
         self._utf8 = Utf8Decoder(vocabulary.errors if vocabulary else "replace")
         self._offset = 0
+        widest = max(asked.top or 0, asked.prompt_top) + len(asked.token_ids)
+        self.slice_tokens = max(SLICE_LOGPROBS // (widest + _TOKEN_COST), 1)
 
-    def prompt(self, token_ids: list[int], scores: list[TokenScore], echo: list[bytes]) -> Columns:
+    def prompt(
+        self, token_ids: np.ndarray, scores: list[Logprobs], echo: list[bytes]
+    ) -> Iterator[Columns]:
+        """Render the prompt's logprobs, a slice at a time."""
+        size, start = self.slice_tokens, self._asked.prompt_start
+        if start is None and not echo:
+            return
+        known = (
+            score
+            for chunk in scores
+            for first in range(0, len(chunk.chosen), size)
+            for score in token_scores(chunk.take(slice(first, first + size)))
+        )
+        aligned = chain(repeat(None, start or 0), known, repeat(None))
+        scored = zip(token_ids.tolist(), aligned, strict=False)
+        for first in range(0, len(token_ids), size):
+            yield self._prompt_slice(list(islice(scored, size)), echo[first : first + size], first)
+
+    def _prompt_slice(self, scored: Scored, echo: list[bytes], first: int) -> Columns:
         asked, options = self._asked, self._options
-        aligned: list[TokenScore | None] = [None] * len(token_ids)
-        if asked.prompt_start is not None:
-            aligned[asked.prompt_start : asked.prompt_start + len(scores)] = scores
-        scored = list(zip(token_ids, aligned, strict=True))
         columns: Columns = {}
         if "completions" in options.dialects and options.echo:
             columns |= self._completions(scored, echo, options.shown_top)
-        if "sglang" in options.dialects and options.shown_prompt_start is not None:
-            shown = scored[options.shown_prompt_start :]
-            shown[:1] = [(token_id, None) for token_id, _ in shown[:1]]
+        if "sglang" in options.dialects and (start := options.shown_prompt_start) is not None:
+            shown = scored[max(start - first, 0) :]
+            if start >= first:
+                shown[:1] = [(token_id, None) for token_id, _ in shown[:1]]
             columns |= self._sglang("input", shown, asked.prompt_top)
         if "vllm_prompt" in options.dialects:
             top = asked.prompt_top if options.shown_prompt_top is None else options.shown_prompt_top

@@ -1,7 +1,8 @@
 """The detokenizer's loop: it receives tokens from the schedulers, and sends deltas to its front."""
 
 import gc
-from itertools import islice
+import time
+from itertools import chain
 
 from ...protocol.control import Directory, ProcessConfig
 from ...protocol.mailbox import ProcessMailbox
@@ -13,7 +14,7 @@ from .vocabulary import DecodingVocabulary
 
 Incoming = Committed | Directory | Poll
 
-MAX_BACKLOG = 16  # queued messages that are read before deltas are sent
+READ_SECONDS = 0.02  # how long queued messages are read before deltas are sent
 
 
 def run(process_config: ProcessConfig) -> None:
@@ -30,7 +31,9 @@ def run(process_config: ProcessConfig) -> None:
     schedulers: list[str] = []
     dead: set[int] = set()
     while True:
-        for message in [mailbox.receive(), *islice(mailbox.drain(), MAX_BACKLOG)]:
+        awaited = [] if front and detokenizer.has_work else [mailbox.receive()]
+        deadline = time.monotonic() + READ_SECONDS
+        for message in chain(awaited, mailbox.drain()):
             match message:
                 case Committed() if message.scheduler not in dead:
                     detokenizer.add(message)
@@ -42,6 +45,8 @@ def run(process_config: ProcessConfig) -> None:
                     fronts = {peer.rank: peer.address for peer in message.find("front")}
                     front = fronts.get(process_config.rank)
                     schedulers = [peer.address for peer in message.find("scheduler")]
+            if time.monotonic() > deadline:
+                break
         if front is None:
             continue
         deltas, dropped = detokenizer.collect()

@@ -1,10 +1,13 @@
 """Incremental detokenization of one sequence: tokens go in, and deltas come out."""
 
+from collections.abc import Iterator
+from itertools import chain
+
 from ...protocol.sequences import Delta, Ending, Finish, Logprobs, Opening
 from .logprobs import Columns, LogprobRenderer, encode_columns
 from .parsers import OutputParser
 from .stops import StopChecker
-from .tokens import OutputToken, token_scores
+from .tokens import OutputToken, read_scores
 from .vocabulary import DecodingVocabulary, Utf8Decoder
 
 # An unstreamed sequence sends deltas too, so that the front can resume it. They can be larger.
@@ -18,14 +21,16 @@ class SequenceDetokenizer:
         sequence, options = opening.sequence, opening.sequence.text
         self.pending: list[OutputToken] = []  # received, but not yet sent in a delta
         self.prompt_scores: list[Logprobs] = []
+        self.ending: Ending | None = None
         self.tokens_per_delta = 1  # a delta is due once this many tokens are pending
 
-        self._sequence, self._vocabulary = sequence, vocabulary
+        self.sequence, self._vocabulary = sequence, vocabulary
         self._cached_tokens = opening.cached_tokens
         self._weight_version = opening.weight_version
         self._delivered = 0
         self._started = False
         self._cumulative_logprob = 0.0
+        self._slices: Iterator[Delta] | None = None  # the rest of a delta that is sent in parts
         self._stops = StopChecker(sequence) if options.stop else None
         self._parser = (
             OutputParser(sequence) if options.tool_format or options.reasoning_format else None
@@ -39,13 +44,19 @@ class SequenceDetokenizer:
         # has matched it. Tool calls and their JSON are valid without it.
         keeps_space = options.continues_prompt or (sequence.constraint and not options.tool_format)
         self._trims = bool(vocabulary and vocabulary.trims_first_token and not keeps_space)
-        if sequence.resumed:
-            self._replay(sequence.resumed.token_ids.tolist())
-            self._cumulative_logprob = sequence.resumed.cumulative_logprob
 
-    def next_delta(self, ending: Ending | None = None) -> Delta | None:
-        """Turn pending tokens into a delta. Return None if all may be part of a stop string."""
-        tokens, options = self.pending, self._sequence.text
+    def next_delta(self) -> Delta | None:
+        """Turn pending tokens into a delta. Return None if all may be part of a stop string.
+
+        Many logprobs take several calls. All but the last return a delta that is `ahead`.
+        """
+        if self._slices:
+            return next(self._slices)
+        if not self._started and (resumed := self.sequence.resumed):
+            self._replay(resumed.token_ids.tolist())
+            self._cumulative_logprob = resumed.cumulative_logprob
+        ending = self.ending
+        tokens, options = self.pending, self.sequence.text
         token_ids = [token.id for token in tokens]
         pieces = self._pieces(token_ids)
         finish = Finish(ending.reason, failure=ending.failure) if ending else None
@@ -64,23 +75,27 @@ class SequenceDetokenizer:
         if not tokens and not finish:
             return None
 
-        delta = Delta(self._sequence.id, token_ids, finish=finish)
+        delta = Delta(self.sequence.id, token_ids, finish=finish)
         delta.weight_version, self._weight_version = self._weight_version, None
-        columns = None if self._started else self._start(delta)
+        echo = None if self._started else self._start(delta)
         self._add_text(delta, b"".join(pieces)[:cut])
-        if self._renderer:
-            self._add_logprobs(delta, self._renderer, tokens, pieces, columns)
-        for name in self._sequence.observers:
+        for name in self.sequence.observers:
             delta.observations[name] = [token.observed.get(name) for token in tokens]
-        return delta
+        if not (renderer := self._renderer):
+            return delta
+        if echo is None and len(tokens) <= renderer.slice_tokens:
+            delta.logprobs = encode_columns(self._render(delta, renderer, tokens, pieces))
+            return delta
+        self._slices = self._in_slices(delta, renderer, tokens, pieces, echo)
+        return next(self._slices)
 
     def _hidden_ids(
         self, vocabulary: DecodingVocabulary, eos_ids: frozenset[int]
     ) -> frozenset[int]:
         """Return the token ids that add no text to this sequence's output."""
-        if self._sequence.constraint:
+        if self.sequence.constraint:
             return eos_ids  # the grammar has matched the text of all other special tokens
-        if not self._sequence.text.skip_special_tokens:
+        if not self.sequence.text.skip_special_tokens:
             return frozenset()
         return vocabulary.special_ids_outside(self._parser.markers if self._parser else "")
 
@@ -95,7 +110,7 @@ class SequenceDetokenizer:
 
     def _echo(self) -> list[bytes]:
         """Return the bytes of each prompt token. Special tokens stay, except an added BOS."""
-        token_ids, vocabulary = self._sequence.prompt_ids.tolist(), self._vocabulary
+        token_ids, vocabulary = self.sequence.prompt_ids.tolist(), self._vocabulary
         if not vocabulary:
             return [b""] * len(token_ids)
         pieces = [vocabulary.pieces[token_id] for token_id in token_ids]
@@ -105,20 +120,16 @@ class SequenceDetokenizer:
             vocabulary.trim_first(token_ids, pieces)
         return pieces
 
-    def _start(self, delta: Delta) -> Columns | None:
-        """Add what only the first delta carries, and return the prompt's logprobs."""
-        options = self._sequence.text
+    def _start(self, delta: Delta) -> list[bytes]:
+        """Add what only the first delta carries, and return the bytes of the echoed tokens."""
+        options = self.sequence.text
         self._started = True
         if not options.stream and not self._stops:
             self.tokens_per_delta = UNSTREAMED_DELTA_TOKENS
         delta.cached_tokens = self._cached_tokens
         echo = self._echo() if options.echo else []
         delta.text = self._utf8.decode(b"".join(echo))
-        if not self._renderer:
-            return None
-        scores = [score for chunk in self.prompt_scores for score in token_scores(chunk)]
-        self.prompt_scores = []
-        return self._renderer.prompt(self._sequence.prompt_ids.tolist(), scores, echo)
+        return echo
 
     def _add_text(self, delta: Delta, data: bytes) -> None:
         last = delta.finish is not None
@@ -131,27 +142,54 @@ class SequenceDetokenizer:
         if self._trims and self._table:
             self._trims = not any(self._table[token_id] for token_id in delta.token_ids)
 
-    def _add_logprobs(
+    def _render(
         self,
         delta: Delta,
         renderer: LogprobRenderer,
         tokens: list[OutputToken],
         pieces: list[bytes],
-        prompt_columns: Columns | None,
-    ) -> None:
+    ) -> Columns:
+        if not all(token.score for token in tokens):
+            read_scores(tokens)
         columns = renderer.output([(token.id, token.score) for token in tokens], pieces)
-        for name, values in (prompt_columns or {}).items():
-            columns[name] = values + columns.get(name, [])
-        delta.logprobs = encode_columns(columns)
         if "logprobs" in columns:
             for token in tokens:
                 self._cumulative_logprob += token.score.logprob if token.score else 0.0
             delta.cumulative_logprob = self._cumulative_logprob
+        return columns
+
+    def _in_slices(
+        self,
+        delta: Delta,
+        renderer: LogprobRenderer,
+        tokens: list[OutputToken],
+        pieces: list[bytes],
+        echo: list[bytes] | None,
+    ) -> Iterator[Delta]:
+        """Yield the delta's logprobs ahead of it, and then the delta with their last slice."""
+
+        def output() -> Iterator[Columns]:
+            size = renderer.slice_tokens
+            for first in range(0, max(len(tokens), 1), size):
+                part = tokens[first : first + size]
+                yield self._render(delta, renderer, part, pieces[first : first + size])
+                for token in part:
+                    token.score = None  # free each slice's objects before the next makes more
+
+        scores, self.prompt_scores = self.prompt_scores, []
+        prompt = () if echo is None else renderer.prompt(self.sequence.prompt_ids, scores, echo)
+        slices = filter(None, map(encode_columns, chain(prompt, output())))
+        delta.logprobs = next(slices, {})
+        for columns in slices:
+            yield Delta(delta.sequence_id, logprobs=delta.logprobs, ahead=True)
+            delta.logprobs = columns
+        self._slices = None
+        yield delta
 
     def _replay(self, token_ids: list[int]) -> None:
         """Restore a resumed sequence's state by decoding its delivered tokens again."""
-        delta, pieces = Delta(self._sequence.id, token_ids), self._pieces(token_ids)
-        self._start(delta)
+        delta, pieces = Delta(self.sequence.id, token_ids), self._pieces(token_ids)
+        echo = self._start(delta)
         self._add_text(delta, b"".join(pieces))
         if self._renderer:
-            self._renderer.advance(pieces)
+            self._renderer.advance(echo + pieces)

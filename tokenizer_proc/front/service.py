@@ -1,5 +1,6 @@
 """The core of the front: what every handler needs to read a body and start a `Generation`."""
 
+import itertools
 import random
 
 from ...protocol.credentials import Keys
@@ -26,8 +27,9 @@ class Service:
         self.offloader = Offloader(self.preparer, HelperSetup(engine.directory.engine, model))
         self.settings = engine.directory.engine.settings
         self.model_name = self.settings.served_model_name
+        self._request_numbers = itertools.count()
         seed = self.settings.seed
         self._seeds = random.Random(None if seed is None else f"{seed}/{engine.rank}")
 
     def start(self, prepared: PreparedRequest) -> Generation:
-        return self.engine.submit(prepared.choices(self._seeds))
+        return self.engine.submit(prepared.choices(next(self._request_numbers), self._seeds))

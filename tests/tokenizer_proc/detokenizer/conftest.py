@@ -150,10 +150,11 @@ class DetokenizerRig:
                 owners, step = np.full(end - start, 7), sampled.take(np.arange(start, end))
                 detokenizer.add(Committed(openings, prompt_scores, owners, step, endings))
                 openings, prompt_scores, start = [], [], end
-                deltas, dropped = detokenizer.collect()
-                joined.dropped += dropped
-                for delta in deltas:
-                    joined.add(delta)
+                while detokenizer.has_work:
+                    deltas, dropped = detokenizer.collect()
+                    joined.dropped += dropped
+                    for delta in deltas:
+                        joined.add(delta)
             return joined
 
         rng = random.Random(len(sampled.token_ids))

@@ -10,6 +10,7 @@ import uvloop
 import zmq
 from fake_engine import engine_config
 from http_calls import http
+from msgspec.structs import replace
 from tiny_models import EOS, VOCAB, smollm2_folder
 
 from stretto.protocol.control import Directory, EngineInfo, Listening, Peer, ProcessConfig, Shutdown
@@ -83,7 +84,9 @@ class Front:
             Peer("scheduler", 0, 0, "here", 1, address),
             Peer("detokenizer", None, 0, "here", 2, address),
         )
-        directory = Directory(peers, EngineInfo(settings, features, ("entropy",)), self.url)
+        self._directory = directory = Directory(
+            peers, EngineInfo(settings, features, ("entropy",)), self.url
+        )
         encoder, keys = PromptEncoder(settings, model), Keys(settings)
         serving = process.serve(self._mailbox, directory, encoder, keys, sdk_socket)
         self._thread = threading.Thread(target=uvloop.run, args=[serving], daemon=True)
@@ -101,6 +104,13 @@ class Front:
 
     def send(self, message):
         self._engine.send(self._mailbox.address, message)
+
+    def replace_scheduler(self):
+        """Tell the front that its scheduler has died, and that another has the same address."""
+        old, detokenizer = self._directory.peers
+        peers = replace(old, id=old.id + 1), detokenizer
+        self._directory = replace(self._directory, peers=peers)
+        self.send(self._directory)
 
     def call(self, function, *args, **kwargs):
         return self._callers.submit(function, *args, **kwargs)

@@ -7,7 +7,9 @@ from ....protocol.control import Peer
 from ....protocol.sequences import Sequence
 
 _BLOCK = 32  # prefixes are compared in blocks of this many tokens
-_MAX_BLOCKS = 1024  # for each prompt
+_MIN_BLOCKS, _MAX_BLOCKS = 4, 1024  # for each prompt
+_BLOCKS_AT_ONCE = 1 << 16  # for all the sequences that are routed together
+_GRAMMAR_SAMPLES = 4096  # about this many of a long grammar's characters are hashed
 _MAX_KEYS = 1 << 17  # the least recently used are forgotten
 # A preferred replica may have 25% more sequences than the least loaded one, plus this many.
 _MAX_IMBALANCE = 4
@@ -20,15 +22,16 @@ class Router:
         self.load: Counter[int] = Counter()  # live sequences on each replica
         self._holders: OrderedDict[int, int] = OrderedDict()  # each key's latest replica
 
-    def choose(self, sequence: Sequence, schedulers: list[Peer]) -> Peer:
+    def choose(self, sequence: Sequence, schedulers: list[Peer], together: int = 1) -> Peer:
+        """`together` sequences are being routed now. If they are many, less of each is hashed."""
         if len(schedulers) == 1:
             return schedulers[0]
         if not (sequence.beam and sequence.beam.rank):  # later beams go where the first went
-            self._last = self._best(sequence, schedulers)
+            blocks = min(max(_BLOCKS_AT_ONCE // together, _MIN_BLOCKS), _MAX_BLOCKS)
+            self._last = self._best(sequence, _keys(sequence, blocks), schedulers)
         return self._last
 
-    def _best(self, sequence: Sequence, schedulers: list[Peer]) -> Peer:
-        keys = _keys(sequence)
+    def _best(self, sequence: Sequence, keys: list[int], schedulers: list[Peer]) -> Peer:
         least = min(self.load[peer.id] for peer in schedulers)
         limit = least + least // 4 + _MAX_IMBALANCE
         eligible = {peer.id: peer for peer in schedulers if self.load[peer.id] <= limit}
@@ -46,11 +49,14 @@ class Router:
         return chosen
 
 
-def _keys(sequence: Sequence) -> list[int]:
+def _keys(sequence: Sequence, max_blocks: int) -> list[int]:
     """Hash the grammar and each prefix. A hit on a later key saves more work."""
-    keys = [zlib.crc32(sequence.constraint.text.encode())] if sequence.constraint else []
+    keys = []
+    if sequence.constraint:
+        text = sequence.constraint.text
+        keys.append(zlib.crc32(text[:: 1 + len(text) // _GRAMMAR_SAMPLES].encode()))
     key = zlib.crc32(sequence.cache_salt.encode())
-    blocks = min(len(sequence.prompt_ids) // _BLOCK, _MAX_BLOCKS)
+    blocks = min(len(sequence.prompt_ids) // _BLOCK, max_blocks)
     for block in sequence.prompt_ids[: blocks * _BLOCK].reshape(blocks, _BLOCK):
         keys.append(key := zlib.crc32(block.tobytes(), key))
     return keys

@@ -33,9 +33,10 @@ class PreparedRequest(Struct):
     counts: list[int]
     seeds: list[int | None]
 
-    def choices(self, seeds: random.Random) -> list[list[Sequence]]:
+    def choices(self, request_number: int, seeds: random.Random) -> list[list[Sequence]]:
         """Return the sequences of each prompt. `seeds` serves the prompts that have no seed."""
-        prompts = map(PreparedPrompt, with_repeats(self.sequences), self.counts, self.seeds)
+        numbered = (replace(s, request_number=request_number) for s in with_repeats(self.sequences))
+        prompts = map(PreparedPrompt, numbered, self.counts, self.seeds)
         return [_expand_choices(prompt, seeds) for prompt in prompts]
 
 

@@ -8,9 +8,15 @@ from msgspec.structs import replace
 from ....protocol.control import EngineInfo
 from ....protocol.errors import RequestError
 from ....protocol.model import ModelInfo
-from ....protocol.options import Constraint, LogprobOptions, Sampling, TextOptions
+from ....protocol.options import (
+    MAX_LOGPROBS_AT_ONCE,
+    Constraint,
+    LogprobOptions,
+    Sampling,
+    TextOptions,
+)
 from ....protocol.sequences import Sequence
-from ..request import Conversation, GenerationRequest, Prompt
+from ..request import Conversation, FieldNames, GenerationRequest, Prompt
 from .beams import as_beam_search
 from .choices import PreparedPrompt, PreparedRequest, collect_within_limits
 from .prompts import PromptEncoder
@@ -79,6 +85,7 @@ class RequestPreparer:
         for each in prompts:
             prompt_ids = self._prompt_ids(request, each)
             _check_logprob_start(text, len(prompt_ids))
+            _check_prompt_logprobs(logprobs, len(prompt_ids), request.field_names)
             max_tokens = self._max_tokens(request, len(prompt_ids))
             sampling = replace(shared.sampling, max_tokens=max_tokens)
             sequence = replace(shared, prompt_ids=prompt_ids, sampling=sampling)
@@ -215,3 +222,19 @@ def _check_logprob_start(text: TextOptions, prompt_len: int) -> None:
             f"`logprob_start_len` must be at most the prompt's length, {prompt_len}.",
             "logprob_start_len",
         )
+
+
+def _check_prompt_logprobs(
+    options: LogprobOptions | None, prompt_len: int, names: FieldNames
+) -> None:
+    if options and options.prompt_start is not None:
+        tokens, each = (
+            prompt_len - options.prompt_start,
+            options.prompt_top + len(options.token_ids),
+        )
+        if tokens * (1 + each) > MAX_LOGPROBS_AT_ONCE:
+            raise RequestError(
+                f"A prompt may have {MAX_LOGPROBS_AT_ONCE} logprobs. This one has {tokens} scored "
+                f"tokens, each with its own and {each} more. Ask for fewer alternatives.",
+                names.prompt_logprobs,
+            )

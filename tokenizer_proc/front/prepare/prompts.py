@@ -15,6 +15,8 @@ from ..request import Conversation, Prompt
 from .chat_formats import ChatFormats, ChatPlan
 from .templates import ChatTemplate, template_message
 
+MAX_TEXT_CHARS = 2**24  # of a text that is not to be truncated
+
 _CHUNK_CHARS = 2**16
 _RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "chat_template"}
 
@@ -56,21 +58,35 @@ class PromptEncoder:
         token_ids: list[int] = encoding.ids
         return token_ids
 
+    def encode_continuation(self, text: str, field: str) -> list[int]:
+        """Tokenize a text as it is after other text: without SentencePiece's leading space."""
+        before, whole = self.encode("\n", field), self.encode("\n" + text, field)
+        return whole[len(before) :] if whole[: len(before)] == before else self.encode(text, field)
+
     def encode_up_to(
-        self, limit: int, text: str, field: str, special: bool, from_end: bool = False
+        self, limit: int, text: str, field: str, special: bool, truncate_from: str | None = None
     ) -> list[int]:
         """Tokenize a text, but stop early if it has far more than `limit` tokens.
 
-        In that case the result is the text's first tokens, or with `from_end` its last, and
-        still more than `limit` of them. Tokenizing takes about a hundred times a text's size in
+        In that case the result still has more than `limit` tokens, and with `truncate_from`, those
+        that truncation keeps are right. Tokenizing takes about a hundred times a text's size in
         memory, so a huge text is first counted in chunks.
         """
-        counted = taken = 0
-        while len(text) - taken > max(_CHUNK_CHARS, 4 * (limit - counted)):
+        if len(text) > MAX_TEXT_CHARS and not truncate_from:
+            raise RequestError(
+                f"`{field}` has more than {MAX_TEXT_CHARS} characters, which is over the maximum "
+                "context length.",
+                field,
+            )
+        counted: list[int] = []
+        taken, from_end = 0, truncate_from == "left"
+        while len(text) - taken > max(_CHUNK_CHARS, 4 * (limit - len(counted))):
             start = len(text) - taken - _CHUNK_CHARS if from_end else taken
-            counted += len(self.encode(text[start : start + _CHUNK_CHARS], field))
+            counted += self.encode(text[start : start + _CHUNK_CHARS], field)
             taken += _CHUNK_CHARS
-            if counted > limit + 1024 + taken // 1024:  # a margin, since chunks split tokens
+            if len(counted) > limit + 1024 + taken // 1024:  # a margin, since chunks split tokens
+                if not truncate_from:
+                    return counted
                 text = text[-taken:] if from_end else text[:taken]
         return self.encode(text, field, special)
 
@@ -84,7 +100,7 @@ class PromptEncoder:
     ) -> np.ndarray:
         """Return at most `limit` token ids. A longer prompt is truncated, or else refused."""
         if isinstance(prompt, str) and prompt:
-            prompt = self.encode_up_to(limit, prompt, field, special, truncate_from == "left")
+            prompt = self.encode_up_to(limit, prompt, field, special, truncate_from)
         if not prompt:
             raise RequestError(f"`{field}` must not be empty.", field)
         assert isinstance(prompt, list)

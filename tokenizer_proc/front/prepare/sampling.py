@@ -99,7 +99,7 @@ class SamplingResolver:
         for word in set(words):
             bare = word.lstrip(" ")
             for variant in (bare, " " + bare) if bare else (word,):
-                if token_ids := self._encoder.encode(variant, "bad_words"):
+                if token_ids := self._encoder.encode_continuation(variant, "bad_words"):
                     self._encoder.check_ids(token_ids, "bad_words")
                     sequences.add(tuple(token_ids))
             if sum(map(len, sequences)) > MAX_BAD_WORD_TOKENS:

@@ -1,8 +1,11 @@
 """The chat template, rendered in a sandbox exactly as transformers renders it."""
 
+import itertools
 import json
 import os
+import time
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +18,9 @@ import msgspec
 
 from ....protocol.errors import RequestError, StartError
 from ..request import ConversationMessage, ConversationToolCall
+from .cancellation import check_cancelled
+
+MAX_RENDER_SECONDS = 10  # of the thread's own CPU time, so a busy host refuses nothing more
 
 # Appended to a message that the model is to continue. The rendered prompt is cut there.
 _CONTINUE_MARKER = "STRETTO_CONTINUES_HERE"
@@ -57,8 +63,13 @@ class ChatTemplate:
                 messages[-1] | {"content": f"{messages[-1]['content']}{_CONTINUE_MARKER} "},
             ]
         context = {"documents": None, **self.special_tokens, **variables}
+        _deadline.set(time.thread_time() + MAX_RENDER_SECONDS)
         try:
             prompt = template.render(context, messages=messages, tools=tools)
+        except TimeoutError:
+            raise RequestError(
+                f"The chat template takes more than {MAX_RENDER_SECONDS} s over `{field}`.", field
+            ) from None
         except Exception as error:  # a template can fail in any way on messages it didn't expect
             raise RequestError(f"The chat template refused: {error!s:.500}", field) from None
         return _cut_at_marker(prompt) if continue_final else prompt
@@ -139,6 +150,29 @@ def _sources(folder: str, config: dict[str, Any]) -> dict[str, str]:
     return {"default": stored} if isinstance(stored, str) else stored
 
 
+_deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))
+_lookups = itertools.count()
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Can be stopped at a lookup, since some templates are quadratic in the number of messages."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _check_now_and_then()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _check_now_and_then()
+        return super().getitem(obj, argument)
+
+
+def _check_now_and_then() -> None:
+    if next(_lookups) % 1024 == 0:
+        check_cancelled()
+        if time.thread_time() > _deadline.get():
+            raise TimeoutError
+
+
 class _GenerationTag(jinja2.ext.Extension):
     """Accepts `{% generation %}`, which marks text for training and has no effect here."""
 
@@ -161,7 +195,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layou
 def _compile(source: str | None) -> jinja2.Template | None:
     if source is None:
         return None
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    sandbox = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     sandbox.filters["tojson"] = _to_json
