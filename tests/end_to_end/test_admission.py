@@ -108,15 +108,14 @@ def test_a_frozen_compiler_is_replaced_and_no_grammar_is_blamed(llguidance):
 
 
 def test_a_grammar_is_blamed_for_its_cpu_time_and_for_crashes_from_within(xgrammar):
-    def endless(first):
-        """Each of these patterns takes XGrammar many seconds."""
-        patterns = [{"type": "string", "pattern": f"^.{{1,{first + i}}}$"} for i in range(20)]
-        return {"json_schema": {"type": "array", "prefixItems": patterns}}
+    def slow(count):
+        """XGrammar takes many times the timeout over this."""
+        return {"json_schema": {"type": "string", "pattern": f"^.{{1,{count}}}$"}}
 
     url, compiler = xgrammar.server_info()["url"], the_compiler(xgrammar)
-    assert "did not compile within 4 s" in refusal(url, COMPILE, **endless(200))["message"]
+    assert "did not compile within 4 s" in refusal(url, COMPILE, **slow(240))["message"]
     with ThreadPoolExecutor(1) as threads:
-        reply = threads.submit(refusal, url, COMPLETIONS, prompt="a", **endless(201))
+        reply = threads.submit(refusal, url, COMPLETIONS, prompt="a", **slow(241))
         for _ in range(2):
             wait_until(lambda old=compiler: all_gone([old]))
             compiler = the_compiler(xgrammar)
