@@ -13,10 +13,13 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from .control import Directory, EngineInfo, Hello, Message, Network, Peer, ProcessConfig
 from .cores import usable_cores
+from .links import LinkReceiver, LinkSender
 from .settings import Settings
 
 Received = TypeVar("Received")
 
+_READABLE = (int(zmq.POLLIN), int(zmq.POLLIN | zmq.POLLOUT))  # `&` on zmq's enums is slow
+_LINGER_MILLISECONDS = 500
 _SPIN_SECONDS = 0.0015
 _SPIN_CORES_PER_WORKER = 4  # with fewer cores than this, no process busy-waits
 
@@ -68,7 +71,7 @@ def decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
 class Mailbox(Generic[Received]):
     """A process's inbox and outgoing sockets. Use it from one thread only.
 
-    Sends never block, and the messages from one process to another arrive in order.
+    Sends never block, and the messages from one process to another arrive once and in order.
     """
 
     def __init__(self, address: str, accepts: Any) -> None:
@@ -78,13 +81,15 @@ class Mailbox(Generic[Received]):
         # them. The number of live requests bounds the traffic.
         self._context.setsockopt(zmq.SNDHWM, 0)
         self._context.setsockopt(zmq.RCVHWM, 0)
-        self.inbox = self._context.socket(zmq.PULL)
-        self._authenticator = self._require_curve() if address.startswith("tcp:") else None
+        over_tcp = address.startswith("tcp:")
+        self.inbox = self._context.socket(zmq.ROUTER if over_tcp else zmq.PULL)
+        self._authenticator = self._require_curve() if over_tcp else None
+        self._read = LinkReceiver(self.inbox).receive if over_tcp else self.inbox.recv
         self.inbox.bind(address)
         self.address: str = self.inbox.getsockopt_string(zmq.LAST_ENDPOINT)
         self.gone: set[str] = set()  # the addresses of dead processes
         self._decoder = decoder(accepts)
-        self._outboxes: dict[str, zmq.Socket[bytes]] = {}
+        self._outboxes: dict[str, zmq.Socket[bytes] | LinkSender] = {}
         self._peers: tuple[Peer, ...] = ()
         self._poller = zmq.Poller()
         self._poller.register(self.inbox, zmq.POLLIN)
@@ -98,14 +103,16 @@ class Mailbox(Generic[Received]):
         self.inbox.curve_secretkey, self.inbox.curve_server = _keys.secret, True
         return authenticator
 
-    def _connect(self, address: str) -> zmq.Socket[bytes]:
-        outbox = self._context.socket(zmq.PUSH)
-        if address.startswith("tcp:"):
-            assert _keys
-            outbox.curve_secretkey = _keys.secret
-            outbox.curve_publickey = outbox.curve_serverkey = _keys.public
-        outbox.connect(address)
-        return outbox
+    def _connect(self, address: str) -> zmq.Socket[bytes] | LinkSender:
+        if not address.startswith("tcp:"):
+            outbox = self._context.socket(zmq.PUSH)
+            outbox.connect(address)
+            return outbox
+        assert _keys
+        outbox = self._context.socket(zmq.DEALER)
+        outbox.curve_secretkey = _keys.secret
+        outbox.curve_publickey = outbox.curve_serverkey = _keys.public
+        return LinkSender(outbox, address)
 
     def send(self, address: str, message: Message) -> None:
         if address in self.gone:
@@ -129,7 +136,9 @@ class Mailbox(Generic[Received]):
         return gone
 
     def receive(self) -> Received:
-        message: Received = self._decoder.decode(self.inbox.recv())
+        while (data := self._read()) is None:
+            pass
+        message: Received = self._decoder.decode(data)
         return message
 
     def wait(self, seconds: float | None) -> bool:
@@ -157,13 +166,16 @@ class Mailbox(Generic[Received]):
 
         `inbox.FD` is edge-triggered, so read them all when it fires.
         """
-        while self.inbox.get(zmq.EVENTS):
-            yield self.receive()
+        while self.inbox.getsockopt(zmq.EVENTS) in _READABLE:
+            if (data := self._read()) is not None:
+                yield self._decoder.decode(data)
 
     def close(self) -> None:
+        for outbox in self._outboxes.values():
+            outbox.close(linger=_LINGER_MILLISECONDS)
         if self._authenticator:
             self._authenticator.stop()
-        self._context.destroy(linger=500)
+        self._context.destroy(linger=_LINGER_MILLISECONDS)
 
 
 class ProcessMailbox(Mailbox[Received]):

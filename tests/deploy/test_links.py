@@ -21,7 +21,7 @@ def test_a_tcp_inbox_hears_only_those_with_the_secret_key(knows_the_public_key):
     public, secret = zmq.curve_keypair()
     use_keys(network := Network("127.0.0.1", secret.decode()))
     inbox, sender = (Mailbox(inbox_address(network, "", ""), Progress) for _ in range(2))
-    with zmq.Context() as context, context.socket(zmq.PUSH) as stranger:
+    with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
         stranger.linger = 0
         if knows_the_public_key:
             stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
@@ -29,7 +29,7 @@ def test_a_tcp_inbox_hears_only_those_with_the_secret_key(knows_the_public_key):
         with stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
             stranger.connect(inbox.address)
             with contextlib.suppress(zmq.Again):  # its handshake has been refused already
-                stranger.send(encode(Progress("stranger")), zmq.NOBLOCK)
+                stranger.send(bytes(16) + encode(Progress("stranger")), zmq.NOBLOCK)
             assert monitor.poll(20_000) and recv_monitor_message(monitor)
             stranger.disable_monitor()
     sender.send(inbox.address, Progress("member"))
