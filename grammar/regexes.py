@@ -7,6 +7,7 @@ import unicodedata
 from typing import NoReturn
 
 from ..protocol.errors import RequestError
+from .lookaheads import Lookahead, has_lookahead, without_lookaheads
 from .syntax import (
     ANY_CHAR,
     ANY_TEXT,
@@ -60,28 +61,35 @@ class _RegexParser:
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
         self._at = 0
+        self._inner_lookaheads = 0  # how many of those that are open don't start the text
         flags = self._take(r"\(\?([is]+)\)")
         self._flags = flags[1] if flags else ""
 
     def whole(self, padding: Expr) -> Expr:
-        """Parse the whole pattern.
-
-        Lookaheads straight after a leading ^ become conditions on the whole text.
-        """
+        """Parse the whole pattern."""
         branches: list[Expr] = []
         while not branches or self._take(r"\|"):
-            wanted, unwanted = list[Expr](), list[Expr]()
+            leading = []
             anchored = self._take(r"\^+") or padding == EMPTY
             while anchored and (look := self._take(r"\(\?([=!])")):
-                condition = _unanchor(self._group(), EMPTY, ANY_TEXT)
-                (wanted if look[1] == "=" else unwanted).append(condition)
-            body = _unanchor(self._sequence(), EMPTY if anchored else padding, padding)
+                leading.append(self._lookahead(look[1]))
+            body = self._sequence()
             branches.append(
-                Intersection((body, *wanted), tuple(unwanted)) if wanted or unwanted else body
+                self._to_the_end(leading, body, EMPTY if anchored else padding, padding)
             )
         if self._at < len(self._pattern):
             self._fail("unmatched )")
         return alt(*branches)
+
+    def _lookahead(self, sign: str) -> Lookahead:
+        return Lookahead(self._to_the_end([], self._group(), EMPTY, ANY_TEXT), sign == "!")
+
+    def _to_the_end(self, leading: list[Lookahead], body: Expr, before: Expr, after: Expr) -> Expr:
+        """Pad `body` to the end of the text, and replace its anchors and lookaheads."""
+        try:
+            return without_lookaheads(seq(*leading, _unanchor(body, before, after)))
+        except Unenforceable as error:
+            self.refuse(str(error))
 
     def refuse(self, why: str) -> NoReturn:
         raise Unenforceable(f"the regex {self._pattern[:80]!r} {why}")
@@ -115,11 +123,18 @@ class _RegexParser:
         return seq(*parts)
 
     def _atom(self) -> Expr:
-        if self._take(r"\(\?<?[=!]|\(\?P=|\(\?[>(a-z-]|\\[bBk1-9]|\{,\d+\}"):
-            self.refuse("has a lookaround, a backreference, a word boundary, a flag or {,n}")
+        if look := self._take(r"\(\?([=!])"):
+            self._inner_lookaheads += 1
+            lookahead = self._lookahead(look[1])
+            self._inner_lookaheads -= 1
+            return lookahead
+        if self._take(r"\(\?<[=!]|\(\?P=|\(\?[>(a-z-]|\\[bBk1-9]|\{,\d+\}"):
+            self.refuse("has a lookbehind, a backreference, a word boundary, a flag or {,n}")
         if self._take(r"\((\?:|\?P?<\w+>)?"):
             return self._group()
         if anchor := self._take(r"(\^|\\A)|\$|\\[Zz]"):
+            if anchor[1] and self._inner_lookaheads:
+                self.refuse("has a ^ in a lookahead that doesn't start the pattern")
             return _Anchor(at_start=bool(anchor[1]))
         if self._take(r"[*+?]|\{\d+,?\d*\}"):
             self._fail("nothing to repeat")
@@ -246,11 +261,16 @@ def _by_anchors(expr: Expr) -> dict[tuple[bool, bool], Expr]:
 
 
 def _if_empty(expr: Expr) -> Expr:
+    if has_lookahead(expr):
+        raise Unenforceable("has a lookahead before a ^ or after a $")
     return EMPTY if shortest(expr) == 0 else NOTHING
 
 
 def write_regex(expr: Expr) -> str:
-    """Print an expression without intersections, in the regex syntax that Python and Rust share."""
+    """Print an expression in the regex syntax that Python and Rust share.
+
+    Only Python can read an intersection, which must reach to the end of the text.
+    """
     match expr:
         case Literal(text):
             return "".join(_escape(ord(char)) for char in text)
@@ -266,6 +286,10 @@ def write_regex(expr: Expr) -> str:
             return f"(?:{'|'.join(map(write_regex, parts))})" if parts else r"[^\s\S]"
         case Repeat(part, low, high):
             return f"(?:{write_regex(part)}){{{low},{'' if high is None else high}}}"
+        case Intersection((first, *others), without):
+            looks = [f"(?={write_regex(part)}\\Z)" for part in others]
+            looks += [f"(?!{write_regex(part)}\\Z)" for part in without]
+            return "".join([*looks, write_regex(first)])
     raise TypeError(expr)
 
 
@@ -285,11 +309,4 @@ def _escape(code: int) -> str:
 
 
 def matches(expr: Expr, text: str) -> bool:
-    match expr:
-        case Intersection(parts, without):
-            return all(matches(p, text) for p in parts) and not any(
-                matches(p, text) for p in without
-            )
-        case Alt(parts):
-            return any(matches(part, text) for part in parts)
     return re.fullmatch(write_regex(expr), text) is not None

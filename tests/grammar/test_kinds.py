@@ -5,7 +5,9 @@ import random
 import re
 
 import pytest
+from grammar_walks import schema_errors
 
+from stretto.grammar.regexes import matches, parse_regex
 from stretto.protocol.errors import RequestError
 
 TEXTS = ["".join(text) for size in range(4) for text in itertools.product("ab1", repeat=size)]
@@ -29,6 +31,59 @@ def test_random_regexes_agree_with_python(each):
         if found:
             grammar = each.grammar("json_schema", {"type": "string", "pattern": pattern})
             assert each.accepted(grammar, [f'"{text}"' for text in TEXTS]) == found, pattern
+
+
+def random_lookaheads(rng, depth=3):
+    if not depth:
+        return rng.choice(["a", "b", ".", r"\d", "[^a]", "a*", ".+", ""])
+    left, right = random_lookaheads(rng, depth - 1), random_lookaheads(rng, rng.randrange(depth))
+    look = f"(?{rng.choice('=!')}{right}{rng.choice(['', '$'])})"
+    optional = f"({look}{left}){rng.choice(['?', '{2}', '{0,2}'] if depth == 1 else '?')}"
+    return rng.choice([left + right, left + look, f"({look}{left}|{right})", optional])
+
+
+def test_random_lookaheads_agree_with_python(auto):
+    enforced = 0
+    for seed in range(100):
+        pattern = random_lookaheads(random.Random(seed))
+        pattern = random.Random(seed).choice(["{}", "^{}", "{}$", "^{}$"]).format(pattern)
+        found = [f'"{text}"' for text in TEXTS if re.search(pattern, text)]
+        assert [f'"{t}"' for t in TEXTS if matches(parse_regex(pattern, True), t)] == found, pattern
+        if found:
+            grammar = auto.grammar("json_schema", {"type": "string", "pattern": pattern})
+            assert auto.accepted(grammar, [f'"{text}"' for text in TEXTS]) == found, pattern
+            enforced += 1
+    assert enforced > 70
+
+
+@pytest.mark.parametrize(
+    "pattern, texts",
+    [
+        (  # a decimal of five digits and two places, as Pydantic 2.12 describes one
+            r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)",
+            ["1", "-123.45", "0.5", "1234.5", "1.234", "1234", ".", "", "-", "+001.500"],
+        ),
+        (  # an ISO 8601 duration, with the lookaheads that zod's has
+            r"^P(?:\d+W|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+D)?(T(?=\d)(\d+H)?(\d+S)?)?)$",
+            ["P", "P2W", "P1Y2D", "PT", "PT3S", "P1YT", "P1Y2W", "P1DT1H2S"],
+        ),
+    ],
+)
+def test_a_lookahead_within_an_alternative(auto, pattern, texts):
+    schema = {"type": "string", "pattern": pattern}
+    grammar, quoted = auto.grammar("json_schema", schema), [f'"{text}"' for text in texts]
+    expected = [f'"{text}"' for text in texts if re.search(pattern, text)]
+    assert 2 < len(expected) < len(texts)
+    assert auto.accepted(grammar, quoted) == expected
+    for seed in range(10):
+        walk = auto.walker.walk(grammar, seed)
+        assert (walk.error, schema_errors(schema, walk.text) if walk.finished else []) == ("", [])
+
+
+@pytest.mark.parametrize("pattern", ["((?!ab).)*", "a(?=^b)", "a$(?!b)", "((?=a)a|b)" * 9])
+def test_lookaheads_that_are_refused(auto, pattern):
+    with pytest.raises(RequestError, match="lookahead"):
+        auto.grammar("regex", pattern)
 
 
 def tag(begin, content, end):
