@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
-import msgspec
 import numpy as np
 
 from ..protocol.cores import usable_cores
@@ -18,13 +17,14 @@ from .ebnf import PREFERRED
 from .interface import Grammar, Masks, Matcher, MatcherBatch
 from .llguidance_engine import Llguidance
 from .syntax import EngineRefusal, Unenforceable
-from .translation import Translation
+from .translation import Relaxation, Translation
 from .vocabulary import Vocabulary
 from .xgrammar_engine import XGrammar
 
 __all__ = ["Engines", "Filler", "Grammar", "Matcher"]
 
 TRIAL_MASKS = 4
+MAX_UNENFORCED = 32  # pointers that are reported
 _MIN_CORES_FOR_WARM_UP = 8
 
 
@@ -84,6 +84,13 @@ class Filler:
         ]
 
 
+class _ContinuedGrammar:
+    """A grammar whose matchers start after a text that the prompt already has."""
+
+    def __init__(self, start: Matcher, size: int) -> None:
+        self.matcher, self.size = start.fork, size
+
+
 class Engines:
     def __init__(
         self, model: ModelInfo, backend: Literal["auto", "xgrammar", "llguidance"]
@@ -103,7 +110,7 @@ class Engines:
         if "xgrammar" in self._engines and usable_cores() >= _MIN_CORES_FOR_WARM_UP:
             schema = {"items": {"type": "string", "maxLength": PREFERRED.string_length}}
             constraint = Constraint("json_schema", json.dumps(schema | {"type": "array"}))
-            source = Translation(constraint, self.vocabulary, False, False).ebnf(last_resort=False)
+            source = Translation(constraint, self.vocabulary).ebnf(last_resort=False)
             grammar_source = GrammarSource("xgrammar", source)
             threading.Thread(target=self.compile, args=[grammar_source], daemon=True).start()
 
@@ -113,25 +120,26 @@ class Engines:
         This may stall or crash, so call it only in a compiler process. If a lenient schema can't be
         enforced, it is tried without the keywords at fault, and then as any JSON.
         """
-        try:
-            return self._compile_with_best_engine(constraint, relaxed=False)
-        except Unenforceable:
-            if not constraint.lenient or constraint.kind != "json_schema":
-                raise
-        try:
-            return self._compile_with_best_engine(constraint, relaxed=True)
-        except Unenforceable:
-            return self._compile_with_best_engine(
-                msgspec.structs.replace(constraint, text="{}"), relaxed=True
+        must_think = self._must_think(constraint)
+        for relaxed in Relaxation:
+            translation = Translation(constraint, self.vocabulary, relaxed, must_think)
+            try:
+                return self._compile_with_best_engine(constraint, translation)
+            except Unenforceable as error:
+                refusal = str(error)
+            if not translation.lenient:
+                break
+        if translation.could_be_lenient:
+            refusal += (
+                '. To have the finished text checked instead, send "unenforceable": "validate"'
             )
+        raise Unenforceable(refusal)
 
     def _compile_with_best_engine(
-        self, constraint: Constraint, relaxed: bool
+        self, constraint: Constraint, translation: Translation
     ) -> tuple[GrammarSource, Grammar]:
         """Try XGrammar on a small compile budget, then llguidance, then XGrammar on a large one."""
-        translation = Translation(
-            constraint, self.vocabulary, relaxed, self._must_think(constraint)
-        )
+        prefill = constraint.prefill
         attempts: list[tuple[Literal["xgrammar", "llguidance"], Callable[[], str], bool]] = [
             ("xgrammar", lambda: translation.ebnf(last_resort=False), constraint.kind == "ebnf"),
             ("llguidance", translation.lark, False),
@@ -141,7 +149,13 @@ class Engines:
         for engine, write, large in attempts:
             if engine in self._engines:
                 try:
-                    grammar_source = GrammarSource(engine, write(), exact=not relaxed, large=large)
+                    grammar_source = GrammarSource(
+                        engine,
+                        write(),
+                        large,
+                        prefill,
+                        tuple(translation.unenforced)[:MAX_UNENFORCED],
+                    )
                     return grammar_source, self._check_first_masks(self.compile(grammar_source))
                 except EngineRefusal as refusal:
                     refusals[engine] = str(refusal)
@@ -155,7 +169,9 @@ class Engines:
         An answer that starts with the thinking marker would be parsed as thinking, and lost. JSON
         never starts that way, and a structural tag that does is taken to describe the thinking.
         """
-        if not constraint.think_start or constraint.kind in ("json_schema", "structural_tag"):
+        if constraint.answer_start or not constraint.think_start:
+            return False
+        if constraint.kind in ("json_schema", "structural_tag"):
             return False
         _, answer = self.choose(Constraint(constraint.kind, constraint.text))
         return answer.matcher().advance(self.vocabulary.encode(constraint.think_start.encode()))
@@ -177,17 +193,30 @@ class Engines:
         return self.filler(1)
 
     def compile(self, grammar_source: GrammarSource) -> Grammar:
-        return self._engines[grammar_source.engine].compile(grammar_source)
+        grammar = self._engines[grammar_source.engine].compile(grammar_source)
+        if not grammar_source.prefill:
+            return grammar
+        matcher, token_ids = grammar.matcher(), self._tokenized(grammar_source.prefill)
+        if token_ids is None or not matcher.advance(token_ids):
+            raise RequestError(
+                "the final message is not the start of any text that satisfies the constraint",
+                "continue_final_message",
+            )
+        return _ContinuedGrammar(matcher, grammar.size)
 
     def accepts(self, grammar: Grammar, text: str) -> bool:
         """Whether the grammar accepts all of `text`.
 
         The name of a special token in `text` is fed as plain text, which every grammar also allows.
         """
+        token_ids, eos_id = self._tokenized(text), self.vocabulary.eos_ids[0]
+        return token_ids is not None and grammar.matcher().advance([*token_ids, eos_id])
+
+    def _tokenized(self, text: str) -> list[int] | None:
         spelled = text.encode(errors="surrogatepass")
         token_ids = self.vocabulary.encode(spelled)
         whole = sum(len(self.vocabulary.tokens[token]) for token in token_ids) == len(spelled)
-        return whole and grammar.matcher().advance([*token_ids, self.vocabulary.eos_ids[0]])
+        return token_ids if whole else None
 
     def filler(self, threads: int) -> Filler:
         batches: dict[str, MatcherBatch] = {

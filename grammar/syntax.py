@@ -14,6 +14,8 @@ from ..protocol.errors import RequestError
 class Unenforceable(RequestError):
     """The constraint is well formed, but can't be enforced exactly."""
 
+    pointer = ""  # of the schema keyword at fault, if one is
+
 
 class EngineRefusal(Unenforceable):
     """One engine can't enforce it, though the other may."""

@@ -6,25 +6,23 @@ from typing import Annotated, Any
 import msgspec
 
 from ..protocol.errors import RequestError
+from .markers import Markers
 from .regexes import parse_regex
+from .schema.notations import Marker, Notation
 from .syntax import (
     EMPTY,
     NOTHING,
     Expr,
     FreeText,
-    Literal,
     Rules,
-    Token,
     alt,
     lexeme,
     optional,
     repeat,
     seq,
 )
-from .vocabulary import Vocabulary
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=100_000)]
-Marker = Annotated[str, msgspec.Meta(min_length=1)]
 # A format that is validated only when it is reached, so that errors have its pointer.
 Raw = dict[str, Any]
 # The terminators of a part: one of these strings follows it, and is included in the part's
@@ -41,12 +39,13 @@ class _Const(_TagFormat, tag="const_string"):
     value: str
 
 
-class _Schema(_TagFormat, tag="json_schema"):
+class SchemaPart(_TagFormat, tag="json_schema"):
     json_schema: Raw | bool
     style: Annotated[str, msgspec.Meta(pattern="^json$")] = "json"
-    # The pointer to use in errors instead of the place in the tag, since the front may have built
-    # the tag from the request's tools.
-    x_origin: Annotated[str, msgspec.Meta(max_length=256)] = ""
+    # The rest is for the tags that the front builds from a request's tools.
+    x_tool: str | None = None  # the tool whose parameters these are; "" for the response format
+    x_lenient: bool = False  # leave out the keywords that can't be enforced
+    x_notation: Notation | None = None  # how the arguments are written, unless as JSON
 
 
 class _Regex(_TagFormat, tag="regex"):
@@ -111,7 +110,7 @@ class _Root(msgspec.Struct, tag_field="type", tag="structural_tag", forbid_unkno
 
 Format = (
     _Const
-    | _Schema
+    | SchemaPart
     | _Regex
     | _GrammarFormat
     | _AnyText
@@ -122,6 +121,11 @@ Format = (
     | _Triggered
 ) | _Separated
 COUNTS = {"optional": (0, 1), "star": (0, -1), "plus": (1, -1)}
+
+
+def tool_pointer(name: str) -> str:
+    """Locate the schema of a `SchemaPart` within the request."""
+    return f'tools["{name[:128]}"].parameters#' if name else "#"
 
 
 def _read(raw: Any, kind: Any, pointer: str) -> Any:
@@ -142,12 +146,12 @@ class TagReader:
     def __init__(
         self,
         rules: Rules,
-        vocabulary: Vocabulary,
-        schema: Callable[[Any, str], Expr],
+        markers: Markers,
+        schema: Callable[[SchemaPart, str], Expr],
         grammar: Callable[[str], Expr],
     ) -> None:
         self._rules = rules
-        self._vocabulary = vocabulary
+        self._marker, self._text_until = markers.marker, markers.text_until
         self._schema = schema
         self._grammar = grammar
         self._old_form = False
@@ -170,39 +174,26 @@ class TagReader:
         shared = {"triggers": root.triggers, "at_least_one": root.at_least_one}
         return self._part({"type": "triggered_tags", "tags": tags, **shared}, "#", END_OF_OUTPUT)
 
-    def marker(self, text: str) -> Expr:
-        """Fixed text. A special token named in it may come as that token, or as plain text."""
-        names = {token_id: name for name, token_id in self._vocabulary.markers.items()}
-        parts = self._vocabulary.split(text)
-        return seq(*(p if isinstance(p, str) else alt(Token(p), Literal(names[p])) for p in parts))
-
-    def text_until(self, stop: str, excludes: tuple[str, ...], then: str = "") -> Expr:
-        """Free text up to the first `stop`, which is one of `excludes`, and `then` after it."""
-        spelled = seq(FreeText(excludes, stop), self.marker(then))
-        parts = self._vocabulary.split(stop + then)
-        lead = parts.pop(0) if isinstance(parts[0], str) else ""
-        if len(lead := str(lead)) >= len(stop):
-            return spelled
-        name = next(n for n, token_id in self._vocabulary.markers.items() if token_id == parts[0])
-        after = self.marker((stop + then)[len(lead + name) :])
-        return alt(spelled, seq(FreeText(excludes, lead), Token(int(parts[0])), after))
-
     def _ends(self, ends: Terminators) -> Expr:
-        return EMPTY if ends is None else alt(*map(self.marker, ends))
+        return EMPTY if ends is None else alt(*map(self._marker, ends))
 
     def _free_text(self, excludes: tuple[str, ...], ends: Terminators) -> Expr:
         if ends is None:
             return FreeText(excludes, delimited=False)
-        return alt(*(self.text_until(end, excludes) if end else FreeText(excludes) for end in ends))
+        return alt(
+            *(self._text_until(end, excludes) if end else FreeText(excludes) for end in ends)
+        )
 
     def _part(self, raw: Raw, at: str, ends: Terminators) -> Expr:
         match part := _format(raw, at):
             case _Const(value):
-                body = self.marker(value)
-            case _Schema(schema):
+                body = self._marker(value)
+            case SchemaPart():
                 old = at.replace("/tags/", "/structures/").removesuffix("content") + "schema"
                 pointer = old if self._old_form else f"{at}/json_schema"
-                body = self._schema(schema, part.x_origin or pointer)
+                if part.x_tool is not None:
+                    pointer = tool_pointer(part.x_tool)
+                body = self._schema(part, pointer)
             case _GrammarFormat(source):
                 body = self._grammar(source)
             case _Regex(pattern):
@@ -223,11 +214,11 @@ class TagReader:
                 inner = self._rules.add(self._part(content, f"{at}/content", None))
                 body = repeat(inner, low, None if high < 0 else high)
             case _Tag():
-                body = seq(self.marker(part.begin), self._after_begin(part, at, ends))
+                body = seq(self._marker(part.begin), self._after_begin(part, at, ends))
             case _Separated(separator):
                 tags = zip(part.tags, self._tag_bodies(part, at), strict=True)
-                one = self._rules.add(alt(*(seq(self.marker(t.begin), rest) for t, rest in tags)))
-                more = EMPTY if part.stop_after_first else repeat(seq(self.marker(separator), one))
+                one = self._rules.add(alt(*(seq(self._marker(t.begin), rest) for t, rest in tags)))
+                more = EMPTY if part.stop_after_first else repeat(seq(self._marker(separator), one))
                 body = seq(one, more) if part.at_least_one else optional(seq(one, more))
             case _Triggered():
                 return self._triggered(part, at, ends)
@@ -268,8 +259,8 @@ class TagReader:
             if len(triggers) != 1:
                 begin = tag.begin[:80]
                 raise RequestError(f"invalid structural tag at {at}: {begin!r} needs one trigger")
-            opening = self.text_until(triggers[0], excludes, tag.begin[len(triggers[0]) :])
-            at_once.append(seq(self.marker(tag.begin), rest))
+            opening = self._text_until(triggers[0], excludes, tag.begin[len(triggers[0]) :])
+            at_once.append(seq(self._marker(tag.begin), rest))
             after_text.append(seq(opening, rest))
         first = alt(*at_once) if part.at_least_one else EMPTY
         if part.stop_after_first:

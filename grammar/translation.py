@@ -1,5 +1,6 @@
 """From a constraint to the source that an engine compiles."""
 
+import enum
 import functools
 from typing import Any
 
@@ -10,10 +11,18 @@ from ..protocol.options import Constraint
 from .ebnf import LAST_RESORT, PREFERRED, write_ebnf
 from .gbnf import parse_grammar
 from .lark import write_lark
+from .markers import Markers
 from .regexes import parse_regex
 from .schema.builder import SchemaGrammarBuilder
+from .schema.notations import (
+    BareKeysGrammarBuilder,
+    BareKeysNotation,
+    XmlGrammarBuilder,
+    XmlNotation,
+)
+from .schema.solver import Solver
 from .syntax import Expr, Literal, Rules, alt, lexeme, optional, seq
-from .tags import TagReader
+from .tags import SchemaPart, TagReader
 from .vocabulary import Vocabulary
 
 
@@ -24,15 +33,28 @@ def decode_json(constraint: Constraint, kind: Any = Any) -> Any:
         raise RequestError(f"invalid {constraint.kind}: {error}") from None
 
 
-class Translation:
-    """Translates one constraint for either engine, by way of the common grammar.
+class Relaxation(enum.Enum):
+    """How much of a lenient schema is left out."""
 
-    With `relaxed`, a schema's keywords that can't be enforced are left out.
-    """
+    NOTHING = enum.auto()
+    KEYWORDS = enum.auto()  # those that can't be enforced
+    EVERYTHING = enum.auto()
+
+
+class Translation:
+    """Translates one constraint for either engine, by way of the common grammar."""
 
     def __init__(
-        self, constraint: Constraint, vocabulary: Vocabulary, relaxed: bool, must_think: bool
+        self,
+        constraint: Constraint,
+        vocabulary: Vocabulary,
+        relaxed: Relaxation = Relaxation.NOTHING,
+        must_think: bool = False,
     ) -> None:
+        # What translating has met so far:
+        self.lenient = False  # a schema that may be relaxed
+        self.could_be_lenient = False  # one that the request could have had validated instead
+        self.unenforced: dict[str, None] = {}  # the pointers of what was left out
         self._must_think = must_think
         self._constraint = constraint
         self._vocabulary = vocabulary
@@ -57,14 +79,20 @@ class Translation:
         self, any_order: bool, greedy_lexer: bool
     ) -> tuple[dict[int, Expr], list[str]]:
         constraint, rules = self._constraint, Rules()
-        builder = SchemaGrammarBuilder(
-            rules, compact=constraint.compact, lenient=self._relaxed, any_order=any_order
-        )
+        markers = Markers(self._vocabulary)
+        builders = [
+            SchemaGrammarBuilder(
+                rules, Solver(lenient), compact=constraint.compact, any_order=any_order
+            )
+            for lenient in (False, True)
+        ]
+        schema = functools.partial(self._schema, builders, markers)
         grammar = functools.partial(parse_grammar, rules=rules, greedy_lexer=greedy_lexer)
-        tags = TagReader(rules, self._vocabulary, builder.schema, grammar)
+        tags = TagReader(rules, markers, schema, grammar)
         match constraint.kind:
             case "json_schema":
-                body = builder.schema(decode_json(constraint))
+                whole = SchemaPart(decode_json(constraint), x_tool="", x_lenient=constraint.lenient)
+                body = schema(whole, "#")
             case "regex":
                 body = lexeme(parse_regex(constraint.text))
             case "choice":
@@ -73,10 +101,30 @@ class Translation:
                 body = grammar(constraint.text)
             case "structural_tag":
                 body = tags.structural_tag(decode_json(constraint))
+        body = seq(markers.marker(constraint.answer_start), body)
         if end := constraint.think_end:
-            thought = tags.text_until(end, (end,), constraint.think_gap)
+            excludes = (end, *constraint.think_excludes)
+            thought = markers.text_until(end, excludes, constraint.think_gap)
             if constraint.think_start:
-                thought = seq(tags.marker(constraint.think_start), thought)
+                thought = seq(markers.marker(constraint.think_start), thought)
                 thought = thought if self._must_think else optional(thought)
             body = seq(thought, body)
+        self.unenforced |= builders[True].solver.unenforced
         return rules.trimmed(body), rules.places
+
+    def _schema(
+        self, builders: list[SchemaGrammarBuilder], markers: Markers, part: SchemaPart, pointer: str
+    ) -> Expr:
+        """`builders` are an exact and a lenient one."""
+        self.lenient |= part.x_lenient
+        self.could_be_lenient |= part.x_tool is not None and not part.x_lenient
+        schema = part.json_schema
+        if part.x_lenient and self._relaxed is Relaxation.EVERYTHING:
+            schema, self.unenforced[pointer] = {"type": "object"} if part.x_tool else {}, None
+        builder = builders[part.x_lenient and self._relaxed is Relaxation.KEYWORDS]
+        match part.x_notation:
+            case XmlNotation():
+                builder = XmlGrammarBuilder(builder, markers, part.x_notation)
+            case BareKeysNotation():
+                builder = BareKeysGrammarBuilder(builder, markers, part.x_notation)
+        return builder.schema(schema, pointer)

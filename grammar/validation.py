@@ -10,6 +10,7 @@ from fractions import Fraction
 from typing import Any, NoReturn
 
 import jsonschema
+import msgspec
 import referencing
 
 from ..protocol.errors import RequestError
@@ -18,6 +19,7 @@ from .regexes import matches, parse_regex
 from .schema.document import pointer_to
 from .schema.formats import FORMATS
 from .syntax import Unenforceable
+from .tags import tool_pointer
 from .translation import decode_json
 
 _FORMATS = jsonschema.FormatChecker(formats=())
@@ -29,9 +31,30 @@ for _name, _regex in FORMATS.items():
 
 def validate(constraint: Constraint, text: str) -> None:
     """Only a schema is ever enforced in part, so the other kinds always pass."""
-    if constraint.kind != "json_schema":
-        return
-    schema = decode_json(constraint)
+    if constraint.kind == "json_schema":
+        _validate(decode_json(constraint), constraint.prefill + text, "#")
+    elif constraint.kind == "structural_tag" and (
+        schemas := _tool_schemas(decode_json(constraint))
+    ):
+        for name, part in msgspec.json.decode(text, type=list[tuple[str, str]]):
+            if name in schemas:
+                _validate(
+                    schemas[name], part if name else constraint.prefill + part, tool_pointer(name)
+                )
+
+
+def _tool_schemas(tag: Any) -> dict[str, Any]:
+    """Return the schemas of a tag that the front has built, by their `SchemaPart.x_tool`."""
+    schemas, parts = dict[str, Any](), [tag]
+    for part in parts:
+        if isinstance(part, dict) and "json_schema" in part:
+            schemas |= {part["x_tool"]: part["json_schema"]} if "x_tool" in part else {}
+        elif isinstance(part, dict | list):
+            parts += part.values() if isinstance(part, dict) else part
+    return schemas
+
+
+def _validate(schema: Any, text: str, pointer: str) -> None:
     try:
         instance = json.loads(text, parse_constant=_not_json)
     except (ValueError, RecursionError) as cause:
@@ -48,7 +71,7 @@ def validate(constraint: Constraint, text: str) -> None:
     if error:
         raise RequestError(
             f"the output at {pointer_to('#', *error.absolute_path)} fails the keyword"
-            f" {error.validator!r} at {pointer_to('#', *error.absolute_schema_path)}"
+            f" {error.validator!r} at {pointer_to(pointer, *error.absolute_schema_path)}"
         )
 
 

@@ -15,8 +15,9 @@ class GrammarSource(msgspec.Struct, frozen=True):
 
     engine: Literal["xgrammar", "llguidance"]
     text: str  # in whatever form that engine's adapter takes
-    exact: bool = True  # False only for a lenient constraint
     large: bool = False  # it may take seconds to compile
+    prefill: str = ""  # as in `Constraint`
+    unenforced: tuple[str, ...] = ()  # the pointers of what a lenient schema had to leave out
 
 
 class CheckGrammar(Call, frozen=True):
@@ -34,7 +35,11 @@ class GrammarChecked(Answer, frozen=True, kw_only=True):
 
 
 class ValidateText(Call, frozen=True):
-    """Check a lenient constraint's finished text. The `Answer` has a failure if it is invalid."""
+    """Check a lenient constraint's finished text. The `Answer` has a failure if it is invalid.
+
+    Beside tools, `text` is a JSON list of pairs: a tool's name and its call's arguments, or "" and
+    the answer.
+    """
 
     constraint: Constraint
     text: str

@@ -90,6 +90,9 @@ class Constraint(msgspec.Struct, frozen=True, omit_defaults=True):
     think_end: str = ""  # the marker that ends the thinking; empty if the model doesn't think
     think_start: str = ""  # the marker that may start the thinking; empty if it is in the prompt
     think_gap: str = ""  # the exact text between `think_end` and the answer
+    think_excludes: tuple[str, ...] = ()  # what the thinking may not hold, such as a call's marker
+    answer_start: str = ""  # the exact text before the answer, with or without thinking
+    prefill: str = ""  # the start of the answer, which is already in the prompt
 
 
 class Beam(msgspec.Struct, frozen=True):
@@ -121,5 +124,9 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     text_in_logprobs: bool = False  # SGLang's return_text_in_logprobs
     tokens_as_ids: bool = False  # vLLM's return_tokens_as_token_ids
     tool_format: str | None = None  # parse tool calls in this format
+    # For formats whose values don't show their types: by tool and key, the JSON types, as msgpack.
+    parameter_types: bytes = b""
+    calls_or_json: bool = False  # a reply that doesn't start with a call has none
+    prefill: str = ""  # the start of the answer, which is in the prompt and may open a call
     reasoning_format: str | None = None  # split off thinking in this format
     starts_thinking: bool = False  # the prompt ends inside the thinking

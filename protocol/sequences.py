@@ -1,9 +1,12 @@
 """The messages on a sequence's path: front → scheduler → detokenizer → front."""
 
+import itertools
+from operator import attrgetter
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from .control import Message
 from .errors import Failure
@@ -152,6 +155,7 @@ class Opening(msgspec.Struct, frozen=True):
     sequence: Sequence  # within a message, without repeats: see sharing.py
     cached_tokens: int
     weight_version: str | None = None  # None if it never ran
+    unenforced: tuple[str, ...] = ()  # as in its `GrammarSource`
 
 
 class PromptScores(msgspec.Struct, frozen=True):
@@ -182,10 +186,21 @@ class Committed(Message, frozen=True):
     scheduler: int = 0  # its `Peer.id`
 
 
-class ToolCallDelta(msgspec.Struct, frozen=True):
-    index: int
-    name: str | None  # in a call's first delta only
-    arguments: str
+class Segment(msgspec.Struct, frozen=True, array_like=True):
+    """A run of a parsed reply that is all content, all thinking, or all of one call."""
+
+    kind: Literal["text", "reasoning", "tool_call"]
+    text: str  # for a call, more of its arguments' JSON
+    index: int = 0  # of the call
+    name: str | None = None  # in a call's first segment only
+
+
+def join_segments(segments: list[Segment]) -> list[Segment]:
+    """Merge the neighbours that continue each other."""
+    if len(segments) < 2:
+        return segments
+    runs = (list(run) for _, run in itertools.groupby(segments, attrgetter("kind", "index")))
+    return [replace(run[0], text="".join([each.text for each in run])) for run in runs]
 
 
 class Finish(msgspec.Struct, frozen=True):
@@ -200,8 +215,8 @@ class Delta(msgspec.Struct, omit_defaults=True):
     sequence_id: int
     token_ids: list[int] = []  # a final stop id included
     text: str = ""  # with a parser, what is neither thinking nor a tool call
-    reasoning: str = ""
-    tool_calls: list[ToolCallDelta] = []
+    segments: list[Segment] = []  # `text`, thinking and calls in order; empty if there is only text
+    reasoning_tokens: int = 0
     # Rendered columns, in parts. A part is some JSON values joined by commas, without brackets.
     #   completions  tokens, token_logprobs, top_logprobs, text_offset
     #   chat         content
@@ -213,10 +228,23 @@ class Delta(msgspec.Struct, omit_defaults=True):
     observations: dict[str, list[Any]] = {}
     cached_tokens: int | None = None  # in the first delta
     weight_version: str | None = None  # in the first, and in the first after a resumption
+    unenforced: tuple[str, ...] = ()  # in the first, as in its `GrammarSource`
     finish: Finish | None = None  # in the last
     # It has only logprobs: the first ones of the next delta, which has too many for one message.
     # They count as delivered only with that delta.
     ahead: bool = False
+
+    def ordered(self) -> list[Segment]:
+        """Return all the new text, thinking and calls, in the order that the model wrote them."""
+        return join_segments(self.segments) or ([Segment("text", self.text)] if self.text else [])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([each.text for each in self.segments if each.kind == "reasoning"])
+
+    @property
+    def tool_calls(self) -> list[Segment]:
+        return join_segments([each for each in self.segments if each.kind == "tool_call"])
 
 
 class Deltas(Message, frozen=True):

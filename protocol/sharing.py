@@ -24,7 +24,10 @@ _EMPTY = Sequence(
 )
 _OWN = ("constraint", "cache_salt")
 _SAMPLING = ("logit_bias", "allowed_token_ids", "bad_words", "stop_token_ids")
-_options_of = attrgetter(*_OWN, "text.stop", *(f"sampling.{name}" for name in _SAMPLING))
+_TEXT = ("stop", "parameter_types", "prefill")
+_options_of = attrgetter(
+    *_OWN, *(f"text.{name}" for name in _TEXT), *(f"sampling.{name}" for name in _SAMPLING)
+)
 _NO_OPTIONS = _options_of(_EMPTY)
 
 
@@ -71,5 +74,7 @@ def _with_parts_of(source: Sequence, sequence: Sequence, parts: int, repeats: in
         lists = {name: getattr(source.sampling, name) for name in _SAMPLING}
         changes |= {name: getattr(source, name) for name in _OWN}
         changes["sampling"] = replace(sequence.sampling, **lists)
-        changes["text"] = replace(sequence.text, stop=source.text.stop)
+        changes["text"] = replace(
+            sequence.text, **{name: getattr(source.text, name) for name in _TEXT}
+        )
     return replace(sequence, repeats=repeats, **changes)

@@ -31,7 +31,7 @@ class Outbox:
 
     def open(self, request: Request, cached_tokens: int) -> None:
         request.opened = True
-        opening = Opening(request.sequence, cached_tokens, self.weight_version)
+        opening = Opening(request.sequence, cached_tokens, self.weight_version, request.unenforced)
         self._pending[request.sequence.front].openings.append(opening)
 
     def add_scores(self, request: Request, scores: Logprobs) -> None:
@@ -58,7 +58,11 @@ class Outbox:
         endings: list[Ending],
     ) -> None:
         """A beam search's results go in one message, so that a crash can't deliver only some."""
-        openings = [Opening(m.sequence, 0, self.weight_version) for m in members if not m.opened]
+        openings = [
+            Opening(m.sequence, 0, self.weight_version, m.unenforced)
+            for m in members
+            if not m.opened
+        ]
         message = _PendingMessage(openings, [], sequence_ids, drawn, endings)
         self._searches.append((members[0].sequence.front, message))
 

@@ -26,6 +26,7 @@ class Request:
         self.logprobs = sequence.logprobs  # what the workers compute; beams need more than asked
         self.search: BeamSearch | None = None
         self.grammar_id: int | None = None
+        self.unenforced: tuple[str, ...] = ()  # what its grammar leaves out
         self.row: int | None = None
         self.opened = False  # the detokenizer has been told of it
         self.waiting = False  # it is in the waiting queue

@@ -49,11 +49,11 @@ Witnesses = tuple[tuple[int, Term], ...]
 
 
 class SchemaGrammarBuilder:
-    def __init__(self, rules: Rules, *, compact: bool, lenient: bool, any_order: bool) -> None:
-        self._rules = rules
-        self._solver = Solver(lenient)
-        self._any_order = any_order  # whether the engine can take keys in any order
-        self._punctuation = {
+    def __init__(self, rules: Rules, solver: Solver, *, compact: bool, any_order: bool) -> None:
+        self.rules = rules
+        self.solver = solver
+        self.any_order = any_order  # whether the engine can take keys in any order
+        self._punctuation: dict[str, Expr] = {
             m: Lexeme(Literal(m)) if compact else JsonPunctuation(m) for m in "[]{},:"
         }
         self._refs: dict[Hashable, Ref] = {}
@@ -62,11 +62,18 @@ class SchemaGrammarBuilder:
 
     def schema(self, schema: Any, pointer: str = "#") -> Expr:
         """`pointer` is the schema's JSON pointer within the user's constraint, for errors."""
-        root = self._value(term_of(Document(schema, pointer).root), nested=False)
+        return self._completed(self._value(term_of(Document(schema, pointer).root), nested=False))
+
+    def shape(self, shape: Shape) -> Expr:
+        """The grammar of one shape from `solver`, as a whole value."""
+        return self._completed(self._shape(shape, nested=False))
+
+    def _completed(self, root: Expr) -> Expr:
+        """Build the rules that were deferred."""
         while self._pending:
             ref, build, self._pointer = self._pending.pop()
             try:
-                self._rules.bodies[ref.rule] = build()
+                self.rules.bodies[ref.rule] = build()
             except TooComplex as error:
                 raise Unenforceable(
                     f"the schema at {self._pointer} can't be enforced: {error}"
@@ -77,7 +84,7 @@ class SchemaGrammarBuilder:
         if key not in self._refs:
             if len(self._refs) > MAX_RULES:
                 raise TooComplex
-            self._refs[key] = self._rules.add(place=pointer)
+            self._refs[key] = self.rules.add(place=pointer)
             self._pending.append((self._refs[key], build, pointer))
         return self._refs[key]
 
@@ -90,7 +97,7 @@ class SchemaGrammarBuilder:
 
     def _value(self, term: Term, nested: bool = True) -> Expr:
         def build() -> Expr:
-            return alt(*(self._shape(shape, nested) for shape in self._solver.shapes(term)))
+            return alt(*(self._shape(shape, nested) for shape in self.solver.shapes(term)))
 
         return self._deferred_rule((term, nested), build, pointer_of(term))
 
@@ -112,15 +119,13 @@ class SchemaGrammarBuilder:
         return seq(self._punctuation[brackets[0]], inside, self._punctuation[brackets[1]])
 
     def _refuse(self, pointer: str, why: str) -> None:
-        if not self._solver.lenient:
-            raise refusal(pointer, why)
+        self.solver.leave_out(refusal(pointer, why), pointer)
 
     def _number(self, shape: Number) -> Expr:
         try:
             return number_grammar(shape)
-        except Unenforceable:
-            if not self._solver.lenient:
-                raise
+        except Unenforceable as error:
+            self.solver.leave_out(error, self._pointer)
             return number_grammar(Number())
 
     def _more_elements(self, element: Expr, before: int, low: int, high: int | None) -> Expr:
@@ -146,7 +151,7 @@ class SchemaGrammarBuilder:
     def _listed(self, shape: Array) -> list[Shape] | None:
         """Every value that an item can have, one shape each, if they are few and scalar."""
         found: list[Shape] = []
-        for item in self._solver.shapes(shape.rest):
+        for item in self.solver.shapes(shape.rest):
             if isinstance(item, String) and item.values is not None:
                 found += [String((value,)) for value in item.values]
             elif isinstance(item, Number) and (numbers := listed_numbers(item, MAX_MEMBERS)):
@@ -182,16 +187,16 @@ class SchemaGrammarBuilder:
         placed: list[Shape] = [msgspec.structs.replace(shape, witnesses=())]
         for keys, term in shape.witnesses:
             named = [having(name, term) for name, _ in shape.properties if name in keys]
-            placed = self._solver.intersect(placed, [*named, Object(witnesses=((keys, term),))])
+            placed = self.solver.intersect(placed, [*named, Object(witnesses=((keys, term),))])
         return [shape for shape in placed if isinstance(shape, Object)]
 
     def _member(self, keys: String, term: Term) -> Expr:
-        if self._solver.is_empty(term):
+        if self.solver.is_empty(term):
             return NOTHING
         return seq(string_grammar(keys), self._punctuation[":"], self._value(term))
 
     def _others(self, shape: Object, keys: String | None, term: Term) -> Expr:
-        groups = self._solver.other_keys(shape, keys, term) if keys else []
+        groups = self.solver.other_keys(shape, keys, term) if keys else []
         return self._shared(alt(*(self._member(*group) for group in groups)))
 
     def _object(self, shape: Object) -> Expr:
@@ -209,7 +214,7 @@ class SchemaGrammarBuilder:
         choices = len(members) + (other != NOTHING)
         movable = shape.any_order or len(members) > len(shape.required)
         if (
-            self._any_order
+            self.any_order
             and plain
             and movable
             and choices > 1

@@ -72,7 +72,9 @@ DATA = {"enum", "const", "default", "examples"}
 def refusal(pointer: str, why: str) -> Unenforceable:
     """The error for a keyword that can't be enforced. `pointer` ends with that keyword."""
     keyword = pointer.rpartition("/")[2]
-    return Unenforceable(f"the keyword {keyword!r} at {pointer} can't be enforced: {why}")
+    error = Unenforceable(f"the keyword {keyword!r} at {pointer} can't be enforced: {why}")
+    error.pointer = pointer
+    return error
 
 
 def pointer_to(base: str, *path: str | int) -> str:

@@ -56,6 +56,7 @@ class Solver:
 
     def __init__(self, lenient: bool = False) -> None:
         self.lenient = lenient
+        self.unenforced: dict[str, None] = {}  # the pointers of the keywords that it left out
         self._exact = Solver() if lenient else self  # a negated schema must never be widened
         self._solved: dict[Term, Shapes] = {ANY: EVERYTHING, NEVER: []}
         self._in_progress: set[Term] = set()
@@ -89,11 +90,15 @@ class Solver:
             try:
                 shapes = rewrite(shapes) if shapes else shapes
             except Unenforceable as error:
-                if not self.lenient:
-                    raise (
-                        refusal(pointer, str(error)) if type(error) is TooComplex else error
-                    ) from None
+                too_complex = type(error) is TooComplex
+                self.leave_out(refusal(pointer, str(error)) if too_complex else error, pointer)
         return shapes
+
+    def leave_out(self, error: Unenforceable, pointer: str) -> None:
+        """Note a keyword that can't be enforced or, unless lenient, refuse it."""
+        if not self.lenient:
+            raise error from None
+        self.unenforced[error.pointer or pointer] = None
 
     def _rewrites(self, term: Term) -> Iterator[tuple[str, Rewrite]]:
         """Yield each keyword's pointer and effect. Those that narrow precede those that branch."""
@@ -161,7 +166,7 @@ class Solver:
             yield "anyOf", partial(self._any_of, branches)
         if own.one_of is not None:
             branches = [term_of(node, "oneOf", index) for index in range(len(own.one_of))]
-            yield "oneOf", partial(self._one_of, branches)
+            yield "oneOf", partial(self._one_of, f"{node.pointer}/oneOf", branches)
         if own.if_ is not None and node.asserted.keys() & {"then", "else"}:
             yield "if", partial(self._conditional, node)
         for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
@@ -179,7 +184,7 @@ class Solver:
             [shape for branch in branches for shape in self._intersect_term(branch, shapes)]
         )
 
-    def _one_of(self, branches: list[Term], shapes: Shapes) -> Shapes:
+    def _one_of(self, pointer: str, branches: list[Term], shapes: Shapes) -> Shapes:
         """Each branch minus all the others, which changes nothing where they are disjoint."""
         found = []
         try:
@@ -192,6 +197,7 @@ class Solver:
         except Unenforceable:
             if not self.lenient:
                 raise
+            self.unenforced[pointer] = None
             return self._any_of(branches, shapes)
 
     def _conditional(self, node: Node, shapes: Shapes) -> Shapes:

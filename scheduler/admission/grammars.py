@@ -32,6 +32,7 @@ class GrammarEntry:
     kind: str
     engine: str = "none"
     size: int = 0
+    unenforced: tuple[str, ...] = ()
     ready: bool = False
     compile_started: float = 0.0
     compile_seconds: float = 0.0
@@ -154,6 +155,7 @@ class GrammarCache:
             self._fail(grammar, "timeout", failure)
         elif isinstance(outcome, CompilerResult) and outcome.grammar_source:
             grammar.engine, grammar.size = outcome.grammar_source.engine, outcome.size
+            grammar.unenforced = outcome.grammar_source.unenforced
             grammar.compile_started = task.since
             self._undecided[grammar.id] = grammar
             allowance = self._hang_timeout + _RANK_SLOWDOWN * (self._clock() - task.since)

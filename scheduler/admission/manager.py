@@ -57,7 +57,7 @@ class GrammarManager:
             if isinstance(outcome, Failure):
                 self._scheduler.end(request, "error", outcome)
             else:
-                request.grammar_id = outcome.id
+                request.grammar_id, request.unenforced = outcome.id, outcome.unenforced
                 self._scheduler.waiting.push(request)
 
         assert request.sequence.constraint

@@ -1,7 +1,7 @@
 """Forced calls on a random model whose template knows no tools, through the real clients."""
 
 import json
-from typing import Literal
+from typing import Annotated, Literal
 
 import jsonschema
 import openai
@@ -138,3 +138,64 @@ def test_langchain_bind_tools(langchain):
     first, *chunks = bound.stream("Hi")
     (streamed,) = sum(chunks, first).tool_calls
     assert (call["name"], Weather(**call["args"])) == ("Weather", Weather(**streamed["args"]))
+
+
+def test_a_forced_call_beside_a_response_format_is_the_call(client):
+    fields = request(tools=TOOLS, tool_choice=NAMED, logit_bias=BRIEF)
+    formatted = client.chat.completions.create(**fields, response_format={"type": "json_object"})
+    assert calls_of(formatted.choices[0]) == calls_of(
+        client.chat.completions.create(**fields).choices[0]
+    )
+
+
+class Tagged(pydantic.BaseModel, extra="forbid"):
+    tags: set[Annotated[str, pydantic.Field(max_length=0)]] = pydantic.Field(
+        min_length=2, max_length=2
+    )
+
+
+def test_what_a_forced_tools_grammar_leaves_out_is_named_or_validated(client):
+    function = {"name": "f", "parameters": Tagged.model_json_schema()}
+    pointer = 'tools["f"].parameters#/properties/tags/uniqueItems'
+    loose = request(
+        tools=[{"type": "function", "function": function}], tool_choice=NAMED, logit_bias=BRIEF
+    )
+    raw = client.chat.completions.with_raw_response
+    whole, streamed = raw.create(**loose), raw.create(**loose, stream=True)
+    response = client.responses.with_raw_response.create(
+        model="tiny",
+        input="Hi",
+        tools=[{"type": "function", **function}],
+        tool_choice="required",
+        max_output_tokens=1,
+    )
+    assert {each.headers["X-Stretto-Unenforced"] for each in (whole, streamed, response)} == {
+        pointer
+    }
+    assert json.loads(calls_of(whole.parse().choices[0])[0][1])["tags"] == ["", ""]
+    streamed.parse().close()
+
+    strict = loose | {"tools": [{"type": "function", "function": function | {"strict": True}}]}
+    with pytest.raises(openai.BadRequestError, match="unenforceable"):
+        client.chat.completions.create(**strict)
+    for fields in (loose, strict):
+        with pytest.raises(openai.BadRequestError, match="the output at #/tags fails") as caught:
+            client.chat.completions.create(**fields, extra_body={"unenforceable": "validate"})
+        assert pointer in caught.value.body["message"]
+    valid = request(tools=TOOLS, tool_choice=NAMED, logit_bias=BRIEF)
+    reply = raw.create(**valid, extra_body={"unenforceable": "validate"})
+    assert reply.parse().choices[0].finish_reason == "tool_calls"
+    assert "X-Stretto-Unenforced" not in reply.headers
+
+
+def test_a_prefill_and_its_reply_are_one_value(client):
+    def continued(prefill):
+        messages = [HI, {"role": "assistant", "content": prefill}]
+        extra = {"continue_final_message": True, "json_schema": K}
+        reply = client.chat.completions.create(**request(messages=messages), extra_body=extra, n=2)
+        return [prefill + choice.message.content for choice in reply.choices]
+
+    for text in continued('{"k":') + continued('{"k": true}'):
+        jsonschema.validate(json.loads(text), K)
+    with pytest.raises(openai.BadRequestError, match="final message"):
+        continued('{"x":')

@@ -13,7 +13,7 @@ MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 CALL = ['\n{"name": "f", "arguments": {"k":', " 12345}}\n"]
 THOUGHT = ["<think>", "Snow", " falls", "</think>"]
 TEMPLATE = """{{ tools | tojson }}
-{% for message in messages %}{{ message | tojson }}{% endfor %}{{ opening }}"""
+{% for m in messages %}{{ m.tool_calls }}{{ m.content }}{% endfor %}{{ opening }}"""
 K = {
     "type": "object",
     "properties": {"k": {"type": "boolean"}},
@@ -128,3 +128,31 @@ def test_a_response_has_an_item_for_each_part(client, saying):
         assert (reasoning.content[0].text, message.content[0].text) == ("Snow falls", "Well")
         assert (call.name, call.arguments, response.status) == ("f", '{"k": 12345}', "completed")
         assert response.usage.output_tokens_details.reasoning_tokens == 2
+
+
+def test_items_keep_their_order_however_the_deltas_are_merged(client, saying):
+    script = saying("<tool_call>", *CALL, "</tool_call>", "Well")
+    response = client.responses.create(
+        input="Hi", tools=[{"type": "function", **FUNCTION}], **script
+    )
+    assert [item.type for item in response.output] == ["function_call", "message"]
+
+
+def test_a_call_within_unclosed_thinking_is_made(client, saying):
+    script = saying(*THOUGHT[:-1], "<tool_call>", *CALL, "</tool_call>")
+    choice = chat(client, tools=[{"type": "function", "function": FUNCTION}], **script)
+    assert (choice.message.reasoning, choice.finish_reason) == ("Snow falls", "tool_calls")
+
+
+def test_thinking_is_continued_counted_and_not_stopped(client, saying):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>Let"}]
+    script = saying(*THOUGHT[1:], "Well", " all", continue_final_message=True)
+    fields = {"messages": messages, "stop": "all", **script}
+    reply = client.chat.completions.create(**fields)
+    message = reply.choices[0].message
+    assert (message.reasoning, message.content) == ("Snow falls", "Well ")
+    *_, last = client.chat.completions.create(
+        **fields, stream=True, stream_options={"include_usage": True}
+    )
+    for usage in (reply.usage, last.usage):
+        assert usage.completion_tokens_details.reasoning_tokens == 2

@@ -250,11 +250,14 @@ def test_refusals_name_the_cause(auto, schema, message):
 
 
 def test_lenient_enforces_the_rest_and_validation_catches_the_remainder(auto):
-    assert auto.choose("json_schema", INTEGER, lenient=True)[0].exact
+    assert not auto.choose("json_schema", INTEGER, lenient=True)[0].unenforced
     schema = closed(ids=UNIQUE, n={"type": "integer", "not": {"multipleOf": 2}})
     grammar_source, grammar = auto.choose("json_schema", schema, lenient=True)
     good, repeated, wrong = (f'{{"ids":{ids},"n":1}}' for ids in ("[1,2]", "[1,1]", '["a"]'))
-    assert not grammar_source.exact
+    assert set(grammar_source.unenforced) == {
+        "#/properties/ids/uniqueItems",
+        "#/properties/n/not/multipleOf",
+    }
     assert auto.accepted(grammar, [good, repeated, wrong]) == [good, repeated]
     constraint = Constraint("json_schema", json.dumps(schema), lenient=True)
     validate(constraint, good)

@@ -11,10 +11,10 @@ from stretto.grammar.engines import Engines
 from stretto.protocol.errors import RequestError, StartError
 from stretto.protocol.options import Constraint, TextOptions
 from stretto.protocol.settings import Settings
-from stretto.tokenizer_proc.formats import call_id
-from stretto.tokenizer_proc.front.prepare.chat_formats import ChatFormats
+from stretto.tokenizer_proc.formats.ids import call_id
+from stretto.tokenizer_proc.front.prepare.chat_formats import ChatFormats, ChatPlan
 from stretto.tokenizer_proc.front.prepare.templates import ChatTemplate
-from stretto.tokenizer_proc.front.request import Function, NamedTool, Tool
+from stretto.tokenizer_proc.front.request import Conversation, Function, NamedTool, Tool
 
 K = {
     "type": "object",
@@ -53,8 +53,14 @@ MISTRAL = writing("[TOOL_CALLS][{{ c | tojson }}]")
 ASKS = '{{ tools }} Write <tool_call>{"name": ..., "arguments": ...}</tool_call>'
 
 
+class Formats(ChatFormats):
+    def plan_for(self, messages, tools, choice, parallel, answer):
+        options = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
+        return self.plan(messages, Conversation(messages=[], **options), answer)
+
+
 def formats(template=None, **settings):
-    return ChatFormats(Settings(**settings), ChatTemplate("/nowhere", template))
+    return Formats(Settings(**settings), ChatTemplate("/nowhere", template))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +81,7 @@ def formats(template=None, **settings):
     ],
 )
 def test_the_format_comes_from_the_template(template, tool_format, shown):
-    plan = formats(template).plan([HI], TOOLS, None, True, None)
+    plan = formats(template).plan_for([HI], TOOLS, None, True, None)
     assert (plan.tool_format, plan.constraint) == (tool_format, None)
     if shown:
         function = {"name": "f", "description": "Flips.", "parameters": K}
@@ -96,21 +102,21 @@ def test_an_unknown_parser_lists_the_known(flag):
 def test_a_template_that_needs_them_gets_a_description_and_parameters():
     needy = "{% for t in tools or () %}{{ t.function.description + t.function.parameters.type }}"
     template = needy + "{% endfor %}" + MISTRAL
-    plan = formats(template).plan([HI], TOOLS, None, True, None)
+    plan = formats(template).plan_for([HI], TOOLS, None, True, None)
     assert "Flips.objectobject" in ChatTemplate("", template).render([HI], plan.template_tools, {})
-    plain = formats(MISTRAL).plan([HI], TOOLS, None, True, None)
+    plain = formats(MISTRAL).plan_for([HI], TOOLS, None, True, None)
     assert plain.template_tools[1]["function"] == {"name": "g"}
 
 
 def test_calls_that_a_template_would_drop_become_text():
     template = ASKS + "{% for m in messages %}{{ m.content }}{% endfor %}"
-    messages = formats(template).plan(HISTORY, TOOLS, None, True, None).messages
+    messages = formats(template).plan_for(HISTORY, TOOLS, None, True, None).messages
     assert messages[1]["content"].startswith('<tool_call>\n{"name": "f"')
     assert messages[2:] == HISTORY[2:]
 
 
 def test_history_is_written_out_for_a_template_without_tools():
-    assert formats().plan(HISTORY, TOOLS, "none", True, None).messages == [
+    assert formats().plan_for(HISTORY, TOOLS, "none", True, None).messages == [
         HI,
         {
             "role": "assistant",
@@ -122,21 +128,21 @@ def test_history_is_written_out_for_a_template_without_tools():
 
 def test_tools_are_described_after_the_system_text_or_before_the_users():
     system = {"role": "system", "content": "Be brief."}
-    first, second = formats().plan([system, HI], TOOLS, None, True, None).messages
+    first, second = formats().plan_for([system, HI], TOOLS, None, True, None).messages
     assert (first["content"].startswith("Be brief.\n\nYou can call"), second) == (True, HI)
     no_system = formats("{{ raise_exception('Only user and assistant roles') }}")
-    (only,) = no_system.plan([HI], TOOLS, None, True, None).messages
+    (only,) = no_system.plan_for([HI], TOOLS, None, True, None).messages
     assert (only["role"], only["content"][-4:]) == ("user", "\n\nHi")
 
 
 def test_llama_gets_one_call_a_message():
     both = HISTORY[1] | {"tool_calls": HISTORY[1]["tool_calls"] * 2}
-    plan = formats(LLAMA).plan([HI, both], TOOLS, None, True, None)
+    plan = formats(LLAMA).plan_for([HI, both], TOOLS, None, True, None)
     assert plan.messages == [HI, HISTORY[1], HISTORY[1]]
 
 
 def test_mistral_gets_ids_of_nine_characters():
-    messages = formats(MISTRAL).plan(HISTORY, TOOLS, None, True, None).messages
+    messages = formats(MISTRAL).plan_for(HISTORY, TOOLS, None, True, None).messages
     assert messages[1]["tool_calls"][0]["id"] == messages[2]["tool_call_id"]
     ids = {messages[2]["tool_call_id"]}
     ids |= {call_id("r", choice, index, "mistral") for choice in (0, 1) for index in (0, 1)}
@@ -151,15 +157,13 @@ def test_mistral_gets_ids_of_nine_characters():
         (TOOLS[1:], NAMED, None, "not in tools"),
         (TOOLS * 2, None, None, r"tools\[2\].function.name"),
         ([Tool(Function("f", parameters={"type": "array"}))], None, None, "parameters"),
-        (TOOLS, "required", ANSWER, "forces a call"),
         (TOOLS, "auto", Constraint("json_schema", "{"), "not valid JSON"),
         (TOOLS, "auto", Constraint("regex", "a"), "JSON schema"),
-        (TOOLS, "auto", Constraint("json_schema", "{}", lenient=True), "JSON schema"),
     ],
 )
 def test_refusals(tools, choice, constraint, message):
     with pytest.raises(RequestError, match=message):
-        formats().plan([HI], tools, choice, True, constraint)
+        formats().plan_for([HI], tools, choice, True, constraint)
 
 
 @pytest.mark.parametrize(
@@ -172,8 +176,8 @@ def test_refusals(tools, choice, constraint, message):
 )
 def test_the_prompts_end_decides_about_thinking(ending, parsed, opened, markers):
     prompt = f"user: <think>\nassistant: {ending}"
-    constraint, text = formats(reasoning_parser="qwen3").with_reasoning(
-        prompt, ANSWER, TextOptions()
+    constraint, text = formats(reasoning_parser="qwen3").reply_options(
+        ChatPlan([], constraint=ANSWER), prompt, TextOptions()
     )
     assert (text.reasoning_format, text.starts_thinking) == (parsed, opened)
     assert (constraint.think_start, constraint.think_end) == markers
@@ -200,6 +204,7 @@ WRITERS = {
         (TOOLS, "required", True, None, {"f", "g", "both"}),
         (TOOLS, "required", False, None, {"f", "g"}),
         (TOOLS, NAMED, True, None, {"f"}),
+        (TOOLS, NAMED, True, ANSWER, {"f"}),
         (STRICT, "auto", True, None, {"f", "g", "both", "loose g", "text", "text, f"}),
         (
             TOOLS,
@@ -227,13 +232,15 @@ def test_what_each_choice_allows(engines, parser, tools, choice, parallel, answe
     }
     if answer:
         replies["json"] = '{"k": true}'
-    if parser == "llama3_json" and not answer:  # a reply may start with a call that has no marker
+    if parser == "llama3_json" and not (
+        answer and choice == "auto"
+    ):  # a reply may start with a call that has no marker
         bare = {
             f"bare {name}": replies[name].removeprefix("<|python_tag|>")
             for name in ("f", "wrong f")
         }
         accepted = accepted | {name for name in bare if name.removeprefix("bare ") in accepted}
         replies |= bare
-    plan = formats(tool_call_parser=parser).plan([HI], tools, choice, parallel, answer)
+    plan = formats(tool_call_parser=parser).plan_for([HI], tools, choice, parallel, answer)
     _, grammar = engines.choose(plan.constraint)
     assert {name for name, reply in replies.items() if engines.accepts(grammar, reply)} == accepted

@@ -1,11 +1,11 @@
 """Incremental detokenization of one sequence: tokens go in, and deltas come out."""
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import accumulate, chain
 
 from ...protocol.sequences import Delta, Ending, Finish, Logprobs, Opening
+from ..formats.parser import OutputParser
 from .logprobs import Columns, LogprobRenderer, encode_columns
-from .parsers import OutputParser
 from .stops import StopChecker
 from .tokens import OutputToken, read_scores
 from .vocabulary import DecodingVocabulary, Utf8Decoder
@@ -27,13 +27,16 @@ class SequenceDetokenizer:
         self.sequence, self._vocabulary = sequence, vocabulary
         self._cached_tokens = opening.cached_tokens
         self._weight_version = opening.weight_version
+        self._unenforced = opening.unenforced
         self._delivered = 0
         self._started = False
         self._cumulative_logprob = 0.0
         self._slices: Iterator[Delta] | None = None  # the rest of a delta that is sent in parts
         self._stops = StopChecker(sequence) if options.stop else None
         self._parser = (
-            OutputParser(sequence) if options.tool_format or options.reasoning_format else None
+            OutputParser(options, sequence.constraint)
+            if options.tool_format or options.reasoning_format
+            else None
         )
         self._renderer = sequence.logprobs and LogprobRenderer(
             sequence, sequence.logprobs, vocabulary
@@ -78,7 +81,7 @@ class SequenceDetokenizer:
         delta = Delta(self.sequence.id, token_ids, finish=finish)
         delta.weight_version, self._weight_version = self._weight_version, None
         echo = None if self._started else self._start(delta)
-        self._add_text(delta, b"".join(pieces)[:cut])
+        self._add_text(delta, pieces if cut is None else _first_bytes(pieces, cut))
         for name in self.sequence.observers:
             delta.observations[name] = [token.observed.get(name) for token in tokens]
         if not (renderer := self._renderer):
@@ -126,18 +129,20 @@ class SequenceDetokenizer:
         self._started = True
         if not options.stream and not self._stops:
             self.tokens_per_delta = UNSTREAMED_DELTA_TOKENS
-        delta.cached_tokens = self._cached_tokens
+        delta.cached_tokens, delta.unenforced = self._cached_tokens, self._unenforced
         echo = self._echo() if options.echo else []
         delta.text = self._utf8.decode(b"".join(echo))
         return echo
 
-    def _add_text(self, delta: Delta, data: bytes) -> None:
+    def _add_text(self, delta: Delta, pieces: list[bytes]) -> None:
         last = delta.finish is not None
-        text = self._utf8.decode(data, last)
-        if self._parser:
-            self._parser.feed(text, last, delta)
+        if self._parser:  # it counts the tokens of the thinking, so it gets each one's text
+            texts = list(map(self._utf8.decode, pieces)) or [""] * last
+            if last:
+                texts[-1] += self._utf8.decode(b"", True)
+            self._parser.feed(texts, delta)
         else:
-            delta.text += text
+            delta.text += self._utf8.decode(b"".join(pieces), last)
         self._delivered += len(delta.token_ids)
         if self._trims and self._table:
             self._trims = not any(self._table[token_id] for token_id in delta.token_ids)
@@ -190,6 +195,13 @@ class SequenceDetokenizer:
         """Restore a resumed sequence's state by decoding its delivered tokens again."""
         delta, pieces = Delta(self.sequence.id, token_ids), self._pieces(token_ids)
         echo = self._start(delta)
-        self._add_text(delta, b"".join(pieces))
+        self._add_text(delta, pieces)
+        if self._stops:
+            self._stops.replay(b"".join(pieces))
         if self._renderer:
             self._renderer.advance(echo + pieces)
+
+
+def _first_bytes(pieces: list[bytes], count: int) -> list[bytes]:
+    starts = accumulate(map(len, pieces), initial=0)
+    return [piece[: max(count - start, 0)] for piece, start in zip(pieces, starts, strict=False)]

@@ -17,6 +17,7 @@ from ...protocol.control import Directory, Listening, ProcessConfig, Shutdown
 from ...protocol.credentials import Keys, curve_secret
 from ...protocol.errors import Failure
 from ...protocol.grammars import GrammarChecked
+from ...protocol.logs import log
 from ...protocol.mailbox import ProcessMailbox
 from ...protocol.metrics import Poll, Scraped
 from ...protocol.sequences import Answer, Deltas, Load, Scheduled
@@ -42,6 +43,11 @@ def run(process_config: ProcessConfig) -> None:
     logging.getLogger("aiohttp.server").addFilter(_redact_exception)
     settings = process_config.settings
     encoder, keys = PromptEncoder(settings, process_config.model), Keys(settings)
+    if process_config.rank == 0 and encoder.formats.template_thinking and not encoder.formats.think:
+        log.info(
+            "The chat template has markers for thinking, which will stay in the replies' content. "
+            "Pass --reasoning-parser auto to have it split off."
+        )
     sdk_socket = None
     if settings.zmq_endpoint and process_config.rank == 0:
         sdk_socket = zmq_server.bind(settings.zmq_endpoint, curve_secret(settings))

@@ -58,6 +58,7 @@ class Conversation(Struct, kw_only=True):
     tools: list[Tool] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
+    validate_arguments: bool = False  # check at the end what a tool's grammar can't enforce
     documents: list[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}

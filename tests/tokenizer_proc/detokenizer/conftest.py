@@ -62,6 +62,7 @@ class JoinedDeltas:
     token_ids: list = field(default_factory=list)
     text: str = ""
     reasoning: str = ""
+    reasoning_tokens: int = 0
     calls: list = field(default_factory=list)  # [name, arguments]
     logprobs: dict = field(default_factory=dict)
     observations: dict = field(default_factory=dict)
@@ -77,11 +78,12 @@ class JoinedDeltas:
         self.token_ids += delta.token_ids
         self.text += delta.text
         self.reasoning += delta.reasoning
+        self.reasoning_tokens += delta.reasoning_tokens
         for call in delta.tool_calls:
             if call.name is not None:
                 self.calls.append([call.name, ""])
             assert call.index == len(self.calls) - 1
-            self.calls[-1][1] += call.arguments
+            self.calls[-1][1] += call.text
         for name, parts in delta.logprobs.items():
             self.logprobs.setdefault(name, []).extend(
                 msgspec.json.decode(b"[%s]" % b",".join(parts))

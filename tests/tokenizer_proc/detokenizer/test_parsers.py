@@ -28,7 +28,7 @@ def hermes(body):
         ("hermes", hermes(call("\\ud83d", "{}")), "", [["?", "{}"]]),
         ("hermes", f"<tool_call>{call(*G)}", "", [G]),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"q": "a\\', "", [["f", '{"q": "a\\']]),
-        ("hermes", hermes('{"name": "g", "arguments": {} oops'), " oops\n</tool_call>", [G]),
+        ("hermes", hermes('{"name": "g", "arguments": {} oops'), " oops\n", [G]),
         ("hermes", f"<tool_call> no {hermes(call(*G))}", "<tool_call> no ", [G]),
         ("llama3", call(*F, "parameters"), "", [F]),
         ("llama3", f"<|python_tag|>{call(*F, 'parameters')}; {call(*G)}", "", [F, G]),
@@ -36,7 +36,8 @@ def hermes(body):
         ("llama3", f"{call(*G)}; and so on", "; and so on", [G]),
         ("mistral", f"[TOOL_CALLS] [{call(*F)}, {call(*G)}]", "", [F, G]),
         ("mistral", 'Hm.[TOOL_CALLS][{"name":"g","arguments":{},"id":"abcdefghi"}]', "Hm.", [G]),
-        ("llama3_or_json", f"<|python_tag|>{call(*G)}", "", [G]),
+        ("hermes", f"Well.\n{hermes(call(*G))}", "Well.", [G]),
+        ("hermes", 'Well.<tool_call>\n{"name": "f', "Well.", []),
     ],
 )
 def test_calls(byte_level, tool_format, output, text, calls):
@@ -60,18 +61,29 @@ def test_calls(byte_level, tool_format, output, text, calls):
         ("llama3", f"Write {call(*G)}"),
         ("llama3", '<|python_tag|>search.call(query="x")'),
         ("mistral", "[TOOL_CALLS] []"),
-        ("llama3_or_json", call(*G, "parameters")),
-        ("hermes_or_json", '{"a": "<tool_call>{"name": "g"}"}'),
     ],
 )
 def test_what_is_not_a_call_stays_text(byte_level, tool_format, output):
-    reply = byte_level.run(output, tool_format=tool_format)
+    reply = byte_level.run(output + "<|im_end|>", "stop", tool_format=tool_format)
     assert (reply.text, reply.calls) == (output, [])
+
+
+@pytest.mark.parametrize(
+    "tool_format, output, calls",
+    [
+        ("llama3", f"<|python_tag|>{call(*G)}", [G]),
+        ("llama3", call(*G, "parameters"), []),
+        ("hermes", '{"a": "<tool_call>{"name": "g"}"}', []),
+    ],
+)
+def test_beside_a_schema_only_a_leading_marker_starts_calls(byte_level, tool_format, output, calls):
+    reply = byte_level.run(output, tool_format=tool_format, calls_or_json=True)
+    assert (reply.text, reply.calls) == ("" if calls else output, calls)
 
 
 def test_arguments_are_streamed_as_they_come(byte_level):
     reply = byte_level.run(hermes(call("f", '{"q": "one two"}')), tool_format="hermes")
-    assert [" two"] in [[call.arguments for call in delta.tool_calls] for delta in reply.deltas]
+    assert [" two"] in [[call.text for call in delta.tool_calls] for delta in reply.deltas]
 
 
 def test_only_the_formats_special_tokens_are_seen(sentencepiece):
@@ -105,7 +117,38 @@ def test_thinking_ends_and_starts_where_the_grammar_has_it(byte_level, output, r
     assert (reply.reasoning, reply.text) == (reasoning, text)
 
 
-def test_a_call_within_thinking_is_only_thought(byte_level):
+@pytest.mark.parametrize(
+    "output, stop, reasoning, text",
+    [
+        ("<think>a. b.</think>\n\nYes. No.", ".", "a. b.", "Yes"),
+        ("<think>a\n\nb</think>\n\n\nYes\n\nNo", "\n\n", "a\n\nb", "Yes"),
+        ("\n<think>雪\n</think> Yes\nNo", "\n", "雪\n", "Yes"),
+        ("<think>a</think>\n\nYes", "</think>", "a", ""),
+        ("<think>a\n</think>\n\nYes", "\n</think>\n", "a", ""),
+        ("<think>a</think><b>", "<", "a", ""),
+        ("<thin> a", "<", "", ""),
+        (" \nYes", "\n", "", " "),
+    ],
+)
+def test_a_stop_string_applies_to_the_answer(byte_level, output, stop, reasoning, text):
+    reply = byte_level.run(output, reasoning_format="qwen3", stop=(stop,))
+    assert (reply.reasoning, reply.text, reply.finish) == (reasoning, text, ("stop", stop))
+
+
+def test_a_stop_string_does_not_match_in_harmonys_headers(byte_level):
+    output = "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>ba"
+    reply = byte_level.run(output, reasoning_format="harmony", stop=("a",))
+    assert (reply.reasoning, reply.text, reply.finish) == ("a", "b", ("stop", "a"))
+
+
+@pytest.mark.parametrize("thought", ["", "Snow", "🦉 is 雪 and so on" * 9])
+def test_the_thinkings_tokens_are_counted(rig, thought):
+    parts = [rig.encode(part) for part in ("[THINK]", thought, "[/THINK]", "ok 雪")]
+    reply = rig.run([token_id for part in parts for token_id in part], reasoning_format="mistral")
+    assert reply.reasoning_tokens == len(parts[1])
+
+
+def test_a_call_that_is_rehearsed_in_the_thinking_is_made_once(byte_level):
     output = f"<think>{hermes(call(*F))}</think>\n\n{hermes(call(*G))}"
     reply = byte_level.run(output, reasoning_format="qwen3", tool_format="hermes")
     assert (reply.reasoning, reply.text, reply.calls) == (hermes(call(*F)), "", [G])
@@ -131,7 +174,7 @@ def test_jumbled_calls_lose_no_text(byte_level, tool_format):
             rng.choice(["", syntax[0], syntax[2], syntax[3]]) + rng.choice(["", header]) + output
         )
         formats = {"tool_format": tool_format, "reasoning_format": "qwen3"}
-        reply = byte_level.run(output, skip_special_tokens=False, **formats)
+        reply = byte_level.run(output + "<|im_end|>", "stop", skip_special_tokens=False, **formats)
         kept = reply.text + reply.reasoning + "".join(map("".join, reply.calls))
         assert kept.count("@") == output.count("@")
         if not reply.calls and not output.lstrip().startswith("<think>"):

@@ -26,8 +26,8 @@ from stretto.protocol.sequences import (
     Drop,
     Finish,
     FlushCaches,
+    Segment,
     Submit,
-    ToolCallDelta,
 )
 from stretto.tokenizer_proc.front import process
 from stretto.tokenizer_proc.front.transport import http_server, zmq_server
@@ -111,9 +111,9 @@ def test_tool_calls_and_thinking_as_the_openai_package_reads_them(front, streame
     reply = front.call(read_stream) if streamed else front.call(chat.create, **options)
     (sequence,) = front.expect(Submit).sequences
     for fields in (
-        {"reasoning": "Hm."},
-        {"tool_calls": [ToolCallDelta(0, "f", '{"a":')]},
-        {"tool_calls": [ToolCallDelta(0, None, "1}"), ToolCallDelta(1, "g", "{}")]},
+        {"segments": [Segment("reasoning", "Hm.")]},
+        {"segments": [Segment("tool_call", '{"a":', 0, "f")]},
+        {"segments": [Segment("tool_call", "1}"), Segment("tool_call", "{}", 1, "g")]},
         {"finish": finish},
     ):
         front.send(Deltas([Delta(sequence.id, [5], **fields)]))

@@ -96,8 +96,14 @@ def constraint_of(body: ConstraintFields, *own_fields: ConstraintField) -> Const
         kind,
         value if isinstance(value, str) else msgspec.json.encode(value).decode(),
         compact=body.disable_any_whitespace or nested.disable_any_whitespace,
-        lenient="validate" in (body.unenforceable, nested.unenforceable),
+        lenient=validates(body),
     )
+
+
+def validates(body: ConstraintFields) -> bool:
+    """Return whether what can't be enforced is to be checked at the end, rather than refused."""
+    nested = body.structured_outputs
+    return "validate" in (body.unenforceable, nested and nested.unenforceable)
 
 
 def _from_response_format(wanted: ResponseFormat | None) -> tuple[str | None, Any]:

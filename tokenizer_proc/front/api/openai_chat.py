@@ -6,7 +6,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from ....protocol.errors import RequestError
-from ....protocol.sequences import Delta, ToolCallDelta
+from ....protocol.sequences import Delta, Segment
 from ..bodies import BodyReader, RawBody
 from ..engine.generation import Choice
 from ..prepare.choices import PreparedRequest
@@ -23,7 +23,7 @@ from ..request import (
 from ..transport import validation
 from ..transport.http_server import HttpCall, Route
 from ..transport.validation import generation_options
-from .constraints import JsonOrText
+from .constraints import JsonOrText, validates
 from .fields import Count
 from .openai_common import (
     Json,
@@ -119,6 +119,7 @@ def to_conversation(body: ChatRequest) -> Conversation:
         tools=body.tools,
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,
+        validate_arguments=validates(body),
         documents=body.documents,
         reasoning_effort=body.reasoning_effort,
         chat_template_kwargs=body.chat_template_kwargs,
@@ -163,15 +164,17 @@ class _ChatReply(OpenAIReply):
         entries = (self._whole_choice(choice, delta) for choice, delta in results)
         return {"choices": entries} | self.prompt_fields(*results[0], True)
 
+    def usage(self) -> Json:
+        details = {"reasoning_tokens": self.generation.reasoning_tokens}
+        return super().usage() | {"completion_tokens_details": details}
+
     def _whole_choice(self, choice: Choice, delta: Delta) -> Json:
         message = {"role": "assistant", "content": delta.text or (None if delta.tool_calls else "")}
         message |= self._reasoning_and_calls(choice, delta)
         return self._choice(choice, delta, "message", message)
 
     def chunks(self, choice: Choice, delta: Delta, first: bool) -> list[Json]:
-        message = (
-            self._reasoning_and_calls(choice, delta) if delta.reasoning or delta.tool_calls else {}
-        )
+        message = self._reasoning_and_calls(choice, delta) if delta.segments else {}
         if delta.text or not message:
             message["content"] = delta.text
         chunk: Json = {"choices": [self._choice(choice, delta, "delta", message)]}
@@ -195,11 +198,11 @@ class _ChatReply(OpenAIReply):
             fields["tool_calls"] = [self._tool_call(choice, call) for call in delta.tool_calls]
         return fields
 
-    def _tool_call(self, choice: Choice, call: ToolCallDelta) -> Json:
+    def _tool_call(self, choice: Choice, call: Segment) -> Json:
         index = {"index": call.index} if self.options.stream else {}
         if call.name is None:  # send the id and name once: clients would concatenate repeats
-            return {**index, "function": {"arguments": call.arguments}}
-        function = {"name": call.name, "arguments": call.arguments}
+            return {**index, "function": {"arguments": call.text}}
+        function = {"name": call.name, "arguments": call.text}
         return {**index, "id": tool_call_id(choice, call), "type": "function", "function": function}
 
 

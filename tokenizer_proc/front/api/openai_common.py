@@ -146,15 +146,6 @@ def logprob_request(
     return LogprobRequest(options, rendering)
 
 
-def usage(generation: Generation) -> Json:
-    return {
-        "prompt_tokens": generation.prompt_tokens,
-        "completion_tokens": generation.completion_tokens,
-        "total_tokens": generation.prompt_tokens + generation.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
-    }
-
-
 class OpenAIReply:
     """Writes a generation as one JSON object, or as a stream of chunks."""
 
@@ -175,10 +166,11 @@ class OpenAIReply:
         }
 
     async def send(self, call: HttpCall) -> web.StreamResponse:
+        call.unenforced = self.generation.unenforced
         if self.options.stream:
             return await call.stream(self._events())
         whole = self.whole(await self.generation.results())
-        tail = {"usage": usage(self.generation), "weight_version": self.generation.weight_version}
+        tail = {"usage": self.usage(), "weight_version": self.generation.weight_version}
         return await call.send_json(self.head | whole | tail)
 
     def whole(self, results: list[tuple[Choice, Delta]]) -> Json:
@@ -188,6 +180,15 @@ class OpenAIReply:
     def chunks(self, choice: Choice, delta: Delta, first: bool) -> list[Json]:
         """Return the chunks for one delta. `first` says that it is its choice's first."""
         raise NotImplementedError
+
+    def usage(self) -> Json:
+        generation = self.generation
+        return {
+            "prompt_tokens": generation.prompt_tokens,
+            "completion_tokens": generation.completion_tokens,
+            "total_tokens": generation.prompt_tokens + generation.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+        }
 
     def entry(self, choice: Choice, delta: Delta, content: Json) -> Json:
         """Return an item of `choices`: the route's `content`, and the fields that both have."""
@@ -214,7 +215,7 @@ class OpenAIReply:
         options = self.options.stream_options
         started: set[Choice] = set()
         async for updates in generation.updates():
-            tail = {"usage": usage(generation)} if options.continuous_usage_stats else {}
+            tail = {"usage": self.usage()} if options.continuous_usage_stats else {}
             head["weight_version"] = generation.weight_version
             events = []
             for choice, delta in updates:
@@ -223,5 +224,5 @@ class OpenAIReply:
                 started.add(choice)
             done = not generation.running and not generation.failure
             if done and options.include_usage:
-                events.append(head | {"choices": [], "usage": usage(generation)})
+                events.append(head | {"choices": [], "usage": self.usage()})
             yield sse_events(events, done)

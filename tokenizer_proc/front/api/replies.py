@@ -1,8 +1,8 @@
 """Values that the replies of several APIs have in common."""
 
 from ....protocol.model import ModelInfo
-from ....protocol.sequences import Delta, ToolCallDelta
-from ...formats import call_id
+from ....protocol.sequences import Delta, Segment
+from ...formats.ids import call_id
 from ..engine.generation import Choice
 from ..transport.json_reply import Encoded
 
@@ -19,6 +19,6 @@ def stop_reason(delta: Delta, model: ModelInfo) -> str | int | None:
     return delta.finish.matched
 
 
-def tool_call_id(choice: Choice, call: ToolCallDelta) -> str:
+def tool_call_id(choice: Choice, call: Segment) -> str:
     sequence = choice.sequence
     return call_id(sequence.request_id, choice.index, call.index, sequence.text.tool_format)

@@ -32,7 +32,7 @@ from ..transport.errors import error_body
 from ..transport.http_server import HttpCall, Route
 from ..transport.json_reply import Encoded
 from ..transport.validation import RequestId
-from .constraints import ANY_OBJECT, constraint_of
+from .constraints import ANY_OBJECT, constraint_of, validates
 from .fields import Count, Priority, Salt, SamplingFields, sampling_options
 from .replies import tool_call_id
 
@@ -136,6 +136,7 @@ class _ResponseOptions(Struct):
 async def responses(call: HttpCall) -> web.StreamResponse:
     prepared, options = await call.read(_read)
     with call.service.start(prepared) as generation:
+        call.unenforced = generation.unenforced
         reply = _ResponsesReply(call.service, options, generation)
         if options.stream:
             return await call.stream(reply.stream(), reply.failure_events)
@@ -176,6 +177,7 @@ def _to_request(body: ResponsesRequest, request_id: str) -> GenerationRequest:
         tools=[Tool(_function(tool)) for tool in body.tools],
         tool_choice=choice if isinstance(choice, str) else NamedTool(_function(choice)),
         parallel_tool_calls=body.parallel_tool_calls,
+        validate_arguments=validates(body),
         reasoning_effort=body.reasoning.effort,
         chat_template_kwargs=body.chat_template_kwargs,
     )
@@ -253,19 +255,19 @@ _ITEM_TYPES = {
     "message": ("msg", "output_text"),
     "function_call": ("fc", "function_call_arguments"),
 }
+_ITEM_OF_SEGMENT = {"reasoning": "reasoning", "text": "message", "tool_call": "function_call"}
 
 
 class _ResponsesReply:
     """Builds the response object from deltas. In a stream, each change also emits an event."""
 
     def __init__(self, service: Service, options: _ResponseOptions, generation: Generation) -> None:
-        self._service, self._generation, self._streamed = service, generation, options.stream
+        self._generation, self._streamed = generation, options.stream
         self._events: list[bytes] = []
         self._numbers = itertools.count()
         self._items: list[Json] = []
         self._open: Json = {}  # the output item that is being written
         self._pieces: list[str] = []  # that item's text so far
-        self._reasoning_tokens = 0
         sampling = generation.choices[0].sequence.sampling
         self.response: Json = {
             "id": f"resp_{generation.request_id}",
@@ -300,16 +302,11 @@ class _ResponsesReply:
 
     def add(self, delta: Delta) -> None:
         self.response["weight_version"] = self._generation.weight_version
-        self._write("reasoning", delta.reasoning)
-        for call in delta.tool_calls:
-            if call.name is None:  # more arguments of the open call, which precede the text
-                self._write("function_call", call.arguments)
-        self._write("message", delta.text)
-        for call in delta.tool_calls:
-            if call.name is not None:
-                call_id = tool_call_id(self._generation.choices[0], call)
-                self._begin_item("function_call", call_id=call_id, name=call.name, arguments="")
-                self._write("function_call", call.arguments)
+        for segment in delta.ordered():
+            if segment.name is not None:
+                call_id = tool_call_id(self._generation.choices[0], segment)
+                self._begin_item("function_call", call_id=call_id, name=segment.name, arguments="")
+            self._write(_ITEM_OF_SEGMENT[segment.kind], segment.text)
         if delta.finish:
             self._finish(delta.finish.reason)
 
@@ -344,8 +341,6 @@ class _ResponsesReply:
             item["content"] = [self._part(text)]
             self._emit_in_item(done, text=text)
             self._emit_in_item("content_part.done", part=self._part(text))
-        if item["type"] == "reasoning":
-            self._reasoning_tokens = len(self._service.encoder.encode(text, "reasoning"))
         item["status"] = status
         self._emit("response.output_item.done", output_index=len(self._items) - 1, item=item)
 
@@ -364,7 +359,7 @@ class _ResponsesReply:
             "input_tokens": inputs,
             "input_tokens_details": cached,
             "output_tokens": outputs,
-            "output_tokens_details": {"reasoning_tokens": min(self._reasoning_tokens, outputs)},
+            "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
             "total_tokens": inputs + outputs,
         }
         self._emit(f"response.{status}", response=self.response)

@@ -114,11 +114,16 @@ class SdkApi:
         }
         if first and options.return_token_ids:
             result["prompt_token_ids"] = sequence.prompt_ids
-        if delta.reasoning and options.include_reasoning:
+        if delta.segments and delta.reasoning and options.include_reasoning:
             result["reasoning"] = delta.reasoning
-        if delta.tool_calls:
+        if delta.segments and delta.tool_calls:
             result["tool_calls"] = [
-                msgspec.structs.asdict(call) | {"id": call.name and tool_call_id(choice, call)}
+                {
+                    "index": call.index,
+                    "name": call.name,
+                    "arguments": call.text,
+                    "id": call.name and tool_call_id(choice, call),
+                }
                 for call in delta.tool_calls
             ]
         if sequence.observers:

@@ -6,6 +6,7 @@ detokenizer dies, it submits the sequence again, and generation resumes after th
 
 import asyncio
 import itertools
+import json
 import logging
 import secrets
 import time
@@ -32,6 +33,7 @@ from ....protocol.sequences import (
     Resumed,
     Sequence,
     Submit,
+    join_segments,
 )
 from ....protocol.sharing import without_repeats
 from .generation import Choice, Generation
@@ -127,8 +129,8 @@ class EngineClient:
         for delta in deltas:
             if (choice := live.get(delta.sequence_id)) is None:
                 continue
-            if choice.text_to_validate is not None:
-                choice.text_to_validate.append(delta.text)
+            if choice.to_validate is not None:
+                choice.to_validate += delta.ordered()
             if delta.finish:
                 self._finish(choice, delta, delta.finish)
             else:
@@ -250,7 +252,7 @@ class EngineClient:
         if finish.reason == "error":
             failure = finish.failure or Failure(500, "The engine failed this request.")
             self._fail(choice.generation, failure)
-        elif finish.reason == "stop" and choice.text_to_validate is not None:
+        elif finish.reason == "stop" and choice.to_validate is not None:
             task = self.loop.create_task(self._validate(choice, last))
             self._validations.add(task)
             task.add_done_callback(self._validations.discard)
@@ -259,7 +261,11 @@ class EngineClient:
 
     async def _validate(self, choice: Choice, last: Delta) -> None:
         """Check the text against a partly enforced schema, before the last delta goes out."""
-        text = "".join(choice.text_to_validate or [])
+        segments = join_segments(choice.to_validate or [])
+        text = "".join([each.text for each in segments if each.kind == "text"])
+        if choice.sequence.text.tool_format:
+            calls = [(each.name, each.text) for each in segments if each.name]
+            text = json.dumps(calls or [("", text)])
         try:
             await self.ask_any(ValidateText, constraint=choice.sequence.constraint, text=text)
             choice.generation.add(choice, last)

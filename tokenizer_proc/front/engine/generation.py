@@ -6,11 +6,9 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Self
 
-from msgspec.structs import replace
-
 from ....protocol.control import Peer
 from ....protocol.errors import Failure, RequestError
-from ....protocol.sequences import Delta, Sequence
+from ....protocol.sequences import Delta, Segment, Sequence
 
 MAX_HELD_BYTES = 2**30  # of one request's text and logprobs, while they wait to be sent
 
@@ -34,9 +32,9 @@ class Choice:
         self.cached_tokens = 0
         self.cumulative_logprob = 0.0
         self.calls_tools = False
-        # The text of a partly enforced schema is kept, to be validated at the end.
+        # The output under a partly enforced schema is kept, to be validated at the end.
         lenient = sequence.constraint is not None and sequence.constraint.lenient
-        self.text_to_validate: list[str] | None = [] if lenient else None
+        self.to_validate: list[Segment] | None = [] if lenient else None
         self.weight_version: str | None = None
         self.counted_tokens = 0  # output tokens already added to the metrics
         self.uncounted_prompt_tokens = 0  # only a prompt's first choice counts it, as in `usage`
@@ -77,6 +75,9 @@ class Generation:
         self.request_id = groups[0][0].request_id
         self.prompt_tokens = sum(len(group[0].prompt_ids) for group in groups)
         self.completion_tokens = 0
+        self.reasoning_tokens = 0
+        # The pointers of the keywords that its grammar leaves out, known with the first delta.
+        self.unenforced: dict[str, None] = {}
         self.weight_version: str | None = None  # from the choice that started or resumed last
         self.running = len(self.choices)
         self.failure: Failure | None = None
@@ -154,8 +155,11 @@ class Generation:
             choice.weight_version = self.weight_version = delta.weight_version
         if delta.cumulative_logprob is not None:
             choice.cumulative_logprob = delta.cumulative_logprob
-        if delta.tool_calls:
-            choice.calls_tools = True
+        if delta.segments:
+            self.reasoning_tokens += delta.reasoning_tokens
+            choice.calls_tools |= any(segment.name for segment in delta.segments)
+        if delta.unenforced:
+            self.unenforced.update(dict.fromkeys(delta.unenforced))
         self.completion_tokens += len(delta.token_ids)
         if delta.finish:
             self.running -= 1
@@ -194,16 +198,12 @@ def _join_logprobs_sent_ahead(choice: Choice, delta: Delta) -> bool:
 def extend(delta: Delta, later: Delta) -> None:
     """Add to a sequence's delta the output of its next one."""
     delta.token_ids += later.token_ids
+    if delta.segments or later.segments:
+        delta.segments = delta.segments or delta.ordered()
+        delta.segments += later.ordered()
     delta.text += later.text
-    delta.reasoning += later.reasoning
     delta.finish = later.finish
     for name, parts in later.logprobs.items():
         delta.logprobs.setdefault(name, []).extend(parts)
     for name, values in later.observations.items():
         delta.observations.setdefault(name, []).extend(values)
-    calls = delta.tool_calls
-    for call in later.tool_calls:
-        if calls and calls[-1].index == call.index:
-            calls[-1] = replace(calls[-1], arguments=calls[-1].arguments + call.arguments)
-        else:
-            calls.append(call)

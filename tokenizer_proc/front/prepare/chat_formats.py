@@ -1,6 +1,6 @@
 """Picks the model's formats for tool calls and thinking, and applies them to a conversation."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -8,24 +8,19 @@ from msgspec.structs import replace
 from ....protocol.errors import RequestError, StartError
 from ....protocol.options import Constraint, TextOptions
 from ....protocol.settings import Settings
-from ...formats import OR_JSON, THINK_FORMATS, TOOL_FORMATS
-from ..request import Function, NamedTool, Tool, ToolChoice
+from ...formats import REASONING_PARSERS, THINK_FORMATS, TOOL_FORMATS, TOOL_PARSERS
+from ...formats.calls import ToolFormat
+from ...formats.hermes import HERMES
+from ...formats.parameter_types import pack_types, parameter_types
+from ...formats.thinking import ThinkFormat
+from ..request import Conversation, Function, NamedTool, ToolChoice
 from . import tool_messages
 from .template_probe import TemplateProbe
 from .templates import ChatTemplate
 from .tool_grammar import tool_constraint
 
 Json = dict[str, Any]
-
-# The values of --tool-call-parser, including vLLM's and SGLang's, and the format of each.
-TOOL_PARSER_NAMES = {
-    "hermes": "hermes",
-    "qwen": "hermes",
-    "qwen25": "hermes",
-    "llama3": "llama3",
-    "llama3_json": "llama3",
-    "mistral": "mistral",
-}
+Format = TypeVar("Format")
 
 
 class ChatPlan(msgspec.Struct, frozen=True):
@@ -34,112 +29,197 @@ class ChatPlan(msgspec.Struct, frozen=True):
     messages: list[Json]
     template_tools: list[Json] | None = None
     constraint: Constraint | None = None
+    prefill: str | None = None  # the text of the assistant's message that the reply continues
     tool_format: str | None = None  # None if the reply may call no tool
+    parameter_types: bytes = b""
+    calls_or_json: bool = False
 
 
 class ChatFormats:
     def __init__(self, settings: Settings, template: ChatTemplate) -> None:
-        source, parser = template.source_with_tools or "", settings.tool_call_parser
-        if parser != "auto" and parser not in TOOL_PARSER_NAMES:
-            known = ", ".join(["auto", *TOOL_PARSER_NAMES])
-            raise StartError(f"--tool-call-parser {parser} is unknown. Choose from: {known}.")
-        probe = TemplateProbe(template)
-        name = TOOL_PARSER_NAMES.get(parser) or probe.tool_format()
-        self._tool_format = name or "hermes"
+        source = template.source_with_tools or ""
+        self._probe = probe = TemplateProbe(template)
+        named = _named("--tool-call-parser", settings.tool_call_parser, TOOL_PARSERS)
+        found = probe.tool_format(named or TOOL_FORMATS.values()) or next(iter(named), None)
+        self.tools = found or HERMES
         # If we can't parse the template's own call format, the template is not given the tools.
         # They are described in the messages instead, in a format that we can parse.
-        self._template_has_tools = name is not None and probe.shows_tools
-        self._needs_whole_tools = probe.needs_whole_tools
-        # For requests without tools, and with them.
-        self._writes_calls = [
-            self._template_has_tools and probe.writes_calls(t) for t in (False, True)
-        ]
-        self._writes_results = [
-            self._template_has_tools and probe.writes_results(t) for t in (False, True)
-        ]
+        self._template_has_tools = found is not None and probe.shows_tools
         self._template_has_system = "system" in source or "raise_exception" not in source
 
-        thinking = settings.reasoning_parser
-        self._think_format = thinking and thinking.replace("-", "_")
-        if self._think_format and self._think_format not in THINK_FORMATS:
-            known = ", ".join(THINK_FORMATS)
-            raise StartError(f"--reasoning-parser {thinking} is unknown. Choose from: {known}.")
+        paired = THINK_FORMATS.get(self.tools.thinking or "")
+        self.template_thinking = _thinking_of(source, paired)
+        self.think = _chosen_thinking(settings.reasoning_parser, self.template_thinking, paired)
 
     def plan(
-        self,
-        messages: list[Json],
-        tools: list[Tool] | None,
-        tool_choice: ToolChoice | None,
-        parallel_tool_calls: bool,
-        constraint: Constraint | None,
+        self, messages: list[Json], conversation: Conversation, constraint: Constraint | None
     ) -> ChatPlan:
         """Check the tools and fit them into `messages`, which come from `template_message`."""
-        choice = tool_choice or "auto"
-        functions = [tool.function for tool in tools or ()]
-        callable_functions = _callable_functions(functions, choice)
+        choice, tool_format = conversation.tool_choice or "auto", self.tools
+        functions = [tool.function for tool in conversation.tools or ()]
+        callable_functions = _callable_functions(functions, choice, tool_format)
         shown = [
             {"type": "function", "function": msgspec.to_builtins(replace(function, strict=None))}
             for function in (functions if callable_functions else ())
         ]
-        name = self._tool_format
-        if name == "mistral":
-            messages = list(map(tool_messages.with_mistral_ids, messages))
-        if not self._writes_calls[bool(shown)]:
-            messages = tool_messages.with_calls_as_text(messages, TOOL_FORMATS[name])
-        elif name == "llama3":
-            messages = tool_messages.with_one_call_each(messages)
-        if not self._writes_results[bool(shown)]:
-            messages = tool_messages.with_results_as_text(messages)
-        if shown and not self._template_has_tools:
-            messages = tool_messages.with_tools_described(
-                messages, shown, TOOL_FORMATS[name], self._template_has_system
-            )
-        elif self._needs_whole_tools:
-            shown = list(map(tool_messages.whole_tool, shown))
+        continued = conversation.continue_final_message and messages[-1]["role"] == "assistant"
+        plan = ChatPlan(
+            self._fitted(messages, shown, continued),
+            self._template_tools(shown),
+            constraint,
+            messages[-1]["content"] if continued else None,
+        )
+        if continued and self.think and self.think.answer_start:
+            if choice not in ("auto", "none"):
+                raise RequestError(
+                    "In this model's format, no call can follow the start of the answer.",
+                    "continue_final_message",
+                )
+            return plan
         if not callable_functions:
-            return ChatPlan(messages, constraint=constraint)
+            return plan
 
-        name += OR_JSON if constraint else ""
-        parallel = parallel_tool_calls and not isinstance(choice, NamedTool)
-        constraint = tool_constraint(
-            TOOL_FORMATS[name], callable_functions, choice != "auto", parallel, constraint
+        typed = callable_functions if tool_format.needs_types else ()
+        types = {function.name: parameter_types(function.parameters or {}) for function in typed}
+        whole_reply = tool_constraint(
+            tool_format,
+            callable_functions,
+            types,
+            constraint,
+            forced=choice != "auto",
+            parallel=conversation.parallel_tool_calls and not isinstance(choice, NamedTool),
+            validate=conversation.validate_arguments,
         )
-        return ChatPlan(messages, shown if self._template_has_tools else None, constraint, name)
+        return replace(
+            plan,
+            constraint=whole_reply,
+            tool_format=tool_format.name,
+            parameter_types=pack_types(types),
+            calls_or_json=constraint is not None and choice == "auto",
+        )
 
-    def with_reasoning(
-        self, prompt: str, constraint: Constraint | None, text: TextOptions
+    def reply_options(
+        self, plan: ChatPlan, prompt: str, text: TextOptions
     ) -> tuple[Constraint | None, TextOptions]:
-        """Set up reasoning parsing, and delay the constraint until the thinking has ended.
-
-        The end of the prompt shows whether the template has opened the thinking, has closed it,
-        or leaves that to the model.
-        """
-        if not self._think_format:
-            return constraint, text
-        think, prompt = THINK_FORMATS[self._think_format], prompt.rstrip()
-        if prompt.endswith(think.end):
-            return constraint, text
-        opened = prompt.endswith(think.start)
-        if constraint:
-            start = "" if opened else think.start
-            constraint = replace(
-                constraint, think_start=start, think_end=think.end, think_gap=think.gap
-            )
-        return constraint, replace(
-            text, reasoning_format=self._think_format, starts_thinking=opened
+        """Set up the reply's parser and its constraint, to go on from where the prompt ends."""
+        think, constraint, prefill = self.think, plan.constraint, plan.prefill or ""
+        thinks = opened = False
+        if think and not (think.answer_start and plan.prefill is not None):
+            thinks, opened, prefill = _thinking_state(think, prompt, prefill)
+            if constraint:
+                constraint = _after_thinking(constraint, think, thinks, opened, plan)
+            thinks |= think.always and not (prefill and constraint)
+        return constraint and replace(constraint, prefill=prefill), replace(
+            text,
+            tool_format=plan.tool_format,
+            parameter_types=plan.parameter_types,
+            calls_or_json=plan.calls_or_json,
+            reasoning_format=think.name if think and thinks else None,
+            starts_thinking=opened,
+            prefill=prefill if plan.tool_format else "",
         )
 
+    def _template_tools(self, shown: list[Json]) -> list[Json] | None:
+        if not (shown and self._template_has_tools):
+            return None
+        return (
+            list(map(tool_messages.whole_tool, shown)) if self._probe.needs_whole_tools else shown
+        )
 
-def _callable_functions(functions: list[Function], choice: ToolChoice) -> list[Function]:
+    def _fitted(self, messages: list[Json], shown: list[Json], continued: bool) -> list[Json]:
+        """Write as text whatever the template would drop, and reshape what it would refuse."""
+        probe, native, tool_format = self._probe, self._template_has_tools, self.tools
+        if tool_format.short_ids:
+            messages = list(map(tool_messages.with_short_ids, messages))
+        messages = tool_format.fit_history(messages)
+        if not (native and probe.writes_calls[bool(shown)]):
+            think = None if probe.writes_reasoning or probe.takes_thinking_blocks else self.think
+            messages = tool_messages.with_calls_as_text(messages, tool_format, think)
+        if not (native and probe.writes_results[bool(shown)]):
+            messages = tool_messages.with_results_as_text(messages)
+        if shown and not native:
+            messages = tool_messages.with_tools_described(
+                messages, shown, tool_format, self._template_has_system
+            )
+        if probe.takes_thinking_blocks:
+            whole = len(messages) - continued
+            messages = [
+                *map(tool_messages.with_thinking_block, messages[:whole]),
+                *messages[whole:],
+            ]
+        return messages
+
+
+def _named(flag: str, value: str, parsers: dict[str, tuple[Format, ...]]) -> tuple[Format, ...]:
+    """Return the formats that a flag's value stands for; none for "auto"."""
+    if value != "auto" and value.replace("-", "_") not in parsers:
+        known = ", ".join(["auto", *parsers])
+        raise StartError(f"{flag} {value} is unknown. Choose from: {known}.")
+    return parsers.get(value.replace("-", "_"), ())
+
+
+def _thinking_of(source: str, paired: ThinkFormat | None) -> ThinkFormat | None:
+    """Return the format whose markers the template has. Many share theirs, so `paired` is first."""
+    others = (each for each in THINK_FORMATS.values() if not each.answer_start)
+    candidates = [paired, *others] if paired else others
+    return next((each for each in candidates if each.start in source or each.end in source), None)
+
+
+def _chosen_thinking(
+    flag: str | None, detected: ThinkFormat | None, paired: ThinkFormat | None
+) -> ThinkFormat | None:
+    named = _named("--reasoning-parser", flag, REASONING_PARSERS) if flag else ()
+    if not named:
+        return paired if paired and paired.always else detected if flag else None
+    chosen = paired if paired in named else named[0]
+    assert chosen
+    # Where thinking and calls are messages with headers, neither can be parsed without the other.
+    if chosen != paired and (chosen.answer_start or (paired and paired.answer_start)):
+        raise StartError(
+            f"--reasoning-parser {flag} does not go with the model's format of tool calls. "
+            "For gpt-oss, both are harmony."
+        )
+    return chosen
+
+
+def _thinking_state(think: ThinkFormat, prompt: str, prefill: str) -> tuple[bool, bool, str]:
+    """Return whether the reply may think, whether it already does, and its answer so far."""
+    if think.end in prefill:
+        return False, False, prefill.partition(think.end)[2].lstrip("\n" if think.gap else "")
+    if prefill.lstrip().startswith(think.start):
+        return True, True, ""
+    before = prompt.rstrip().removesuffix(prefill.strip()).rstrip()
+    if before.endswith((think.start + think.label).rstrip()):
+        return True, True, ""
+    return not prefill and not before.endswith(think.end), False, prefill
+
+
+def _after_thinking(
+    constraint: Constraint, think: ThinkFormat, thinks: bool, opened: bool, plan: ChatPlan
+) -> Constraint:
+    if not plan.tool_format:  # a format's own tag has the answer's header
+        constraint = replace(constraint, answer_start=think.answer_start)
+    if not thinks:
+        return constraint
+    start = "" if opened else think.lead + think.start + think.label
+    return replace(constraint, think_start=start, think_end=think.end, think_gap=think.gap)
+
+
+def _callable_functions(
+    functions: list[Function], choice: ToolChoice, tool_format: ToolFormat
+) -> list[Function]:
     """Check the tools, and return those that this reply may call."""
     by_name: dict[str, Function] = {}
+    characters = tool_format.name_characters
     for i, function in enumerate(functions):
-        field = f"tools[{i}].function"
-        if not function.name or function.name in by_name:
+        field, name = f"tools[{i}].function", function.name
+        if not name or name in by_name:
             raise RequestError(f"{field}.name is empty, or that of an earlier tool.", "tools")
+        if characters and not (characters.fullmatch(name) and name == name.strip()):
+            raise RequestError(f"{field}.name can't be written in this model's calls.", "tools")
         if (function.parameters or {}).get("type", "object") != "object":
             raise RequestError(f'{field}.parameters must have the type "object".', "tools")
-        by_name[function.name] = function
+        by_name[name] = function
     if isinstance(choice, NamedTool):
         if (name := choice.function.name) not in by_name:
             raise RequestError(f"tool_choice names {name!r}, which is not in tools.", "tool_choice")

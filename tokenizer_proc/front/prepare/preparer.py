@@ -75,9 +75,7 @@ class RequestPreparer:
             prompt, plan = self.encoder.render_chat(
                 request.input, constraint, request.field_names.input
             )
-            constraint, text = self.encoder.formats.with_reasoning(
-                prompt, plan.constraint, replace(text, tool_format=plan.tool_format)
-            )
+            constraint, text = self.encoder.formats.reply_options(plan, prompt, text)
             prompts = [prompt]
         else:
             prompts = request.input

@@ -120,13 +120,8 @@ class PromptEncoder:
     ) -> tuple[str, ChatPlan]:
         """Return the prompt's text, and the plan for enforcing and parsing tool calls."""
         self.require_tokenizer(field)
-        plan = self.formats.plan(
-            list(map(template_message, conversation.messages)),
-            conversation.tools,
-            conversation.tool_choice,
-            conversation.parallel_tool_calls,
-            constraint,
-        )
+        messages = list(map(template_message, conversation.messages))
+        plan = self.formats.plan(messages, conversation, constraint)
         variables, continued = (
             _template_variables(conversation),
             conversation.continue_final_message,

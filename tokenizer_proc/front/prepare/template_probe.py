@@ -4,28 +4,30 @@ Its source says too little: templates of one family use the same markers for dif
 """
 
 import json
+from collections.abc import Iterable
 from os.path import commonprefix
 from typing import Any
 
-import numpy as np
-
 from ....protocol.errors import RequestError
-from ....protocol.options import Sampling, TextOptions
-from ....protocol.sequences import Delta, Sequence
-from ...detokenizer.parsers import OutputParser
-from ...formats import TOOL_FORMATS
+from ....protocol.options import TextOptions
+from ....protocol.sequences import Delta, Finish
+from ...formats.calls import ToolFormat
+from ...formats.parser import OutputParser
+from ...formats.reader import is_json
 from .templates import ChatTemplate
+from .tool_messages import with_thinking_block
 
 Json = dict[str, Any]
 
-_NAME, _ARGUMENTS, _ID = "probed_function", {"place": "probed place", "days": 3}, "probed123"
+_NAME, _PLACE, _ID, _THOUGHT = "probed_function", "Probed place", "probed123", "Probed thought"
+_ARGUMENTS = {"days": 3, "place": _PLACE}
 _PARAMETERS = {
     "type": "object",
     "properties": {
-        "place": {"type": "string", "description": "Where."},
         "days": {"type": "integer", "description": "How long."},
+        "place": {"type": "string", "description": "Where."},
     },
-    "required": ["place", "days"],
+    "required": ["days", "place"],
 }
 _FUNCTION = {"name": _NAME, "description": "Probes.", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
@@ -40,32 +42,46 @@ class TemplateProbe:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._prompt = self._render([_QUESTION], _TOOLS)
-        self._with_call = self._render([_QUESTION, _CALLING, _RESULT], _TOOLS)
         self.shows_tools = _NAME in self._prompt
         bare = [{"type": "function", "function": {"name": _NAME}}]
         self.needs_whole_tools = not self._render([_QUESTION], bare)
 
-    def writes_calls(self, with_tools: bool) -> bool:
-        """Whether earlier calls reach the prompt. A model may have another template for tools."""
-        return _ARGUMENTS["place"] in self._history(with_tools)  # type: ignore[operator]
+        # For a request without tools, and one with them: a model may have a template for each.
+        histories = [self._render([_QUESTION, _CALLING, _RESULT], t) for t in (None, _TOOLS)]
+        self.writes_calls = [_PLACE in history for history in histories]
+        self.writes_results = [_RESULT["content"] in history for history in histories]
+        answered = self._render([_QUESTION, _ANSWER], _TOOLS)
+        start = len(commonprefix([self._prompt, answered, histories[True]]))  # noqa: RUF071
+        self._reply = histories[True][start:]
 
-    def writes_results(self, with_tools: bool) -> bool:
-        return _RESULT["content"] in self._history(with_tools)
+        thinking = _CALLING | {"reasoning": _THOUGHT, "reasoning_content": _THOUGHT}
+        self.writes_reasoning = _THOUGHT in self._render([_QUESTION, thinking, _RESULT], _TOOLS)
+        as_block = self._render([_QUESTION, with_thinking_block(thinking), _RESULT], _TOOLS)
+        self.takes_thinking_blocks = not self.writes_reasoning and (
+            _THOUGHT in as_block and repr(_THOUGHT) not in as_block  # and not as a printed list
+        )
 
-    def tool_format(self) -> str | None:
+    def tool_format(self, candidates: Iterable[ToolFormat]) -> ToolFormat | None:
         """Return the format in which the template's call parses back to itself.
 
         A template that writes no calls is judged by the syntax that its prompt asks for.
         """
-        if not self.writes_calls(with_tools=True):
-            asks = "<tool_call>" in self._prompt and '"arguments"' in self._prompt
-            return "hermes" if asks else None
-        answered = self._render([_QUESTION, _ANSWER], _TOOLS)
-        start = len(commonprefix([self._prompt, answered, self._with_call]))  # noqa: RUF071
-        return next((n for n in TOOL_FORMATS if _parses_back(n, self._with_call[start:])), None)
+        if not self.writes_calls[True]:
+            asked = (f for f in candidates if f.hints and all(h in self._prompt for h in f.hints))
+            return max(asked, key=lambda each: len(each.hints), default=None)
+        # Parsers forgive whitespace, so prefer the format that also writes the very same text.
+        fitting = filter(self._parses_back, candidates)
+        return max(
+            fitting, key=lambda f: f.write([(_NAME, _ARGUMENTS)]) in self._reply, default=None
+        )
 
-    def _history(self, with_tools: bool) -> str:
-        return self._with_call if with_tools else self._render([_QUESTION, _CALLING, _RESULT], None)
+    def _parses_back(self, tool_format: ToolFormat) -> bool:
+        options = TextOptions(tool_format=tool_format.name, reasoning_format=tool_format.thinking)
+        OutputParser(options).feed([self._reply], delta := Delta(0, finish=Finish("stop")))
+        return any(
+            call.name == _NAME and is_json(call.text) and json.loads(call.text) == _ARGUMENTS
+            for call in delta.tool_calls
+        )
 
     def _render(self, messages: list[Json], tools: list[Json] | None) -> str:
         """Return the prompt, or nothing if the template refuses."""
@@ -73,20 +89,3 @@ class TemplateProbe:
             return self._template.render(messages, tools, {"add_generation_prompt": True})
         except RequestError:
             return ""
-
-
-def _parses_back(name: str, reply: str) -> bool:
-    sequence = Sequence(
-        id=0,
-        request_id="",
-        front=0,
-        prompt_ids=np.empty(0),
-        sampling=Sampling(max_tokens=1),
-        text=TextOptions(tool_format=name),
-    )
-    OutputParser(sequence).feed(reply, True, delta := Delta(0))
-    try:
-        calls = [(call.name, json.loads(call.arguments)) for call in delta.tool_calls]
-    except ValueError:
-        return False
-    return calls == [(_NAME, _ARGUMENTS)]

@@ -3,29 +3,28 @@
 import json
 from typing import Any
 
-from ...formats import ToolFormat, mistral_call_id
+from ...formats.calls import ToolFormat, last_user_index
+from ...formats.ids import short_call_id
+from ...formats.thinking import ThinkFormat
 
 Json = dict[str, Any]
 
 
-def with_mistral_ids(message: Json) -> Json:
+def with_short_ids(message: Json) -> Json:
     fitted = dict(message)
     if "tool_call_id" in message:
-        fitted["tool_call_id"] = mistral_call_id(message["tool_call_id"])
+        fitted["tool_call_id"] = short_call_id(message["tool_call_id"])
     if calls := message.get("tool_calls"):
-        fitted["tool_calls"] = [
-            call | {"id": mistral_call_id(call.get("id", ""))} for call in calls
-        ]
+        fitted["tool_calls"] = [call | {"id": short_call_id(call.get("id", ""))} for call in calls]
     return fitted
 
 
-def with_one_call_each(messages: list[Json]) -> list[Json]:
-    """Split messages that have several calls, which Llama 3's templates refuse."""
-    split: list[Json] = []
-    for message in messages:
-        calls = message.get("tool_calls", ())
-        split += [message | {"tool_calls": [call]} for call in calls] or [message]
-    return split
+def with_thinking_block(message: Json) -> Json:
+    """Move the thinking into the content, where Mistral's templates look for it."""
+    if "reasoning" not in message:
+        return message
+    thinking = {"type": "thinking", "thinking": message["reasoning"]}
+    return message | {"content": [thinking, {"type": "text", "text": message["content"]}]}
 
 
 def whole_tool(tool: Json) -> Json:
@@ -36,17 +35,21 @@ def whole_tool(tool: Json) -> Json:
     return tool | {"function": whole | {"parameters": parameters}}
 
 
-def with_calls_as_text(messages: list[Json], tool_format: ToolFormat) -> list[Json]:
-    """Write earlier calls into the assistant's text."""
-    written: list[Json] = []
-    for message in messages:
+def with_calls_as_text(
+    messages: list[Json], tool_format: ToolFormat, think: ThinkFormat | None
+) -> list[Json]:
+    """Write earlier calls into the assistant's text and, with `think`, this turn's thinking too."""
+    written, last_user = list(messages), last_user_index(messages)
+    for i, message in enumerate(messages):
         if "tool_calls" in message:
-            key = tool_format.arguments_key
             functions = (call["function"] for call in message["tool_calls"])
-            calls = [_dumps({"name": f["name"], key: f["arguments"]}) for f in functions]
-            parts = filter(None, [message["content"], tool_format.write(calls)])
-            message = {"role": message["role"], "content": "\n".join(parts)}
-        written.append(message)
+            calls = tool_format.write([(f["name"], f["arguments"]) for f in functions])
+            lead = "\n" if tool_format.bare else tool_format.lead
+            content = lead.join(filter(None, [message["content"], calls]))
+            if think and "reasoning" in message and i > last_user:
+                content = think.write(message["reasoning"]) + content
+            written[i] = {k: v for k, v in message.items() if k != "tool_calls"}
+            written[i]["content"] = content
     return written
 
 
@@ -73,12 +76,11 @@ def with_tools_described(
     messages: list[Json], tools: list[Json], tool_format: ToolFormat, has_system_role: bool
 ) -> list[Json]:
     """Describe the tools in the system message or, without a system role, in the first message."""
-    example = f'{{"name": "function_name", "{tool_format.arguments_key}": {{"key": "value"}}}}'
     lines = [
         "You can call these functions:",
         *(_dumps(tool["function"]) for tool in tools),
         "To call one, write:",
-        tool_format.write([example]),
+        tool_format.write([("function_name", {"key": "value"})]),
     ]
     description = "\n".join(lines)
     if messages and (messages[0]["role"] == "system" or not has_system_role):

@@ -5,7 +5,7 @@ import functools
 import itertools
 import secrets
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -55,6 +55,7 @@ class HttpCall:
             16
         )
         self._ignored: list[str] = []
+        self.unenforced: Collection[str] = ()  # `Generation.unenforced`, to be named in a header
 
     async def read(self, reader: BodyReader[Value]) -> Value:
         """Receive the body, and return what `reader` makes of it."""
@@ -121,6 +122,9 @@ class HttpCall:
         if self._ignored:
             names = ", ".join(quote(name, safe="") for name in self._ignored)
             headers["X-Stretto-Ignored"] = names[:2048]  # proxies and clients limit headers
+        if self.unenforced:
+            pointers = (quote(pointer, '"#/[]$~') for pointer in self.unenforced)
+            headers["X-Stretto-Unenforced"] = ", ".join(pointers)[:2048]
         return headers
 
     async def _body(self) -> bytes:

@@ -1,0 +1,82 @@
+"""Collects what a format's parser finds in a reply, as ordered segments."""
+
+from bisect import bisect_left, bisect_right
+
+from ...protocol.options import Constraint, TextOptions
+from ...protocol.sequences import Segment
+from .parameter_types import ANY_TYPE, OTHER_KEYS, Types, unpack_types
+from .reader import TextReader
+
+
+class CallWriter:
+    """Where a format's parser reads calls from, and where it reports them."""
+
+    def __init__(self, options: TextOptions, constraint: Constraint | None) -> None:
+        self.reader = TextReader()
+        self.options = options
+        self.constraint = constraint
+        self.calls: list[tuple[str, list[str]]] = []  # each name, and the pieces of its arguments
+
+    def open_call(self, name: str) -> None:
+        self.calls.append((name, []))
+
+    def add_arguments(self, text: str) -> None:
+        """Add to the JSON text of the last call's arguments."""
+        self.calls[-1][1].append(text)
+
+    def types_of(self, key: str) -> Types:
+        """Return the JSON types that the schema allows for an argument of the last call."""
+        types = unpack_types(self.options.parameter_types).get(self.calls[-1][0], {})
+        return types.get(key) or types.get(OTHER_KEYS) or ANY_TYPE
+
+
+class ReplyWriter(CallWriter):
+    def __init__(self, options: TextOptions, constraint: Constraint | None) -> None:
+        super().__init__(options, constraint)
+        self.token_starts: list[int] = []  # each token's position in the text
+        self.reasoning_tokens = 0
+        # Where the answer starts or, until `answering`, may still turn out to start. It is None
+        # while the text so far can only be thinking.
+        self.answer_from: int | None = 0
+        self.answering = False
+        self.has_text = False
+        self._counted_tokens = 0
+        self._segments: list[Segment] = []
+
+    def take_segments(self) -> list[Segment]:
+        segments, self._segments = self._segments, []
+        return segments
+
+    def expect_answer(self, possible: bool) -> None:
+        """Say whether the text from here on may turn out to be the answer."""
+        if not self.answering:
+            self.answer_from = self.reader.position if possible else None
+
+    def start_answer(self) -> None:
+        self.expect_answer(True)
+        self.answering = True
+
+    def add_text(self, text: str) -> None:
+        """Add the text that ends at the reader's position. The client already has its prefill."""
+        if text := text[max(len(self.options.prefill) - self.reader.position + len(text), 0) :]:
+            self.has_text = True
+            self._segments.append(Segment("text", text))
+
+    def add_reasoning(self, text: str, end: int | None = None) -> None:
+        """Add the thinking that ends at `end`, or else at the reader's position."""
+        if not text:
+            return
+        self._segments.append(Segment("reasoning", text))
+        end, starts = self.reader.position if end is None else end, self.token_starts
+        if starts:  # tokens that share one character's bytes have the same start
+            first = bisect_left(starts, starts[bisect_right(starts, end - len(text)) - 1])
+            last = bisect_left(starts, end)
+            self.reasoning_tokens += last - max(first, self._counted_tokens)
+            self._counted_tokens = last
+
+    def open_call(self, name: str) -> None:
+        self._segments.append(Segment("tool_call", "", len(self.calls), name))
+        super().open_call(name)
+
+    def add_arguments(self, text: str) -> None:
+        self._segments.append(Segment("tool_call", text, len(self.calls) - 1))
