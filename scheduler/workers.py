@@ -31,6 +31,8 @@ class Workers:
         spec, flops = directory.engine.spec, _SLOWEST[settings.device] / len(self.peers)
         self._token_seconds = spec.flops_per_token / flops
         self._pair_seconds = spec.flops_per_pair / flops
+        has_draft_model = "draft" in settings.proposers
+        self._draft_prefill_tokens = settings.max_num_batched_tokens if has_draft_model else 0
         self._allowances: deque[float] = deque()  # extra seconds for each unanswered step or load
         self._busy_since = 0.0
         self._checksums: list[deque[int]] = [deque() for _ in self.peers]
@@ -44,6 +46,8 @@ class Workers:
         if step.runs:
             pairs = decode_context + sum(c.count * (c.start + c.count) for c in step.chunks)
             tokens = max(step.num_scheduled_tokens, _LEAST_TOKENS)
+            if step.draft_limits is not None:
+                tokens += self._draft_prefill_tokens
             self._expect(tokens * self._token_seconds + pairs * self._pair_seconds)
 
     def note_report(self, now: float) -> float:

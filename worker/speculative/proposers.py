@@ -24,6 +24,8 @@ class Proposal(NamedTuple):
 
 
 class Proposer(ABC):
+    catching_up = False  # its last call left rows without a draft, because its prefill isn't done
+
     @abstractmethod
     def propose(self, requests: list[DraftRequest]) -> list[Proposal]:
         """For each row, up to `max_tokens` tokens that are likely to come next."""
