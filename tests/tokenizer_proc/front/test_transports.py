@@ -1,5 +1,6 @@
 """The API key, oversized ZeroMQ messages, and the OpenAPI document."""
 
+import contextlib
 import gzip
 import inspect
 import re
@@ -79,12 +80,37 @@ def raw_dealer(front):
 
 def test_a_message_of_very_many_frames_gets_an_error(front):
     with raw_dealer(front) as connection, Client(front.endpoint) as client:
-        connection.sendall(b"\x01\x00" * 100_000 + b"\x00\x00")
+        connection.sendall((b"\x01\x10" + bytes(16)) * 50_000 + b"\x00\x00")
         received = b""
         while b"Send two JSON frames" not in received:
             received += (piece := connection.recv(4096))
             assert piece
         client.abort("nothing")
+
+
+SHORTEST_CALL = b'\x01\x14{"id":1,"method":""}\x00\x01{'
+
+
+@pytest.mark.parametrize(
+    ("unit", "is_cut"), [(b"\x01\x00", True), (b"\x01\x03abc", True), (SHORTEST_CALL, False)]
+)
+def test_a_flood_of_tiny_frames_is_cut_before_it_is_read(unit, is_cut):
+    """A plain socket stands in for ZeroMQ's, so that the bytes are sure to be still waiting."""
+    sdk_socket = zmq_server.bind("tcp://127.0.0.1:*")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        guard = message_size.MessageSizeGuard(sdk_socket)
+        guard._port = str(listener.getsockname()[1])
+        with (
+            socket.create_connection(listener.getsockname()) as client,
+            listener.accept()[0] as end,
+        ):
+            client.sendall(unit * (8192 // len(unit)))
+            wait_until(lambda: len(end.recv(4096, socket.MSG_PEEK)) == 4096)
+            guard._check(end.fileno(), message_size._ByteCount())
+            with contextlib.suppress(BrokenPipeError):
+                end.send(b"open")
+            assert client.recv(4) == (b"" if is_cut else b"open")
+    sdk_socket.context.destroy(linger=0)
 
 
 def test_a_message_that_never_ends_costs_only_its_connection(front, monkeypatch):

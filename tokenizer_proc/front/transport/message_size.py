@@ -3,9 +3,13 @@
 ZeroMQ limits the size of a frame, but not the number of frames in a message. It buffers them
 until the last one arrives, and meanwhile the application sees nothing. So the guard asks the
 kernel how many bytes each TCP connection has received since its last complete message.
+
+An empty frame takes 2 bytes on the wire and 64 in memory, so a flood of them must be cut sooner.
+The guard sees one by peeking at the bytes that ZeroMQ has yet to read.
 """
 
 import asyncio
+import logging
 import socket
 import struct
 import sys
@@ -16,11 +20,14 @@ import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
+from ....protocol.logs import event
 from ....protocol.sdk import MAX_BODY_BYTES
 
-CHECK_SECONDS = 0.1
+CHECK_SECONDS = 0.05
 MAX_MESSAGE_BYTES = MAX_BODY_BYTES + 2**20
 
+_PEEK_BYTES = 4096
+_MORE = b"\x01"  # starts a short frame that is not its message's last. JSON never has this byte
 _BYTES_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received, in Linux's tcp_info
 
 
@@ -37,6 +44,7 @@ class MessageSizeGuard:
         self._port = endpoint.rpartition(":")[2]
         self._events = sdk_socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._measurable = endpoint.startswith("tcp://") and sys.platform == "linux"
+        self._plaintext = not sdk_socket.curve_server  # with CURVE, no frame is tiny
         self._counts: dict[int, _ByteCount] = {}  # by file descriptor
 
     def note_message(self, descriptor: int) -> None:
@@ -48,11 +56,11 @@ class MessageSizeGuard:
         loop, due = asyncio.get_running_loop(), 0.0
         while True:
             if await self._events.poll(int(CHECK_SECONDS * 1000) if self._counts else None):
-                event = parse_monitor_message(await self._events.recv_multipart())
-                if event["event"] == zmq.EVENT_ACCEPTED and self._measurable:
-                    self._counts[event["value"]] = _ByteCount()
+                change = parse_monitor_message(await self._events.recv_multipart())
+                if change["event"] == zmq.EVENT_ACCEPTED and self._measurable:
+                    self._counts[change["value"]] = _ByteCount()
                 else:
-                    self._counts.pop(event["value"], None)
+                    self._counts.pop(change["value"], None)
             if loop.time() >= due:
                 due = loop.time() + CHECK_SECONDS
                 self._counts = {fd: n for fd, n in self._counts.items() if self._check(fd, n)}
@@ -69,9 +77,20 @@ class MessageSizeGuard:
             (received,) = _BYTES_RECEIVED.unpack(info)
             if count.baseline is None:
                 count.baseline = received
-            if count.over_limit:  # the server has had time to read, and got no complete message
+            # If it was over the limit, the server has had time to read, and got no whole message.
+            if count.over_limit or (self._plaintext and _sends_tiny_frames(tcp)):
+                event(logging.INFO, "Oversized SDK message")
                 tcp.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 tcp.shutdown(socket.SHUT_RDWR)
             count.over_limit = received - count.baseline > MAX_MESSAGE_BYTES
             return True
         return False
+
+
+def _sends_tiny_frames(tcp: socket.socket) -> bool:
+    """Even the shortest calls have `_MORE` only once in 24 bytes, or twice if it is a length."""
+    try:
+        waiting = tcp.recv(_PEEK_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return False
+    return waiting.count(_MORE) > _PEEK_BYTES // 8

@@ -109,7 +109,7 @@ class ZmqServer:
     async def _read(self) -> None:
         while True:
             identity = await self._socket.recv()
-            if call := await self._read_call():
+            if call := self._read_call():
                 try:
                     self._accept(identity, *call)
                 except RequestError as error:
@@ -118,9 +118,10 @@ class ZmqServer:
             else:
                 event(logging.INFO, "Malformed SDK message")
                 self._try_send(identity, Reply(error=Failure(400, _USAGE)))
+                await self._discard_frames()
             await asyncio.sleep(0)  # `recv` doesn't yield to the loop while messages are queued
 
-    async def _read_call(self) -> tuple[Header, bytes] | None:
+    def _read_call(self) -> tuple[Header, bytes] | None:
         """Read the frames after the identity, which arrive together. Return None if malformed."""
         frames = self._frames
         header = frames.recv(copy=False)
@@ -128,14 +129,19 @@ class ZmqServer:
         if not header.more:
             return None
         body = frames.recv(copy=False)
-        surplus = int(body.more)
-        while surplus and frames.recv(copy=False).more:
-            if (surplus := surplus + 1) % 4096 == 0:
-                await asyncio.sleep(0)
         with suppress(ValueError, RecursionError):
-            if not surplus and len(header) <= MAX_HEADER_BYTES:
+            if not body.more and len(header) <= MAX_HEADER_BYTES:
                 return _HEADERS.decode(header.bytes), body.bytes
         return None
+
+    async def _discard_frames(self) -> None:
+        """Read the rest of a malformed message, which ZeroMQ has no call to drop."""
+        frames, count = self._frames, 0
+        more = frames.get(zmq.RCVMORE)
+        while more:
+            more = frames.recv(copy=False).more
+            if (count := count + 1) % 4096 == 0:
+                await asyncio.sleep(0)
 
     def _accept(self, identity: bytes, header: Header, body: bytes) -> None:
         self.service.keys.check(header.api_key)
