@@ -9,7 +9,7 @@ import torch
 import triton
 
 from stretto.worker.kernels.decode import DecodeAttention
-from stretto.worker.kv_cache import AttentionSpec
+from stretto.worker.kv_cache import AttentionSpec, LayerCache
 from stretto.worker.rows import RowTables
 
 KV_HEADS, HEAD_DIM, PAGE, LAYERS = 8, 128, 16, 8
@@ -27,17 +27,18 @@ def microseconds(heads: int, lengths: list[int], kv_cache: torch.Tensor) -> floa
     tables = RowTables(512, 8192, PAGE, torch.device("cuda"))
     counts = torch.tensor(lengths).add(PAGE - 1) // PAGE
     for row, pages in enumerate(torch.randperm(int(counts.sum())).split(counts.tolist())):
-        tables.pages[row, : len(pages)] = pages
+        tables.pages[0, row, : len(pages)] = pages
     tables.lengths[: len(lengths)] = torch.tensor(lengths)
-    attention = DecodeAttention(tables, AttentionSpec(heads, KV_HEADS, HEAD_DIM, HEAD_DIM**-0.5))
+    spec = AttentionSpec(heads, KV_HEADS, HEAD_DIM, HEAD_DIM**-0.5)
+    attention, cache = DecodeAttention(tables, spec), LayerCache(spec, 0, None)
     rows = torch.arange(len(lengths), dtype=torch.int32, device="cuda")
     attention.plan(rows, tables.lengths[rows] - 1)
     queries = torch.randn(len(lengths), heads, HEAD_DIM, device="cuda").bfloat16()
     out = torch.empty_like(queries)
 
     def all_layers() -> None:
-        for kv in kv_cache:
-            attention.run(len(lengths), queries, kv, out)
+        for cache.tensor in kv_cache:
+            attention.run(len(lengths), queries, cache, None, out)
 
     return triton.testing.do_bench_cudagraph(all_layers, rep=5) * 1000 / LAYERS
 

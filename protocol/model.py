@@ -23,11 +23,40 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     draft: "ModelInfo | None" = None
 
 
+# Tokens that a sequence keeps behind a sliding window. A chat's next turn often parts from the last
+# one a little before its end, and needs the window of that point for a prefix hit.
+WINDOW_MARGIN = 64
+
+
+class CacheSpec(msgspec.Struct, frozen=True):
+    """One kind of layer in the KV cache. All kinds take pages from one pool."""
+
+    window: int | None = None  # pages further behind a sequence's end are freed
+    page_tables: int = 1  # each takes a page for every `block_size` tokens, for some of the layers
+
+    def most_blocks(self, length: int, block_size: int) -> int:
+        """Blocks of tokens that a sequence needs at once, on its way to `length`."""
+        blocks = -(-length // block_size)
+        if self.window is None:
+            return blocks
+        return min(blocks, (self.window + WINDOW_MARGIN) // block_size + 3)
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """What scheduling needs to know. A worker derives it from the layers that it has built."""
 
+    caches: tuple[CacheSpec, ...] = (CacheSpec(),)  # the one without a window comes first
     flops_per_token: int = 0  # of one rank's GEMMs
     flops_per_pair: int = 0  # of its attention, for a token and one that it attends to
     # LongRoPE: a longer sequence has other rotary frequencies at all its positions, so a request
     # that grows past this length is prefilled again.
     rope_switch_length: int | None = None
+
+    @property
+    def page_tables(self) -> int:
+        return sum(cache.page_tables for cache in self.caches)
+
+    def cache_tokens_for(self, length: int, block_size: int) -> int:
+        """The least `kv_cache_tokens` for a sequence. That counts tokens kept in every layer."""
+        pages = sum(c.page_tables * c.most_blocks(length, block_size) for c in self.caches)
+        return -(-pages // self.page_tables) * block_size

@@ -121,6 +121,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             "How ranks add up their parts. Default: nccl on GPUs. With gloo they may share a GPU."
         ),
     ] = "auto"
+    enable_expert_parallel: Annotated[
+        bool, flag("Give each rank whole experts, rather than a part of every expert.", "ep")
+    ] = False
     data_parallel_size: Annotated[
         Positive, flag("Independent replicas behind the same endpoints.", "dp", "dp-size")
     ] = 1

@@ -46,7 +46,7 @@ class Step(Message, frozen=True):
     ended_ids: list[int]  # sequences that have held a row and will never hold another
     evicted_grammars: list[int]
     new_requests: list[NewRequest]
-    new_pages: np.ndarray  # int32 [3, pages]: row, index in that row's page table, page
+    new_pages: np.ndarray  # int32 [4, pages]: page table, row, index in that row, page
     copied_pages: list[tuple[int, int]]  # from, to; all are read before any is written
     decode_rows: np.ndarray  # int32: rows that run their last token, which only the device knows
     chunks: list[Chunk]

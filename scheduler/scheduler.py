@@ -65,6 +65,7 @@ class Scheduler:
 
     def schedule(self, now: float) -> Step:
         """Decoding rows go first, and prefill chunks fill the rest of the token budget."""
+        self.cache.start_step()
         if not self.quarantine.holds_the_batch():
             self._preempt_for_priority()
         decode_rows, draft_limits = self._schedule_decoding()
@@ -166,7 +167,9 @@ class Scheduler:
         needed = np.minimum(needed, table.max_length)
         short = (runs & (needed > self.cache.capacity)).nonzero()[0].tolist()
         for request in sorted(table.requests[row] for row in short):
-            while (row := request.row) is not None and not self.cache.extend(row, int(needed[row])):
+            while (row := request.row) is not None and not self.cache.extend(
+                row, int(table.length[row]) - 1, int(needed[row])
+            ):
                 self._preempt(max(table.requests.values()))
         rows = (runs & table.decoding).nonzero()[0]
         # Longest first, so that attention starts on the rows that take it longest.
@@ -185,10 +188,19 @@ class Scheduler:
         return limits if self.cache.has_room_for(limits[runs]) else None
 
     def _schedule_chunks(self, num_decoding: int, now: float) -> list[Chunk]:
-        chunks, tokens, budget = [], 0, self._token_budget - num_decoding
+        chunks: list[Chunk] = []
+        tokens, budget = 0, self._token_budget - num_decoding
         while tokens < budget and (request := self._next_to_prefill(now)):
-            chunks.append(self._schedule_chunk(request, budget - tokens))
-            tokens += chunks[-1].count
+            chunk = self._schedule_chunk(request, budget - tokens)
+            if chunk is None:  # there are no pages for its window layers
+                if num_decoding or chunks or self.in_flight:
+                    break  # what runs will free some, or be preempted
+                self._preempt(max(self.table.requests.values()))
+                continue
+            chunks.append(chunk)
+            if self.running.prefilling and self.running.prefilling[0] is request:
+                break  # a request has one chunk a step
+            tokens += chunk.count
             if num_decoding and tokens >= AMPLE_TOKENS and len(self.waiting) <= FEW_PROMPTS:
                 break
         return chunks
@@ -218,11 +230,13 @@ class Scheduler:
             self.meter.add("prefix_cache_queried_tokens_total", request.prompt_len)
             self.meter.add("prefix_cache_hit_tokens_total", hits)
 
-    def _schedule_chunk(self, request: Request, budget: int) -> Chunk:
+    def _schedule_chunk(self, request: Request, budget: int) -> Chunk | None:
         row = request.row
         assert row is not None
         start = self.cache.num_computed(row)
-        end = min(start + budget, len(request.token_ids))
+        end = self.cache.extend_for_chunk(row, min(start + budget, len(request.token_ids)))
+        if end == start:
+            return None
         self.cache.mark_computed(row, end)
         complete = end == len(request.token_ids)
         samples = complete and request.sequence.sampling.max_tokens > 0

@@ -32,8 +32,9 @@ class StepBuilder:
         for changes in (self._new_requests, self._new_pages, self._copied_pages):
             changes.pop(row, None)
 
-    def add_pages(self, row: int, first_index: int, pages: list[int]) -> None:
-        self._new_pages[row] += [(row, i, page) for i, page in enumerate(pages, first_index)]
+    def add_pages(self, row: int, page_table: int, first_index: int, pages: list[int]) -> None:
+        entries = enumerate(pages, first_index)
+        self._new_pages[row] += [(page_table, row, index, page) for index, page in entries]
 
     def copy_page(self, row: int, source: int, target: int) -> None:
         self._copied_pages[row].append((source, target))
@@ -53,7 +54,7 @@ class StepBuilder:
             self._ended_ids,
             self._evicted_grammars,
             [*self._new_requests.values()],
-            np.array([*chain(*self._new_pages.values())], np.int32).reshape(-1, 3).T,
+            np.array([*chain(*self._new_pages.values())], np.int32).reshape(-1, 4).T,
             [*chain(*self._copied_pages.values())],
             decode_rows,
             chunks,
@@ -68,5 +69,5 @@ class StepBuilder:
         self._evicted_grammars: list[int] = []
         # By row:
         self._new_requests: dict[int, NewRequest] = {}
-        self._new_pages: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
+        self._new_pages: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
         self._copied_pages: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)

@@ -82,26 +82,35 @@ class QKV(NamedTuple):
         return QKV(self.queries.index_select(0, tokens), self.keys[:0], self.values[:0])
 
 
+class Rotations(NamedTuple):
+    cos_sin: torch.Tensor  # float32 [tokens, rotary_dim]: cosines, then sines
+    query_scales: torch.Tensor | None = None  # float32 [tokens]
+
+
 # From tokens' rows and positions, the plans of every attention back end.
 PlanAttention = Callable[[torch.Tensor, torch.Tensor], "list[AttentionPlan]"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class ForwardBatch:
     """The tensors are on the device, int32, with an entry for each token."""
 
     rows: torch.Tensor  # in the `RowTables`; padding has their padding row
     token_ids: torch.Tensor
     positions: torch.Tensor
-    slots: torch.Tensor  # where in the KV cache its keys and values go
+    slots: Sequence[torch.Tensor]  # by page table: where in the KV cache its keys and values go
     attention: "list[AttentionPlan]"  # by `LayerCache.backend_index`
     plan_decoding: PlanAttention
     # The tokens whose hidden states are wanted. None for all.
     output_indices: torch.Tensor | None = None
-    rotations: "dict[Rotary, torch.Tensor]" = field(default_factory=dict)  # filled by the model
+    rotations: "dict[Rotary, Rotations]" = field(default_factory=dict)  # filled by the model
+    layer_inputs: torch.Tensor | None = None  # [tokens, layers, size]: per-layer embeddings
 
     def of_outputs(self) -> "ForwardBatch":
         """The batch of the wanted tokens, as if each decoded. It voids this batch's plans."""
         rows, positions = self.rows[self.output_indices], self.positions[self.output_indices]
         attention = self.plan_decoding(rows, positions)
-        return replace(self, rows=rows, positions=positions, attention=attention)
+        inputs = None if self.layer_inputs is None else self.layer_inputs[self.output_indices]
+        return replace(
+            self, rows=rows, positions=positions, attention=attention, layer_inputs=inputs
+        )

@@ -1,4 +1,11 @@
-"""The memory of the paged KV cache. The scheduler decides what each page holds."""
+"""The memory of the paged KV cache. The scheduler decides what each page holds.
+
+All pages have the same size, so layers of all kinds draw on one pool. A page is a few planes, each
+as wide as the widest layer's keys; narrower layers share a plane side by side. Where every layer is
+of one kind, a page has a plane for each, and a row has one page table. Otherwise a page is as large
+as the kind with the fewest planes needs, and another kind spreads its layers over several pages,
+with a page table for each.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..protocol.model import CacheSpec
 from .rows import RowTables
 from .transfer import to_device
 
@@ -17,13 +25,26 @@ class AttentionSpec(NamedTuple):
     kv_heads: int
     head_dim: int
     scale: float
+    window: int | None = None  # how many tokens each one sees, itself included
+    soft_cap: float | None = None
+    has_sinks: bool = False
+    shares_kv: bool = False  # it reads an earlier layer's cache, and writes none
 
 
 @dataclass
 class LayerCache:
     spec: AttentionSpec
     backend_index: int  # into `KVCache.specs` and `ForwardBatch.attention`
-    tensor: torch.Tensor = field(init=False)  # [2, slots, kv_heads, head_dim]: keys, values
+    owner: "LayerCache | None"  # the layer whose keys and values it reads, if not its own
+    page_table: int = 0  # into `RowTables.pages` and `ForwardBatch.slots`
+    plane: int = 0
+    column: int = 0  # where in its plane it starts
+    # [2, slots, kv_heads, head_dim]: keys and values. Slots are a plane's width apart.
+    tensor: torch.Tensor = field(init=False)
+
+    @property
+    def width(self) -> int:
+        return self.spec.kv_heads * self.spec.head_dim
 
 
 class KVCache:
@@ -32,32 +53,67 @@ class KVCache:
         self._layers: list[LayerCache] = []
         self.specs: list[AttentionSpec] = []  # the distinct ones
 
-    def add_layer(self, spec: AttentionSpec) -> LayerCache:
+    def add_layer(self, spec: AttentionSpec, owner: LayerCache | None) -> LayerCache:
         if spec not in self.specs:
             self.specs.append(spec)
-        self._layers.append(LayerCache(spec, self.specs.index(spec)))
+        self._layers.append(LayerCache(spec, self.specs.index(spec), owner))
         return self._layers[-1]
+
+    def lay_out(self, frees_windows: bool) -> tuple[CacheSpec, ...]:
+        """Place the layers, once all are added. The kind without a window comes first."""
+        kinds: dict[int | None, list[LayerCache]] = {}
+        for layer in self._layers:
+            if layer.owner is None:
+                kinds.setdefault(layer.spec.window if frees_windows else None, []).append(layer)
+        self._plane_width = max(layer.width for layer in self._layers)
+        planes = {window: self._pack(layers) for window, layers in kinds.items()}
+        self._planes = min(planes.values())
+        specs: list[CacheSpec] = []
+        for window in sorted(kinds, key=lambda window: window or 0):
+            first_table = sum(spec.page_tables for spec in specs)
+            for layer in kinds[window]:
+                table, layer.plane = divmod(layer.plane, self._planes)
+                layer.page_table = first_table + table
+            specs.append(CacheSpec(window, -(-planes[window] // self._planes)))
+        for layer in self._layers:
+            if owner := layer.owner:
+                layer.page_table, layer.plane = owner.page_table, owner.plane
+                layer.column = owner.column
+        return tuple(specs)
+
+    def page_tables_of(self, spec: AttentionSpec) -> set[int]:
+        return {layer.page_table for layer in self._layers if layer.spec == spec}
 
     @property
     def flops_per_pair(self) -> int:
         return sum(4 * layer.spec.heads * layer.spec.head_dim for layer in self._layers)
 
     @property
-    def bytes_per_token(self) -> int:
-        return self._memory[:, :, 0].nbytes
+    def bytes_per_page(self) -> int:
+        return self._memory[:, :, : self._tables.page_size].nbytes
 
     def allocate(self, pages: int) -> None:
         """Make pages 1 to `pages`, and page 0, which takes the writes of padding tokens."""
-        (spec,), device = self.specs, self._tables.device
-        slots = (pages + 1) * self._tables.page_size
-        size = (len(self._layers), 2, slots, spec.kv_heads, spec.head_dim)
+        device = self._tables.device
+        size = (self._planes, 2, (pages + 1) * self._tables.page_size, self._plane_width)
         # A CPU pays only for the pages that it touches, and its attention reads no others.
         allocate = torch.zeros if device.type == "cuda" else torch.empty
         self._memory = allocate(size, dtype=self._dtype, device=device)
-        for layer, tensor in zip(self._layers, self._memory, strict=True):
-            layer.tensor = tensor
+        for layer in self._layers:
+            columns = self._memory[layer.plane, :, :, layer.column : layer.column + layer.width]
+            layer.tensor = columns.unflatten(2, (layer.spec.kv_heads, -1))
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
         sources, targets = to_device(np.array(copies, np.int64).T, self._tables.device)
         paged = self._memory.unflatten(2, (-1, self._tables.page_size))
         paged[:, :, targets] = paged[:, :, sources]
+
+    def _pack(self, layers: list[LayerCache]) -> int:
+        """Give the layers of one kind their planes and columns. Returns how many planes."""
+        plane = column = 0
+        for layer in layers:
+            if column + layer.width > self._plane_width:
+                plane, column = plane + 1, 0
+            layer.plane, layer.column = plane, column
+            column += layer.width
+        return plane + 1

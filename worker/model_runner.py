@@ -20,7 +20,7 @@ from .loading.loader import WeightLoader
 from .models import registry
 from .parallel import Parallel
 from .rows import RowTables
-from .transfer import to_device, upload
+from .transfer import Event, to_device, upload
 
 # For prompt logprobs: takes a chunk's row, some of its logits, and the tokens that follow them.
 ScorePrompt = Callable[[int, torch.Tensor, torch.Tensor], None]
@@ -55,12 +55,26 @@ class ModelRunner:
 
         model_class = registry.model_class(info.architecture)
         model_config = registry.parse_config(info.config)
-        self.weights = WeightLoader(model_class.ignorable_weights)
+        self.weights = WeightLoader(model_class.ignorable_weights, model_class.weight_renames)
         self.kv_cache = KVCache(self.tables, self._dtype)
         self._ops, parts = self._choose_ops(), ModelParts(self.weights, self.kv_cache)
-        build = Builder(model_config, self._dtype, self.tables, parallel, self._ops, parts)
+        build = Builder(
+            model_config,
+            self._dtype,
+            self.tables,
+            parallel,
+            self._ops,
+            parts,
+            config.enable_expert_parallel,
+        )
         self.model = model_class(model_config, build)
-        self.spec = parts.spec
+        # A draft model uses the target's first page table, and needs every page in it.
+        has_full_layers = any(spec.window is None for spec in self.kv_cache.specs)
+        self.spec = parts.spec(
+            self.kv_cache.lay_out(not target and (has_full_layers or not info.draft))
+        )
+        if not target:
+            self.tables.make_page_tables(self.spec.page_tables)
         self.kv_cache.allocate(0)
 
         layer_weights = parts.layer_weights // len(self.model.layers)
@@ -73,20 +87,25 @@ class ModelRunner:
         self._prefill_graphs: dict[int, Callable[[], torch.Tensor]] = {}
 
     def warm_up(self, tokens: int) -> None:
-        """Run the largest step on padding: kernels compile, and its memory stays reserved."""
-        row, max_len = self.tables.padding_row, self.tables.tokens.shape[1]
-        counts = [tokens + 1]
-        if self._invariant or not self.graphs.enabled:  # otherwise, capturing compiles the rest
-            counts += [count for count in _GEMM_WARM_UP_SIZES if count <= tokens]
-        for count in [*counts, 2, 1]:
+        """Run steps of padding, the largest first: kernels compile, and memory stays reserved."""
+        row, max_len = self.tables.padding_row, self.tables.max_len
+        counts = []
+        if self._invariant or not self.graphs.enabled:  # otherwise, capturing compiles these
+            counts += _GEMM_WARM_UP_SIZES
+        if self.model.config.expert_count:  # grouped GEMMs have a kernel for each range of sizes
+            counts += [2**power for power in range(3, tokens.bit_length())]
+        for count in [tokens + 1, *(count for count in counts if count <= tokens), 2, 1]:
             size = count - 1  # beside one row that decodes
             chunks = [
                 Chunk(row, 0, min(max_len, size - at), False) for at in range(0, size, max_len)
             ]
+            if count == 2 and max_len > 1:  # a chunk that continues a prompt has its own kernel
+                chunks = [Chunk(row, 1, 1, False)]
             self.run(np.array([row], np.int32), chunks)
             if self._invariant:
                 hidden = self.logits.new_zeros(len(self.logits), self.model.config.hidden_size)
                 self.model.lm_head(hidden[:count], self.logits)
+            Event(self._device).wait()  # FlashInfer has only two sets of plan buffers
 
     def capture(self) -> None:
         """The largest graph comes first, since it sizes the memory that all share."""
@@ -171,7 +190,7 @@ class ModelRunner:
         chunks: Sequence[Chunk] | None,  # None in a prefill graph, whose chunks are staged
         output_indices: torch.Tensor | None = None,
     ) -> ForwardBatch:
-        token_ids, positions, slots = self._ops.prepare_inputs(self.tables, inputs)
+        token_ids, positions, *slots = self._ops.prepare_inputs(self.tables, inputs)
         rows = inputs.rows
         if chunks is None:
             plans = [each.plan_staged(rows, positions, inputs.decodes) for each in self._backends]
@@ -214,6 +233,8 @@ class ModelRunner:
         from .attention.triton_backend import TritonBackend
 
         largest = self._prefill_sizes[-1]
-        if self._invariant or not FlashInferBackend.supports(spec):
+        if self._invariant or not FlashInferBackend.supports(
+            spec, self.kv_cache.page_tables_of(spec)
+        ):
             return TritonBackend(spec, self.tables, self._invariant, largest)
         return FlashInferBackend(spec, self.tables, self._dtype, self.graphs, largest)

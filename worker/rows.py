@@ -17,12 +17,18 @@ class RowTables:
         self.device = device
         self.padding_row = max_rows
         self.page_size = page_size
-        max_pages = -(-max_len // page_size)
+        self.max_len = max_len
+        self.max_pages = -(-max_len // (4 * page_size)) * 4  # so that each page table is aligned
         self.tokens = torch.zeros(max_rows + 1, max_len, dtype=torch.int32, device=device)
-        self.pages = torch.zeros(max_rows + 1, max_pages, dtype=torch.int32, device=device)
         # Known tokens. The sampler appends, so the host's count may be a step behind.
         self.lengths = torch.ones(max_rows + 1, dtype=torch.int32, device=device)
-        self.host_pages = np.zeros((max_rows + 1, max_pages), np.int32)  # FlashInfer plans here
+        # The first page table, for FlashInfer's plans.
+        self.host_pages = np.zeros((max_rows + 1, self.max_pages), np.int32)
+        self.make_page_tables(1)
+
+    def make_page_tables(self, count: int) -> None:
+        """`pages` is int32 [page tables, rows, pages]. `kv_cache` says why there can be several."""
+        self.pages = self.tokens.new_zeros(count, *self.host_pages.shape)
 
     def add(self, new_requests: list[NewRequest]) -> None:
         rows = np.array([request.row for request in new_requests], np.int64)
@@ -36,11 +42,13 @@ class RowTables:
         self.lengths.put_(to_device(rows, self.device), to_device(lengths, self.device))
 
     def add_pages(self, new_pages: np.ndarray) -> None:
-        self.host_pages[new_pages[0], new_pages[1]] = new_pages[2]
-        cells = new_pages[0].astype(np.int64) * self.host_pages.shape[1] + new_pages[1]
-        self.pages.put_(to_device(cells, self.device), to_device(new_pages[2], self.device))
+        tables, rows, indices, pages = new_pages
+        first = slice(None) if len(self.pages) == 1 else tables == 0
+        self.host_pages[rows[first], indices[first]] = pages[first]
+        cells = (tables.astype(np.int64) * len(self.host_pages) + rows) * self.max_pages + indices
+        self.pages.put_(to_device(cells, self.device), to_device(pages, self.device))
 
     def slots(self, rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """The KV cache slots of these tokens."""
-        pages = self.pages[rows, positions // self.page_size]
+        """The KV cache slots of these tokens, by each page table."""
+        pages = self.pages[:, rows, positions // self.page_size]
         return torch.add(positions % self.page_size, pages, alpha=self.page_size)

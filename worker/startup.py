@@ -1,5 +1,6 @@
 """Resolves the settings that depend on the device, and builds the runner and the sampler."""
 
+import bisect
 import os
 from collections.abc import Callable
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from ..protocol.control import ProcessConfig, Weights
 from ..protocol.errors import StartError
-from ..protocol.model import ModelInfo
+from ..protocol.model import ModelInfo, ModelSpec
 from ..protocol.settings import EngineConfig, Settings
 from .grammar.constraints import Constraints
 from .host_tokens import HostTokenTable
@@ -58,13 +59,15 @@ def build(
                 each.warm_up(settings.max_num_batched_tokens)
         sampler.warm_up()
         room = _gpu_room(settings, free_at_start) if on_gpu else _CPU_KV_BYTES
-        token_bytes = sum(each.kv_cache.bytes_per_token for each in runners)
-        tokens_that_fit = parallel.all_reduce_min(room // token_bytes)
-        settings = _with_kv_size(settings, asked, tokens_that_fit, say)
-        size = settings.kv_cache_tokens * token_bytes / _GIB
-        say(f"KV cache: {settings.kv_cache_tokens:,} tokens ({size:.1f} GiB)")
+        page_bytes, spec = sum(each.kv_cache.bytes_per_page for each in runners), runner.spec
+        tokens_that_fit = room // (page_bytes * spec.page_tables) * settings.block_size
+        settings = _with_kv_size(
+            settings, asked, spec, parallel.all_reduce_min(tokens_that_fit), say
+        )
+        pages = settings.kv_cache_tokens // settings.block_size * spec.page_tables
+        say(f"KV cache: {settings.kv_cache_tokens:,} tokens ({pages * page_bytes / _GIB:.1f} GiB)")
         for each in runners:
-            each.kv_cache.allocate(settings.kv_cache_tokens // settings.block_size)
+            each.kv_cache.allocate(pages)
             each.capture()
     except torch.OutOfMemoryError as error:
         raise StartError(f"the model and its cache don't fit the GPU: {error}") from None
@@ -187,21 +190,25 @@ def _gpu_room(settings: Settings, free_at_start: int) -> int:
 
 
 def _with_kv_size(
-    settings: EngineConfig, asked: Settings, tokens_that_fit: int, say: Callable[[str], None]
+    settings: EngineConfig,
+    asked: Settings,
+    spec: ModelSpec,
+    tokens_that_fit: int,
+    say: Callable[[str], None],
 ) -> EngineConfig:
     """One sequence of full length must fit, or it could never finish."""
     page = settings.block_size
     tokens = max(asked.kv_cache_tokens or tokens_that_fit, 0) // page * page
     if settings.device == "cpu" and asked.max_model_len and not asked.kv_cache_tokens:
-        tokens = max(tokens, -(-asked.max_model_len // page) * page)
-    if tokens < (needed := asked.max_model_len or page):
+        tokens = max(tokens, spec.cache_tokens_for(asked.max_model_len, page))
+    if tokens < (needed := spec.cache_tokens_for(asked.max_model_len or 1, page)):
         knob = "--kv-cache-tokens" if asked.kv_cache_tokens else "--gpu-memory-utilization"
         raise StartError(
             f"the KV cache holds {tokens} tokens, and one sequence needs {needed}: "
             f"raise {knob}, or lower --max-model-len"
         )
-    if tokens < settings.max_model_len:
-        say(f"The context is {tokens:,} tokens, all that the KV cache holds")
-    return replace(
-        settings, kv_cache_tokens=tokens, max_model_len=min(settings.max_model_len, tokens)
-    )
+    lengths = range(1, settings.max_model_len + 1)
+    context = bisect.bisect(lengths, tokens, key=lambda length: spec.cache_tokens_for(length, page))
+    if context < settings.max_model_len:
+        say(f"The context is {context:,} tokens, all that the KV cache holds")
+    return replace(settings, kv_cache_tokens=tokens, max_model_len=context)

@@ -12,6 +12,7 @@ from ...protocol.model import ModelInfo
 from ...protocol.settings import Settings
 from ...protocol.token_ids import TokenIds
 from ...worker.models import registry
+from ...worker.models.config import text_fields
 from .overrides import with_overrides
 
 DESCRIPTIONS, WEIGHTS = ["*.json", "*.jinja"], ["model*.safetensors"]  # a hub model's files
@@ -46,12 +47,12 @@ def read_checkpoint(settings: Settings) -> ModelInfo:
 
 
 def describe(folder: Path, settings: Settings, tokenizer_folder: Path | None = None) -> ModelInfo:
-    fields = with_overrides(_read_json(folder / "config.json"), settings.hf_overrides)
+    fields = with_overrides(text_fields(_read_json(folder / "config.json")), settings.hf_overrides)
     generation = _read_json(folder / "generation_config.json", required=False)
     tokenizer_folder = tokenizer_folder or folder
     architecture = registry.architecture_of(fields)
     config = registry.parse_config(fields)
-    config.check_serving(settings.max_model_len, settings.tensor_parallel_size)
+    config.check_serving(settings)
     try:
         token_count, tokenizer_eos = _read_vocabulary(tokenizer_folder, settings)
         eos_ids = [*tokenizer_eos, *_as_ids(generation), *_as_ids(fields)]

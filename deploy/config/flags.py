@@ -32,6 +32,7 @@ NOT_TAKEN = {
     "kv-cache-dtype": "The KV cache has the type of --dtype.",
     "enable-lora lora-modules lora-paths": "There is no LoRA: merge the adapter into the weights.",
     "pipeline-parallel-size pp pp-size": "Use --tensor-parallel-size, which can span nodes.",
+    "ep-size expert-parallel-size": "Use --enable-expert-parallel, which spans all the ranks.",
     "distributed-executor-backend nnodes dist-init-addr": "For several nodes, use --ray-address.",
     "download-dir": "Set HF_HUB_CACHE.",
     "generation-config sampling-defaults override-generation-config preferred-sampling-params": (

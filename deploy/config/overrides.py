@@ -20,6 +20,10 @@ def with_overrides(fields: dict[str, Any], given: str | dict[str, Any] | None) -
         overrides = msgspec.json.decode(given, type=dict) if isinstance(given, str) else given
     except msgspec.DecodeError as error:
         raise StartError(f"--hf-overrides must be a JSON object: {error}") from None
+    if isinstance(nested := overrides.get("text_config"), dict):  # `fields` has been flattened
+        overrides = {
+            name: value for name, value in overrides.items() if name != "text_config"
+        } | nested
     merged = _without_old_rope(fields, overrides) | overrides
     architecture = registry.architecture_of(merged)
     known = {*registry.model_class(architecture).Config.__struct_fields__, *_GENERAL_FIELDS}

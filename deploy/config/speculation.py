@@ -85,7 +85,7 @@ def _read_draft(settings: Settings, model: ModelInfo) -> ModelInfo | None:
         return None
     context = settings.max_model_len or model.context
     own = {"revision": None, "tensor_parallel_size": 1, "max_model_len": context}
-    own |= {"tokenizer": None, "hf_overrides": None}  # those are for the target model
+    own |= {"tokenizer": None, "hf_overrides": None, "enable_expert_parallel": False}
     try:
         draft = read_checkpoint(replace(settings, model=settings.draft_model, **own))
     except StartError as error:

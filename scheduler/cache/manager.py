@@ -11,110 +11,192 @@ from ...protocol.settings import EngineConfig
 from ..request import Request
 from ..step_builder import StepBuilder
 from .hashes import PageHashes
-from .pool import PagePool
+from .kinds import BlockRun, FullAttentionCache, SlidingWindowCache
+from .pool import Block, PagePool
 
 
 class Prefix(NamedTuple):
     """KV that exists already, which a request starts from: a cache hit, or a parent beam's."""
 
-    length: int  # in tokens. If it ends inside a page, that page is copied
-    pages: list[int]
+    length: int  # in tokens. If it ends inside a block, that block is copied
+    runs: list[BlockRun]  # by kind of layer
+    shared_length: int = 0  # how far the full layers' hit went; further, if a window was missing
 
 
 @dataclass
-class _RowPages:
-    pages: list[int]
+class _RowCache:
+    runs: list[BlockRun]
     hashes: PageHashes
     num_computed: int  # tokens whose KV was found, or has been scheduled as prefill
+    # Lengths at which other requests are likely to part from this one: where it parted from an
+    # earlier one, and the end of its prompt.
+    likely_hits: list[int]
 
 
 class CacheManager:
     """The only owner of pages and hashes. It tells the workers of each change to a page table."""
 
     def __init__(self, config: EngineConfig, spec: ModelSpec, changes: StepBuilder) -> None:
-        self._page_size = config.block_size
+        self._block_size = size = config.block_size
         self._caches_prefixes = config.enable_prefix_caching
+        self._max_chunk = config.max_num_batched_tokens
         self._rope_switch_length = spec.rope_switch_length or config.max_model_len
         self._changes = changes
-        self._rows: dict[int, _RowPages] = {}
+        self._page_tables = spec.page_tables
+        self.pool = PagePool(config.kv_cache_tokens // size * spec.page_tables)
+        self._kinds: list[FullAttentionCache] = []
+        for cache in spec.caches:
+            kind = SlidingWindowCache if cache.window else FullAttentionCache
+            first_table = sum(each.spec.page_tables for each in self._kinds)
+            self._kinds.append(kind(cache, first_table, self.pool, size))
+        self._rows: dict[int, _RowCache] = {}
+        self._just_prefilled: dict[int, int] = {}  # by row: the last position of its last chunk
         self._hashes = WeakKeyDictionary[Request, PageHashes]()  # kept while a request waits
-        self.pool = PagePool(config.kv_cache_tokens // self._page_size)
-        self.capacity = np.zeros(config.max_num_seqs, np.int32)  # by row: tokens its pages hold
+        self.capacity = np.zeros(config.max_num_seqs, np.int32)  # by row: tokens its pages reach
 
     def num_computed(self, row: int) -> int:
         return self._rows[row].num_computed
 
+    def start_step(self) -> None:
+        """Release what the last step's chunks left behind their windows.
+
+        Any sooner, and another chunk of that same step could have overwritten it.
+        """
+        while self._just_prefilled:
+            self._release_behind(*self._just_prefilled.popitem())
+
     def find_prefix(self, request: Request) -> Prefix | None:
         """The request's longest cache hit, or None if there are too few pages for the rest."""
-        size, hashes = self._page_size, self._hashes_of(request)
+        size, length, hashes = self._block_size, len(request.token_ids), self._hashes_of(request)
         if self._caches_prefixes:
             hashes.extend(request.token_ids, size)
-        cached = self.pool.lookup(hashes.hashes[: request.reusable_tokens // size])
-        needed = -(-len(request.token_ids) // size) - len(cached)
-        # One spare page for each running row, or the request would be preempted at once.
-        fits = needed + len(self._rows) <= self.pool.available_beside(cached)
-        return Prefix(len(cached) * size, cached) if fits else None
+        runs, hit = [], request.reusable_tokens // size
+        for kind in self._kinds:  # each can only shorten it, and full layers take any prefix
+            runs.append(kind.longest_hit(hashes.hashes, hit))
+            hit = runs[-1].end
+        shared_length = runs[0].end * size
+        runs = [BlockRun(run.first, run.between(0, hit)) for run in runs]
+
+        # One spare block for each running row, or the request would be preempted at once.
+        needed = len(self._rows) * self._page_tables
+        for kind, run in zip(self._kinds, runs, strict=True):
+            # Window layers get pages chunk by chunk. Alone, a request makes do with small chunks.
+            chunk = self._max_chunk // size if self._rows else 0
+            blocks = min(
+                kind.spec.most_blocks(length, size) + chunk, -(-length // size) - run.first
+            )
+            needed += kind.spec.page_tables * (blocks - sum(b.holders > 0 for b in run.blocks))
+        return Prefix(hit * size, runs, shared_length) if needed <= self.pool.available else None
 
     def add(self, row: int, request: Request, prefix: Prefix) -> None:
-        """Give the row the prefix's pages, and new ones for the rest of its known tokens."""
-        shared = prefix.pages[: prefix.length // self._page_size]
-        self.pool.hold(shared)
-        state = self._rows[row] = _RowPages(shared, self._hashes_of(request), prefix.length)
-        self._changes.add_pages(row, 0, shared)
-        self.capacity[row] = (count := len(shared)) * self._page_size
-        allocated = self.extend(row, len(request.token_ids))
-        assert allocated
-        if prefix.length % self._page_size:
-            self._changes.copy_page(row, prefix.pages[count], state.pages[count])
+        """Give the row the prefix's blocks; and in full layers, new ones for its other tokens."""
+        length, (shared, partial) = len(request.token_ids), divmod(prefix.length, self._block_size)
+        runs = [BlockRun(run.first, run.between(0, shared)) for run in prefix.runs]
+        likely_hits = [prefix.length, prefix.shared_length, request.prompt_len]
+        self._rows[row] = _RowCache(runs, self._hashes_of(request), prefix.length, likely_hits)
+        for kind, run in zip(self._kinds, runs, strict=True):
+            self.pool.hold(run.blocks)
+            self._announce(row, kind, run.first, run.blocks)
+        for kind, run, source in zip(self._kinds, runs, prefix.runs, strict=True):
+            self._grow(row, kind, run, prefix.length if kind.spec.window else length)
+            if partial:
+                (old,), (new,) = source.between(shared, shared + 1), run.between(shared, shared + 1)
+                for pages in zip(old.pages, new.pages, strict=True):
+                    self._changes.copy_page(row, *pages)
+        self.capacity[row] = min(run.end for run in runs) * self._block_size
 
-    def extend(self, row: int, length: int) -> bool:
-        """Make the row's pages hold `length` tokens. False, with no change, if too few are free."""
-        pages = self._rows[row].pages
-        count = -(-length // self._page_size) - len(pages)
-        if count > self.pool.available:
+    def extend(self, row: int, position: int, length: int) -> bool:
+        """Give the row pages up to `length`, to run from `position`. False if too few are free."""
+        self._release_behind(row, position)
+        runs, blocks = self._rows[row].runs, -(-length // self._block_size)
+        if self._pages_to_reach(runs, blocks) > self.pool.available:
             return False
-        new = [self.pool.allocate() for _ in range(count)]
-        self._changes.add_pages(row, len(pages), new)
-        pages += new
-        self.capacity[row] = len(pages) * self._page_size
+        for kind, run in zip(self._kinds, runs, strict=True):
+            self._grow(row, kind, run, length)
+        self.capacity[row] = min(run.end for run in runs) * self._block_size
         return True
+
+    def extend_for_chunk(self, row: int, end: int) -> int:
+        """Give the row pages for a chunk up to `end`, or as far as they last. Returns how far."""
+        if end > self.capacity[row]:
+            state, size = self._rows[row], self._block_size
+            per_block = sum(kind.spec.page_tables for kind in self._kinds if kind.spec.window)
+            end = min(end, int(self.capacity[row]) + self.pool.available // per_block * size)
+            self.extend(row, state.num_computed, end)
+        return end
 
     def has_room_for(self, extra_tokens: np.ndarray) -> bool:
         """Whether rows could surely grow by these counts, beyond the token that they decode."""
-        return bool((extra_tokens // self._page_size + 2).sum() <= self.pool.available)
+        blocks = (extra_tokens // self._block_size + 2).sum()
+        return bool(blocks * self._page_tables <= self.pool.available)
 
     def mark_computed(self, row: int, length: int) -> None:
         """The KV of the row's first `length` tokens is scheduled, so others may now share it."""
-        state = self._rows[row]
-        full = slice(state.num_computed // self._page_size, length // self._page_size)
-        state.num_computed = length
+        state, size = self._rows[row], self._block_size
+        start, state.num_computed = state.num_computed, length
+        self._just_prefilled[row] = length - 1  # after a late mask, that token runs again
         if self._caches_prefixes:
-            self.pool.publish(state.pages[full], state.hashes.hashes[full])
+            for kind, run in zip(self._kinds, state.runs, strict=True):
+                kind.publish(run, state.hashes.hashes, start // size, length // size)
+                for likely in state.likely_hits:
+                    if start <= likely:
+                        kind.keep_for_hits(state.hashes.hashes, likely)
 
     def remove(self, row: int, decoded: np.ndarray | None) -> None:
         """Release the row's pages. `decoded`: all its committed tokens, if its prefill is over."""
         state = self._rows[row]
         if self._caches_prefixes and decoded is not None and len(decoded) - 1 > state.num_computed:
-            state.hashes.extend(decoded, self._page_size)
+            state.hashes.extend(decoded, self._block_size)
             self.mark_computed(row, len(decoded) - 1)  # the last token has no KV yet
-        self.pool.release(self._rows.pop(row).pages)
+        del self._rows[row]
+        self._just_prefilled.pop(row, None)
+        for run in state.runs:
+            self.pool.release(run.blocks)
+        # Last, so that a window stays cached for as long as the full layers' blocks before it.
+        for kind in self._kinds:
+            for length in sorted({state.num_computed, *state.likely_hits}, reverse=True):
+                kind.keep_for_hits(state.hashes.hashes, length)
 
     def pin(self, row: int, length: int) -> Prefix:
         """Keep the row's first `length` tokens for its forks, even once it is removed."""
-        prefix = Prefix(length, list(self._rows[row].pages))
-        self.pool.hold(prefix.pages)
-        return prefix
+        runs = [BlockRun(run.first, list(run.blocks)) for run in self._rows[row].runs]
+        for run in runs:
+            self.pool.hold(run.blocks)
+        return Prefix(length, runs)
 
     def unpin(self, prefix: Prefix) -> None:
-        self.pool.release(prefix.pages)
+        for run in prefix.runs:
+            self.pool.release(run.blocks)
 
     def can_fork(self, prefix: Prefix) -> bool:
-        return self.pool.available > 0 and prefix.length != self._rope_switch_length
+        return (
+            self.pool.available >= self._page_tables and prefix.length != self._rope_switch_length
+        )
 
     def inherit_hashes(self, child: Request, parent: Request) -> None:
         """For a request that continues another, so that it need not hash their shared pages."""
         hashes = self._hashes[parent]
         self._hashes[child] = replace(hashes, hashes=list(hashes.hashes))
+
+    def _release_behind(self, row: int, position: int) -> None:
+        for kind, run in zip(self._kinds, self._rows[row].runs, strict=True):
+            kind.release_behind(run, position)
+
+    def _pages_to_reach(self, runs: list[BlockRun], blocks: int) -> int:
+        pairs = zip(self._kinds, runs, strict=True)
+        return sum(kind.spec.page_tables * max(blocks - run.end, 0) for kind, run in pairs)
+
+    def _grow(self, row: int, kind: FullAttentionCache, run: BlockRun, length: int) -> None:
+        if new := kind.allocate(-(-length // self._block_size) - run.end):
+            self._announce(row, kind, run.end, new)
+            run.blocks += new
+
+    def _announce(
+        self, row: int, kind: FullAttentionCache, first: int, blocks: list[Block]
+    ) -> None:
+        for table in range(kind.spec.page_tables):
+            pages = [block.pages[table] for block in blocks]
+            self._changes.add_pages(row, kind.first_table + table, first, pages)
 
     def _hashes_of(self, request: Request) -> PageHashes:
         long_rope = len(request.token_ids) > self._rope_switch_length

@@ -7,66 +7,86 @@ request, as soon as the last step that writes it has been scheduled.
 from collections import OrderedDict
 
 
+class Block:
+    """The pages that hold `block_size` tokens for one kind of layer: one for each page table."""
+
+    __slots__ = ("evict_first", "holders", "key", "pages")
+
+    def __init__(self, pages: list[int], evict_first: bool) -> None:
+        self.pages = pages
+        self.holders = 1
+        self.key: bytes | None = None  # in the prefix cache
+        self.evict_first = evict_first  # a hit on it is unlikely
+
+
 class PagePool:
-    """Pages 1 to `size`. Each is free, held by requests, or idle: cached, and evictable."""
+    """Pages 1 to `size`. Each is free, or in a block. An idle block is cached, and evictable."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._free = list(range(size, 0, -1))
-        self._holders = [0] * (size + 1)
-        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted first
-        self._page_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._cached: dict[bytes, Block] = {}
+        # By `evict_first`, each with the least recently used first.
+        self._idle = OrderedDict[Block, None](), OrderedDict[Block, None]()
+        self._idle_pages = 0
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self._free) + self._idle_pages
 
-    def available_beside(self, cached: list[int]) -> int:
-        """How many pages would be available if `cached` were held too."""
-        return self.available - sum(page in self._idle for page in cached)
+    def allocate(self, pages: int, evict_first: bool) -> Block:
+        free = self._free
+        while len(free) < pages:
+            self._evict(next(iter(self._idle[True] or self._idle[False])))
+        block = Block(free[-pages:], evict_first)
+        del free[-pages:]
+        return block
 
-    def allocate(self) -> int:
-        if self._free:
-            page = self._free.pop()
-        else:
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._hash_of.pop(page)]
-        self._holders[page] = 1
-        return page
+    def hold(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            if not block.holders:
+                del self._idle[block.evict_first][block]
+                self._idle_pages -= len(block.pages)
+            block.holders += 1
 
-    def hold(self, pages: list[int]) -> None:
-        for page in pages:
-            self._idle.pop(page, None)
-            self._holders[page] += 1
-
-    def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # so that a prefix is evicted after what continues it
-            self._holders[page] -= 1
-            if self._holders[page]:
+    def release(self, blocks: list[Block]) -> None:
+        for block in reversed(blocks):  # so that a prefix is evicted after what continues it
+            block.holders -= 1
+            if block.holders:
                 continue
-            if page in self._hash_of:
-                self._idle[page] = None
+            if block.key is None:
+                self._free += block.pages
             else:
-                self._free.append(page)
+                self._idle[block.evict_first][block] = None
+                self._idle_pages += len(block.pages)
 
-    def lookup(self, page_hashes: list[bytes]) -> list[int]:
-        """The pages of the longest cached prefix."""
-        pages = []
-        for page_hash in page_hashes:
-            if (page := self._page_of.get(page_hash)) is None:
-                break
-            pages.append(page)
-        return pages
+    def protect(self, blocks: list[Block]) -> None:
+        """A hit on these is likely: they count as just used, and no longer go first."""
+        self.hold(blocks)
+        for block in blocks:
+            block.evict_first = False
+        self.release(blocks)
 
-    def publish(self, pages: list[int], page_hashes: list[bytes]) -> None:
-        for page, page_hash in zip(pages, page_hashes, strict=True):
-            if page_hash not in self._page_of:
-                self._page_of[page_hash] = page
-                self._hash_of[page] = page_hash
+    def lookup(self, key: bytes) -> Block | None:
+        return self._cached.get(key)
+
+    def publish(self, block: Block, key: bytes) -> None:
+        """Offer a held block as a hit. It replaces an idle one with the same tokens."""
+        if (older := self._cached.get(key)) and not older.holders:
+            block.evict_first &= older.evict_first
+            self._evict(older)
+        if self._cached.setdefault(key, block) is block:
+            block.key = key
 
     def flush(self) -> None:
-        self._free.extend(self._idle)
-        self._idle.clear()
-        self._page_of.clear()
-        self._hash_of.clear()
+        for block in [*self._idle[False], *self._idle[True]]:
+            self._evict(block)
+        for block in self._cached.values():
+            block.key = None
+        self._cached.clear()
+
+    def _evict(self, block: Block) -> None:
+        assert block.key is not None
+        del self._idle[block.evict_first][block], self._cached[block.key]
+        self._idle_pages -= len(block.pages)
+        self._free += block.pages

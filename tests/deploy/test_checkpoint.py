@@ -12,7 +12,8 @@ from stretto.protocol.errors import StartError
 from stretto.protocol.settings import Settings
 from stretto.worker.models import registry
 
-MISTRAL = {"architectures": ["MistralForCausalLM"], "sliding_window": 4096}
+MIXTRAL = {"architectures": ["MixtralForCausalLM"]}
+GEMMA3 = {"architectures": ["Gemma3ForCausalLM"]}
 GRANITE = {"architectures": ["GraniteMoeHybridForCausalLM"]}
 QWEN = {"architectures": ["Qwen2ForCausalLM"]}
 
@@ -42,8 +43,10 @@ def edited(tiny_model, tmp_path):
         (GRANITE | {"layer_types": ["attention"] * 2, "num_local_experts": 4}, "experts"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        (MISTRAL, "sliding window .* --max-model-len 4096"),
-        (QWEN | {"use_sliding_window": True, "max_window_layers": 1}, "sliding window"),
+        (MIXTRAL | {"num_local_experts": 2, "num_experts_per_tok": 3}, "choose 3 of 2 experts"),
+        (GEMMA3 | {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        (GEMMA3, "rope_parameters must have an object for each layer type"),
+        (QWEN | {"layer_types": ["full_attention"]}, "layer_types has fewer"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),
     ],
 )
@@ -52,8 +55,9 @@ def test_what_is_not_supported_is_refused_by_name(edited, changes, named):
         edited(changes)
 
 
-def test_a_window_that_covers_the_context_is_served(edited):
-    assert edited(MISTRAL, max_model_len=4096).architecture == "MistralForCausalLM"
+def test_expert_parallelism_needs_experts(edited):
+    with pytest.raises(StartError, match=r"--enable-expert-parallel .* the model has 0"):
+        edited({}, enable_expert_parallel=True)
 
 
 def test_a_context_beyond_the_model_is_refused(edited):

@@ -1,5 +1,6 @@
 """The scheduler against a worker whose every token depends on what its KV pages really hold."""
 
+import itertools
 import random
 import zlib
 from collections import defaultdict, deque
@@ -7,9 +8,10 @@ from collections import defaultdict, deque
 import numpy as np
 import pytest
 from fake_engine import FAKE_EOS, FAKE_MODEL, FAKE_VOCAB, engine_config, make_sequence
+from msgspec.structs import replace
 
 from stretto.protocol.metrics import Meter
-from stretto.protocol.model import ModelSpec
+from stretto.protocol.model import CacheSpec, ModelSpec
 from stretto.protocol.options import Beam, LogprobOptions
 from stretto.protocol.sequences import Logprobs, SamplerOutput
 from stretto.protocol.steps import StepReport
@@ -18,6 +20,15 @@ from stretto.scheduler.request import Request
 from stretto.scheduler.scheduler import Scheduler
 
 MAX_LEN, TOP = 64, 8
+FULL, SLIDING = (CacheSpec(),), (CacheSpec(window=9),)
+MIXED = CacheSpec(), CacheSpec(window=6, page_tables=3)
+
+
+@pytest.fixture(autouse=True)
+def small_margin(monkeypatch):
+    """So that these short sequences leave pages behind their windows."""
+    for module in ("protocol.model", "scheduler.cache.kinds"):
+        monkeypatch.setattr(f"stretto.{module}.WINDOW_MARGIN", 2)
 
 
 def next_token(context):
@@ -68,21 +79,29 @@ class PagedWorker:
     """A slot's KV is the prefix that it was computed from, so any stale or shared page shows."""
 
     def __init__(self, settings, spec, draw_count):
+        self.windows = [c.window or MAX_LEN for c in spec.caches for _ in range(c.page_tables)]
         self.rope_switch_length = spec.rope_switch_length or MAX_LEN
         self.settings, self.draw_count = settings, draw_count
         self.tokens, self.limits, self.pages, self.kv = {}, {}, {}, {}
 
-    def slot(self, row, position):
+    def slot(self, table, row, position):
         size = self.settings.block_size
-        return self.pages[row][position // size], position % size
+        return self.pages[row][table, position // size], position % size
 
-    def compute(self, row, positions):
+    def content(self, table, row, position):
         tokens = self.tokens[row]
-        long_rope = len(tokens) > self.rope_switch_length
-        for position in positions:
-            self.kv[self.slot(row, position)] = long_rope, tokens[: position + 1]
-        for position in range(positions[-1] + 1):
-            assert self.kv[self.slot(row, position)] == (long_rope, tokens[: position + 1])
+        return table, len(tokens) > self.rope_switch_length, tokens[: position + 1]
+
+    def write(self, row, positions):
+        for table, position in itertools.product(range(len(self.windows)), positions):
+            self.kv[self.slot(table, row, position)] = self.content(table, row, position)
+
+    def read(self, row, positions):
+        for table, window in enumerate(self.windows):
+            for position in range(max(positions[0] + 1 - window, 0), positions[-1] + 1):
+                assert self.kv[self.slot(table, row, position)] == self.content(
+                    table, row, position
+                )
 
     def run(self, step):
         for new_request in step.new_requests:
@@ -91,8 +110,8 @@ class PagedWorker:
                 {},
             )
             self.limits[new_request.row] = new_request.prompt_len + new_request.sampling.max_tokens
-        for row, index, page in step.new_pages.T.tolist():
-            self.pages[row][index] = page
+        for table, row, index, page in step.new_pages.T.tolist():
+            self.pages[row][table, index] = page
         copies = {
             (target, i): self.kv.get((source, i))
             for source, target in step.copied_pages
@@ -100,13 +119,15 @@ class PagedWorker:
         }
         self.kv |= copies
         assert step.num_scheduled_tokens <= self.settings.max_num_batched_tokens
+        for chunk in step.chunks:  # as in a layer, all of a step's KV is written before any is read
+            self.write(chunk.row, range(chunk.start, chunk.start + chunk.count))
         drawn, scores = [], []
         limits = 0 * step.decode_rows if step.draft_limits is None else step.draft_limits
         for row, limit in zip(step.decode_rows.tolist(), limits.tolist(), strict=True):
             count = min(self.draw_count(limit + 1), self.limits[row] - len(self.tokens[row]))
             drawn.append([self.decode(row) for _ in range(count)])
         for chunk in step.chunks:
-            self.compute(chunk.row, range(chunk.start, chunk.start + chunk.count))
+            self.read(chunk.row, range(chunk.start, chunk.start + chunk.count))
             if chunk.scored:
                 assert (
                     chunk.start < chunk.scored[0] < chunk.scored[1] <= chunk.start + chunk.count + 1
@@ -127,19 +148,25 @@ class PagedWorker:
 
     def decode(self, row):
         context = self.tokens[row]
-        self.compute(row, [len(context) - 1])
+        self.write(row, [len(context) - 1])
+        self.read(row, [len(context) - 1])
         record = next_token(context), *alternatives(context)
         context.append(record[0])
         return record
 
 
 class Simulation:
-    def __init__(self, draw_count=lambda most: 1, rope_switch_length=None, **overrides):
-        spec = ModelSpec(rope_switch_length=rope_switch_length)
+    def __init__(
+        self, draw_count=lambda most: 1, caches=FULL, rope_switch_length=None, **overrides
+    ):
+        spec = ModelSpec(caches=caches, rope_switch_length=rope_switch_length)
         defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
         settings = engine_config(
             max_model_len=MAX_LEN, **defaults | {"kv_cache_tokens": 80} | overrides
         )
+        if not settings.kv_cache_tokens:  # the least with which a server starts
+            least = spec.cache_tokens_for(MAX_LEN, settings.block_size)
+            settings = replace(settings, kv_cache_tokens=least)
         self.scheduler = Scheduler(settings, FAKE_MODEL, spec, Meter(0), lambda *_: None)
         self.worker = PagedWorker(settings, spec, draw_count)
         self.requests, self.reports, self.now = [], deque(), 0.0
@@ -223,7 +250,7 @@ def submit_random(simulation, rng, stems):
     )
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(75))
 def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
     rng = random.Random(seed)
     simulation = Simulation(
@@ -234,7 +261,8 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         max_num_seqs=rng.randint(1, 6),
         max_num_batched_tokens=rng.choice([6, 17, 100]),
         block_size=rng.choice([1, 4, 16]),
-        kv_cache_tokens=rng.choice([64, 96, 400]),
+        kv_cache_tokens=rng.choice([0, 64, 96, 400]),
+        caches=[FULL, MIXED, FULL, SLIDING, MIXED][seed % 5],
         enable_prefix_caching=rng.random() < 0.8,
     )
     scheduler = simulation.scheduler
@@ -250,7 +278,8 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         if rng.random() < 0.01:
             pool.flush()
         simulation.tick()
-        held = {page for row in scheduler.cache._rows.values() for page in row.pages}
+        runs = [run for row in scheduler.cache._rows.values() for run in row.runs]
+        held = {page for run in runs for block in run.blocks for page in block.pages}
         assert len(held) + pool.available == pool.size
     simulation.finish()
 
@@ -263,7 +292,7 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         start = request.sequence.logprobs.prompt_start if request.sequence.logprobs else MAX_LEN
         assert simulation.scored[i] == [*range(start, request.prompt_len)]
     assert not table.requests and not len(scheduler.waiting)
-    every_page = [pool.allocate() for _ in range(pool.available)]
+    every_page = pool.allocate(pool.available, False).pages
     assert sorted(every_page) == [*range(1, pool.size + 1)]
 
 
@@ -314,6 +343,47 @@ def test_prompts_and_outputs_are_reused_only_under_the_same_salt():
         simulation.submit(prompt + simulation.outputs[0], 1, cache_salt=salt)
         simulation.finish()
     assert simulation.cached == {0: 0, 1: 8, 2: 20, 3: 0}
+
+
+def test_a_long_sequence_holds_only_its_window_in_the_window_layers():
+    simulation, most = Simulation(caches=MIXED, max_num_batched_tokens=8, kv_cache_tokens=400), 0
+    simulation.submit([1] * 40, 24, {"ignore_eos": True})
+    pool = simulation.scheduler.cache.pool
+    while not simulation.endings:
+        simulation.tick()
+        most = max(most, pool.size - pool.available)
+    assert most <= 16 + 3 * 5  # all 16 blocks in the full layers, and not 16 in the others too
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_next_turn_and_a_system_prompt_hit_though_window_pages_were_recycled(seed):
+    rng, taken = random.Random(seed), []
+    caches = CacheSpec(), CacheSpec(window=4, page_tables=10)
+    simulation = Simulation(
+        caches=caches, max_num_batched_tokens=8, block_size=2, kv_cache_tokens=2 * 80
+    )
+    pool = simulation.scheduler.cache.pool
+    allocate, pool.allocate = pool.allocate, lambda *call: taken.append(call[0]) or allocate(*call)
+
+    def text(length):
+        return rng.choices(range(1, FAKE_VOCAB), k=length)
+
+    def ask(prompt, max_tokens):
+        number = simulation.submit(prompt, max_tokens, {"ignore_eos": True}).sequence.id
+        simulation.finish()
+        return simulation.cached[number], prompt + simulation.outputs[number]
+
+    system = text(20)
+    ask(system + text(30), 1)
+    ask(system + text(30), 1)  # this use shows where the prompts part
+    _, chat = ask(text(21), 20)
+    taken.clear()
+    for _ in range(6):
+        ask(text(63), 1)
+    assert sum(taken) > 2 * pool.size
+    assert ask(chat + text(5), 1)[0] == 40
+    assert ask(chat[:20] + text(5), 1)[0] == 20  # a template has dropped the reply's thinking
+    assert ask(system + text(30), 1)[0] == 20
 
 
 def test_beams_share_their_pages():

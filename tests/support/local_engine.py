@@ -67,7 +67,7 @@ class Oracle(Proposer):
 
     def draft(self, known, count):
         whole = next((each for each in self.sequences if each[: len(known)] == known), [])
-        return [t ^ (self.rng.random() < 0.2) for t in whole[len(known) :][:count]]
+        return [t // 2 if self.rng.random() < 0.2 else t for t in whole[len(known) :][:count]]
 
 
 class LocalEngine:

@@ -7,13 +7,14 @@ import torch
 
 from ...protocol.steps import Chunk
 from ..forward_batch import QKV
+from ..kv_cache import LayerCache
 
 
 class AttentionPlan(ABC):
     """A step's attention, planned once for all the layers of one `AttentionSpec`."""
 
     @abstractmethod
-    def run(self, qkv: QKV, kv_cache: torch.Tensor) -> torch.Tensor:
+    def run(self, qkv: QKV, cache: LayerCache, sinks: torch.Tensor | None) -> torch.Tensor:
         """Attend over one layer's cache, which has the step's own KV too. Shaped as the queries."""
 
 

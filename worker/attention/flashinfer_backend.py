@@ -16,7 +16,7 @@ from ...protocol.errors import StartError
 from ...protocol.steps import Chunk
 from ..cuda_graphs import CudaGraphs
 from ..forward_batch import QKV
-from ..kv_cache import AttentionSpec
+from ..kv_cache import AttentionSpec, LayerCache
 from ..rows import RowTables
 from ..transfer import pinned, to_device
 from .backend import AttentionPlan
@@ -47,8 +47,10 @@ class FlashInferBackend(TritonBackend):
         self._staged_prefills: list[Prefill] = []
 
     @staticmethod
-    def supports(spec: AttentionSpec) -> bool:
-        return spec.head_dim in _HEAD_DIMS
+    def supports(spec: AttentionSpec, page_tables: set[int]) -> bool:
+        """It plans over one page table, and each option would cost minutes of compiling."""
+        has_options = spec.window or spec.soft_cap or spec.has_sinks or spec.shares_kv
+        return spec.head_dim in _HEAD_DIMS and not has_options and page_tables == {0}
 
     def plan(
         self, rows: torch.Tensor, positions: torch.Tensor, chunks: Sequence[Chunk] = ()
@@ -84,10 +86,10 @@ class _FlashInferPlan(AttentionPlan):
     decoding: TritonPlan
     prefills: list[Prefill]
 
-    def run(self, qkv: QKV, kv_cache: torch.Tensor) -> torch.Tensor:
-        out = self.decoding.run(qkv, kv_cache)
+    def run(self, qkv: QKV, cache: LayerCache, sinks: torch.Tensor | None) -> torch.Tensor:
+        out = self.decoding.run(qkv, cache, sinks)
         for prefill in self.prefills:
-            prefill(*qkv, kv_cache, out)
+            prefill(*qkv, cache.tensor, out)
         return out
 
 

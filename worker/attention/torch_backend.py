@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ...protocol.steps import Chunk
 from ..forward_batch import QKV
-from ..kv_cache import AttentionSpec
+from ..kv_cache import AttentionSpec, LayerCache
 from ..rows import RowTables
 from .backend import AttentionBackend, AttentionPlan
 
@@ -44,27 +44,47 @@ class _RowGroup:
     ) -> None:
         self.tokens, self._spec = tokens.flatten(), spec
         rows, positions = rows[tokens[:, :1]], positions[tokens]
-        context = torch.arange(int(positions.max()) + 1)
-        self._visible = (context <= positions[:, :, None])[:, None]  # [rows, 1, queries, context]
+        last = positions[:, -1:]
+        first = (positions[:, :1] + 1 - spec.window).clamp(min=0) if spec.window else 0 * last
+        context = first + torch.arange(int((last - first).max()) + 1)  # [rows, context]
+        distance = positions[:, :, None] - context[:, None]
+        visible = (distance >= 0) & (distance < spec.window) if spec.window else distance >= 0
+        self._visible = visible[:, None]  # [rows, 1, queries, context]
         # Padding repeats the row's last token: an unwritten slot may hold NaN, which no mask hides.
-        self._slots = tables.slots(rows, torch.minimum(context, positions[:, -1:])).flatten()
+        self._slots = tables.slots(rows, torch.minimum(context, last)).flatten(1)
 
-    def attend(self, queries: torch.Tensor, kv_cache: torch.Tensor) -> torch.Tensor:
-        keys, values = (half.index_select(0, self._slots) for half in kv_cache)
-        rows = len(self._visible)
-        q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (queries, keys, values))
-        out = scaled_dot_product_attention(
-            q, k, v, self._visible, scale=self._spec.scale, enable_gqa=True
+    def attend(
+        self, queries: torch.Tensor, cache: LayerCache, sinks: torch.Tensor | None
+    ) -> torch.Tensor:
+        keys, values = (
+            half.index_select(0, self._slots[cache.page_table]) for half in cache.tensor
         )
-        return out.transpose(1, 2).flatten(0, 1)
+        rows, spec = len(self._visible), self._spec
+        q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (queries, keys, values))
+        if sinks is None and spec.soft_cap is None:
+            out = scaled_dot_product_attention(
+                q, k, v, self._visible, scale=spec.scale, enable_gqa=True
+            )
+            return out.transpose(1, 2).flatten(0, 1)
+        # Written out, since torch's kernel has neither. A KV head's query heads go together.
+        scores = (q.reshape(rows, spec.kv_heads, -1, spec.head_dim) @ k.mT).view(*q.shape[:3], -1)
+        scores *= spec.scale
+        if spec.soft_cap:
+            scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
+        scores.masked_fill_(~self._visible, -torch.inf)
+        weights = scores.softmax(-1)
+        if sinks is not None:  # the share of the softmax that the sink leaves
+            weights *= (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
+        mixed: torch.Tensor = (weights.view(rows, spec.kv_heads, -1, k.shape[2]) @ v).view(q.shape)
+        return mixed.transpose(1, 2).flatten(0, 1)
 
 
 @dataclass
 class _TorchPlan(AttentionPlan):
     groups: list[_RowGroup]
 
-    def run(self, qkv: QKV, kv_cache: torch.Tensor) -> torch.Tensor:
+    def run(self, qkv: QKV, cache: LayerCache, sinks: torch.Tensor | None) -> torch.Tensor:
         out = qkv.queries.new_empty(qkv.queries.shape)
         for group in self.groups:
-            out[group.tokens] = group.attend(qkv.queries[group.tokens], kv_cache)
+            out[group.tokens] = group.attend(qkv.queries[group.tokens], cache, sinks)
         return out

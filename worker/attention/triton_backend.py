@@ -13,7 +13,7 @@ from ...protocol.steps import Chunk
 from ..forward_batch import QKV
 from ..kernels.decode import DecodeAttention
 from ..kernels.prefill import TILE_FIELDS, PrefillAttention
-from ..kv_cache import AttentionSpec
+from ..kv_cache import AttentionSpec, LayerCache
 from ..rows import RowTables
 from ..transfer import to_device, upload
 from .backend import AttentionBackend, AttentionPlan
@@ -83,10 +83,10 @@ class TritonPlan(AttentionPlan):
     prefill: PrefillAttention
     query_tiles: torch.Tensor | None
 
-    def run(self, qkv: QKV, kv_cache: torch.Tensor) -> torch.Tensor:
+    def run(self, qkv: QKV, cache: LayerCache, sinks: torch.Tensor | None) -> torch.Tensor:
         out = torch.empty_like(qkv.queries)
         if self.num_decoding:
-            self.decode.run(self.num_decoding, qkv.queries, kv_cache, out)
+            self.decode.run(self.num_decoding, qkv.queries, cache, sinks, out)
         if self.query_tiles is not None:
-            self.prefill.run(self.query_tiles, qkv.queries, kv_cache, out)
+            self.prefill.run(self.query_tiles, qkv.queries, cache, sinks, out)
         return out

@@ -11,14 +11,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ..kv_cache import AttentionSpec
+from ..kv_cache import AttentionSpec, LayerCache
 from ..rows import RowTables
 from .online_softmax import (
-    KV_TILE,
     attend_over,
     dim_block,
     head_dims,
     init_softmax_state,
+    kv_tile,
     layout_of,
 )
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
@@ -38,6 +38,7 @@ def _plan_splits(
     spare,
     MIN_SPLITS: tl.constexpr,
     TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -47,6 +48,9 @@ def _plan_splits(
     length = tl.load(positions + index, index < row_count, other=-1) + 1
     if decodes is not None:
         length *= tl.load(decodes + index, index < row_count, other=0)
+    if WINDOW:
+        hidden = tl.maximum(length - WINDOW, 0)  # tokens behind the window
+        length -= hidden
     size = tl.max(length)
     if MIN_SPLITS:
         total = tl.sum(length)
@@ -65,8 +69,12 @@ def _plan_splits(
     record = splits + split * _FIELDS
     tl.store(record, tl.sum(tl.where(owns, index[None, :], 0), 1))
     tl.store(record + 1, tl.sum(tl.where(owns, row[None, :], 0), 1))
+    end = tl.minimum(start + size, tl.sum(tl.where(owns, length[None, :], 0), 1))
+    if WINDOW:
+        own_hidden = tl.sum(tl.where(owns, hidden[None, :], 0), 1)
+        start, end = start + own_hidden, end + own_hidden
     tl.store(record + 2, start)
-    tl.store(record + 3, tl.minimum(start + size, tl.sum(tl.where(owns, length[None, :], 0), 1)))
+    tl.store(record + 3, end)
     tl.store(record + 4, own_first)
     tl.store(record + 5, tl.sum(tl.where(owns, count[None, :], 0), 1))
 
@@ -105,6 +113,7 @@ def _decode_attention(
     queries,
     keys,
     values,
+    sinks,
     out,
     pages,
     splits,
@@ -112,6 +121,7 @@ def _decode_attention(
     log_sums,
     arrivals,
     layout,
+    SLOT_STRIDE: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
 ):
     KV_HEADS: tl.constexpr = layout.KV_HEADS
@@ -133,10 +143,11 @@ def _decode_attention(
     heads, is_head = kv_head * GROUP + tl.arange(0, DOT_ROWS), tl.arange(0, DOT_ROWS) < GROUP
     cells = (token * HEADS + heads)[:, None] * DIM + dims
     query = tl.load(queries + cells, is_head[:, None] & in_head, other=0.0)
-    keys, values = keys + kv_head * DIM, values + kv_head * DIM
-    pages += row * layout.MAX_PAGES
-    state, ends = init_softmax_state(DOT_ROWS, layout), tl.full((DOT_ROWS,), end, tl.int32)
-    m, l_sum, acc = attend_over(state, query, keys, values, pages, start, end, ends, layout)
+    cache = keys + kv_head * DIM, values + kv_head * DIM, pages + row * layout.MAX_PAGES
+    # Only a row's first split has the sink, or the merge would count it once for each.
+    state = init_softmax_state(sinks, heads, is_head & (split == first), layout.DIM_BLOCK, layout)
+    ends = tl.full((DOT_ROWS,), end, tl.int32)
+    m, l_sum, acc = attend_over(state, query, cache, start, end, ends, layout, SLOT_STRIDE)
     acc /= l_sum[:, None]
 
     if count == 1:
@@ -179,7 +190,7 @@ class DecodeAttention:
             torch.zeros(tables.padding_row, kv_heads, dtype=torch.int32, device=device),
         )
         self._kv_heads = kv_heads
-        tile, self._stages = (KV_TILE, 2) if invariant else (_SHORT_TILE, self.STAGES)
+        tile, self._stages = (kv_tile(spec), 2) if invariant else (_SHORT_TILE, self.STAGES)
         self._layout = layout_of(tables, spec, invariant, tile)
         self._group_block = triton.next_power_of_2(heads // kv_heads)
         cells = max(tile, 2 * self._group_block) * head_dim  # what registers must hold
@@ -202,22 +213,31 @@ class DecodeAttention:
             splits - len(rows),
             self._min_splits,
             self._layout.TILE,
+            self._layout.WINDOW,
             self._row_block,
             self._PLAN_BLOCK,
         )
 
     def run(
-        self, row_count: int, queries: torch.Tensor, kv: torch.Tensor, out: torch.Tensor
+        self,
+        row_count: int,
+        queries: torch.Tensor,
+        cache: LayerCache,
+        sinks: torch.Tensor | None,
+        out: torch.Tensor,
     ) -> None:
         """The planned rows are the first `row_count` of `queries` and `out`."""
+        kv = cache.tensor
         _decode_attention[(self._max_splits(row_count) * self._kv_heads,)](
             queries,
             kv[0],
             kv[1],
+            sinks,
             out,
-            self._tables.pages,
+            self._tables.pages[cache.page_table],
             *self._scratch,
             self._layout,
+            kv.stride(1),
             self._group_block,
             num_warps=self._warps,
             num_stages=self._stages,

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..layers.ops import LinearWeights
+from ..layers.ops import Activation, LinearWeights
+from .activation import activate, constants
 from .pdl import CAPABILITY, HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait, prefetch
 
 _PROCESSORS = 132  # of an H100 or H200
@@ -53,16 +54,18 @@ def _gemm(
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
-    GATED: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     PREFETCH: tl.constexpr,
 ):
-    """With GATED, `weights` are WIDTH gate rows and WIDTH up rows, and `out` is their SwiGLU.
+    """With an activation's KIND, `weights` are WIDTH gate rows and then WIDTH up rows.
 
     If the descriptors `x_tiles` and `weight_tiles` are given, TMA loads. The bits are the same.
     """
+    GATED: tl.constexpr = KIND is not None
     in_band: tl.constexpr = _BAND * ((WIDTH + COLUMNS - 1) // COLUMNS)
     band, place = tl.program_id(0) // in_band, tl.program_id(0) % in_band
     height = tl.minimum(tl.cdiv(count, ROWS) - band * _BAND, _BAND)
@@ -101,7 +104,7 @@ def _gemm(
         if GATED:
             second += tl.load(bias + WIDTH + columns % WIDTH).to(tl.float32)[None, :]
     if GATED:
-        total = total * tl.sigmoid(total) * second
+        total = activate(total, second, KIND, LIMIT)
     tl.store(out + rows * STRIDE + columns, total, (rows < count) & (columns < WIDTH)[None, :])
 
 
@@ -121,11 +124,11 @@ def choose_tiles(count: int, width: int, invariant: bool) -> Tiles:
 def gemm(
     x: torch.Tensor,
     layer: LinearWeights,
-    gated: bool,
+    activation: Activation | None,
     invariant: bool,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    weights, bias = layer
+    (weights, bias), gated = layer, activation is not None
     count, width = len(x), len(weights) // (1 + gated)
     out = x.new_empty(count, width) if out is None else out
     if not count:
@@ -149,7 +152,7 @@ def gemm(
         out.stride(0),
         width,
         x.shape[1],
-        gated,
+        *constants(activation),
         tiles.rows,
         columns,
         tiles.depth,

@@ -8,8 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ..layers.ops import LinearWeights, NormWeights, Residual
-from .norm import scaled
+from ..layers.ops import Activation, LinearWeights, NormWeights, Residual
+from .activation import activate, constants
+from .norm import scaled, shifted
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 _MAX_DEPTH = 1 << 14
@@ -29,13 +30,16 @@ def _gemv(
     out,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
-    GATED: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
     PENDING_SCALE: tl.constexpr,
     NORM_SCALE: tl.constexpr,
+    NORM_OFFSET: tl.constexpr,
 ):
     """With `gain`, the input is the RMS norm of `x + pending`, and that sum goes to `summed`."""
+    GATED: tl.constexpr = KIND is not None
     pdl_launch_dependents()
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     inner = tl.arange(0, BLOCK)[None, :]
@@ -54,7 +58,7 @@ def _gemv(
         tl.store(summed + inner, row, inside & (tl.program_id(0) == 0))
     if gain is not None:
         scale = scaled(tl.rsqrt(tl.sum(row * row, 1) / DEPTH + eps), NORM_SCALE)
-        row *= gains.to(tl.float32)
+        row *= shifted(gains.to(tl.float32), NORM_OFFSET)
     total = tl.sum(first.to(tl.float32) * row, 1) * scale
     if bias is not None:
         total += tl.load(bias + columns % WIDTH).to(tl.float32)
@@ -62,7 +66,7 @@ def _gemv(
         up = tl.sum(second.to(tl.float32) * row, 1) * scale
         if bias is not None:
             up += tl.load(bias + WIDTH + columns % WIDTH).to(tl.float32)
-        total *= tl.sigmoid(total) * up
+        total = activate(total, up, KIND, LIMIT)
     tl.store(out + columns, total, columns < WIDTH)
 
 
@@ -71,15 +75,15 @@ def suits_gemv(x: torch.Tensor) -> bool:
 
 
 def gemv(x: torch.Tensor, layer: LinearWeights, out: torch.Tensor | None = None) -> torch.Tensor:
-    return _launch(Residual(x), None, None, layer, False, out)
+    return _launch(Residual(x), None, None, layer, None, out)
 
 
 def normed_gemv(
-    x: Residual, norm: NormWeights, layer: LinearWeights, gated: bool
+    x: Residual, norm: NormWeights, layer: LinearWeights, activation: Activation | None
 ) -> tuple[torch.Tensor, Residual]:
     # The sum can't be made in place, since every program reads the whole stream.
     summed = x.stream if x.pending is None else torch.empty_like(x.stream)
-    return _launch(x, summed, norm, layer, gated, None), Residual(summed)
+    return _launch(x, summed, norm, layer, activation, None), Residual(summed)
 
 
 def _launch(
@@ -87,9 +91,10 @@ def _launch(
     summed: torch.Tensor | None,
     norm: NormWeights | None,
     layer: LinearWeights,
-    gated: bool,
+    activation: Activation | None,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
+    gated = activation is not None
     depth, width = x.stream.shape[1], len(layer.weight) // (1 + gated)
     out = x.stream.new_empty(1, width) if out is None else out
     block = 1 << (depth - 1).bit_length()
@@ -107,11 +112,12 @@ def _launch(
         out,
         width,
         depth,
-        gated,
+        *constants(activation),
         columns,
         block,
         x.pending_scale,
         norm.scale if norm else 1.0,
+        norm.offset if norm else 0.0,
         num_warps=warps,
         **PDL_LAUNCH,
     )

@@ -19,6 +19,8 @@ def _prepare_inputs(
     pages,
     MAX_LEN: tl.constexpr,
     MAX_PAGES: tl.constexpr,
+    PAGE_TABLES: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -31,17 +33,28 @@ def _prepare_inputs(
     draft = tl.load(inputs + 3 * stride + index, inside, other=-1)
     known = tl.load(tokens + row * MAX_LEN + position)
     tl.store(tokens + row * MAX_LEN + position, draft, draft >= 0)
-    page = tl.load(pages + row * MAX_PAGES + position // PAGE)
+    entry = pages + row * MAX_PAGES + position // PAGE
     tl.store(out + index, tl.where(draft >= 0, draft, known), inside)
     tl.store(out + stride + index, position, inside)
-    tl.store(out + 2 * stride + index, page * PAGE + position % PAGE, inside)
+    for table in tl.static_range(PAGE_TABLES):
+        tl.store(
+            out + (2 + table) * stride + index, tl.load(entry) * PAGE + position % PAGE, inside
+        )
+        entry += TABLE_STRIDE
 
 
 def prepare_inputs(tables: RowTables, inputs: TokenInputs) -> tuple[torch.Tensor, ...]:
     packed = inputs.packed
     count, stride, block = packed.shape[1], packed.stride(0), 256
-    out = packed.new_empty(3, stride)
-    sizes = tables.tokens.shape[1], tables.pages.shape[1], tables.page_size, block
+    out = packed.new_empty(2 + len(tables.pages), stride)
+    sizes = (
+        tables.max_len,
+        tables.max_pages,
+        len(tables.pages),
+        tables.pages.stride(0),
+        tables.page_size,
+        block,
+    )
     _prepare_inputs[(-(-count // block),)](
         packed, out, count, stride, tables.lengths, tables.tokens, tables.pages, *sizes
     )

@@ -17,31 +17,48 @@ def scaled(x, SCALE: tl.constexpr):
 
 
 @triton.jit
+def shifted(x, OFFSET: tl.constexpr):
+    if OFFSET != 0:
+        x += OFFSET
+    return x
+
+
+@triton.jit
 def _add_norm(
     pending,
     stream,
     weight,
+    base,
+    multiplier,
     out,
     eps,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PENDING_SCALE: tl.constexpr,
     SCALE: tl.constexpr,
+    OFFSET: tl.constexpr,
 ):
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = scaled(tl.load(weight + columns, inside).to(tl.float32), SCALE)
+    gain = scaled(shifted(tl.load(weight + columns, inside).to(tl.float32), OFFSET), SCALE)
     pdl_launch_dependents()
     pdl_wait()
     x = tl.load(stream + cells, inside, other=0.0).to(tl.float32)
     if pending is not None:
         x += scaled(tl.load(pending + cells, inside, other=0.0).to(tl.float32), PENDING_SCALE)
         tl.store(stream + cells, x, inside)
-    tl.store(out + cells, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, inside)
+    result = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
+    if base is not None:
+        result += tl.load(base + cells, inside).to(tl.float32)
+    if multiplier is not None:
+        result *= tl.load(multiplier).to(tl.float32)
+    tl.store(out + cells, result, inside)
 
 
-def add_norm(x: Residual, norm: NormWeights) -> torch.Tensor:
+def add_norm(
+    x: Residual, norm: NormWeights, base: torch.Tensor | None, multiplier: torch.Tensor | None
+) -> torch.Tensor:
     tokens, width = x.stream.shape
     out = torch.empty_like(x.stream)
     block = 1 << (width - 1).bit_length()
@@ -49,13 +66,30 @@ def add_norm(x: Residual, norm: NormWeights) -> torch.Tensor:
         x.pending,
         x.stream,
         norm.weight,
+        base,
+        multiplier,
         out,
         norm.eps,
         width,
         block,
         x.pending_scale,
         norm.scale,
+        norm.offset,
         num_warps=4 if block <= 2048 else 8,
         **PDL_LAUNCH,
     )
+    return out
+
+
+@triton.jit
+def _mean_square(x, out, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.load(x + token * STRIDE + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    tl.store(out + token, tl.sum(row * row) / WIDTH)
+
+
+def mean_square(x: torch.Tensor) -> torch.Tensor:
+    """Unlike torch's, its sums have the same order in any batch."""
+    (tokens, width), out = x.shape, x.new_empty(len(x), dtype=torch.float32)
+    _mean_square[(tokens,)](x, out, x.stride(0), width, 1 << (width - 1).bit_length())
     return out

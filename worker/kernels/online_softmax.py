@@ -12,14 +12,17 @@ import triton.language as tl
 
 from ..kv_cache import AttentionSpec
 from ..rows import RowTables
+from .activation import tanh
 
-KV_TILE = 64  # tokens, unless a kernel asks for fewer
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class AttentionLayout(NamedTuple):
     """The constants of an attention kernel."""
 
     SCALE: tl.constexpr  # of the scores, times log2(e), since the softmax uses exp2
+    SCALE_BEFORE_CAP: tl.constexpr  # unless it is 0, scores first become tanh(score * this)
+    WINDOW: tl.constexpr  # 0 for none
     MAX_PAGES: tl.constexpr
     PAGE: tl.constexpr
     KV_HEADS: tl.constexpr
@@ -31,12 +34,18 @@ class AttentionLayout(NamedTuple):
 
 
 def layout_of(
-    tables: RowTables, spec: AttentionSpec, invariant: bool, tile: int = KV_TILE
+    tables: RowTables, spec: AttentionSpec, invariant: bool, tile: int
 ) -> AttentionLayout:
-    scale, paging = math.log2(math.e) * spec.scale, (tables.pages.shape[1], tables.page_size)
-    heads = spec.kv_heads, spec.heads // spec.kv_heads
-    dims = spec.head_dim, dim_block(spec)
-    return AttentionLayout(*map(tl.constexpr, (scale, *paging, *heads, *dims, invariant, tile)))
+    cap = spec.soft_cap or 0
+    scoring = math.log2(math.e) * (cap or spec.scale), cap and spec.scale / cap, spec.window or 0
+    paging = tables.max_pages, tables.page_size
+    heads = spec.kv_heads, spec.heads // spec.kv_heads, spec.head_dim, dim_block(spec)
+    return AttentionLayout(*map(tl.constexpr, (*scoring, *paging, *heads, invariant, tile)))
+
+
+def kv_tile(spec: AttentionSpec) -> int:
+    """Tokens of KV that the prefill kernel takes at once; and the decode kernel, if invariant."""
+    return 64 if spec.head_dim <= 256 else 32
 
 
 def dim_block(spec: AttentionSpec) -> int:
@@ -58,32 +67,55 @@ def _sum_in_any_order(weights):
 
 
 @triton.jit
-def init_softmax_state(ROWS: tl.constexpr, layout):
-    """For each query: its highest score m, the sum l of its weights, and its weighted values."""
-    m = tl.full((ROWS,), float("-inf"), tl.float32)
-    return m, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, layout.DIM_BLOCK), tl.float32)
+def init_softmax_state(sinks, heads, has_sink, WIDTH: tl.constexpr, layout):
+    """For each query: its highest score m, the sum l of its weights, and its weighted values.
+
+    A sink is a score without a value, so it is simply where the state starts.
+    """
+    # With a window, a query may see nothing of a tile, and -inf minus -inf would be NaN.
+    m = tl.full(heads.shape, -1e30 if layout.WINDOW else float("-inf"), tl.float32)
+    l_sum = tl.zeros(heads.shape, tl.float32)
+    if sinks is not None:
+        m = tl.where(has_sink, tl.load(sinks + heads, has_sink).to(tl.float32) * _LOG2_E, m)
+        l_sum = tl.where(has_sink, 1.0, l_sum)
+    return m, l_sum, tl.zeros((heads.shape[0], WIDTH), tl.float32)
 
 
 @triton.jit
-def attend_over(state, query, keys, values, pages, start, end, ends, layout):
-    """Add the tokens from `start` to `end`. Each query sees those before its entry of `ends`.
+def attend_over(state, query, cache, start, end, ends, layout, SLOT_STRIDE: tl.constexpr):
+    """Add the tokens from `start` to `end`. Each query sees the window before its entry of `ends`.
 
     Without `ends`, the range is whole tiles, and every query sees all of it.
-    `keys` and `values` point at one KV head, and `pages` at one row's page table.
+    `cache` points at one KV head's keys and values, and at one row's page table.
     """
     m, l_sum, acc = state
+    keys, values, pages = cache
     dims, in_head = head_dims(layout)
-    for tile in range(start, end, layout.TILE):
+    first_tile = start
+    if layout.WINDOW and layout.INVARIANT:
+        first_tile = start // layout.TILE * layout.TILE
+    for tile in range(first_tile, end, layout.TILE):
         position = tile + tl.arange(0, layout.TILE)
         inside = (position < end) | (ends is None)
+        if layout.WINDOW and layout.INVARIANT:
+            inside &= position >= start  # the pages before may be another request's by now
         page = tl.load(pages + position // layout.PAGE, inside, other=0)
         slot = (page * layout.PAGE + position % layout.PAGE).to(tl.int64)
-        stored = (slot * (layout.KV_HEADS * layout.DIM))[:, None] + dims
+        stored = (slot * SLOT_STRIDE)[:, None] + dims
         key = tl.load(keys + stored, inside[:, None] & in_head, other=0.0)
-        value = tl.load(values + stored, inside[:, None] & in_head, other=0.0)
+        if acc.shape[1] == layout.DIM_BLOCK:
+            value = tl.load(values + stored, inside[:, None] & in_head, other=0.0)
+        else:  # this program has a part of the values' dimensions
+            stored = (slot * SLOT_STRIDE)[:, None] + tl.arange(0, acc.shape[1])
+            value = tl.load(values + stored, inside[:, None], other=0.0)
         scores = tl.dot(query, tl.trans(key))
+        if layout.SCALE_BEFORE_CAP:
+            scores = tanh(scores * layout.SCALE_BEFORE_CAP)
         if ends is not None:
-            scores = tl.where(position[None, :] < ends[:, None], scores, float("-inf"))
+            visible = position[None, :] < ends[:, None]
+            if layout.WINDOW:
+                visible &= position[None, :] >= ends[:, None] - layout.WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
         m_new = tl.maximum(m, tl.max(scores, 1) * layout.SCALE)
         weights = tl.exp2(tl.fma(scores, layout.SCALE, -m_new[:, None]))
         decay = tl.exp2(m - m_new)

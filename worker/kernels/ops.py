@@ -2,15 +2,21 @@
 
 import torch
 
-from ..forward_batch import QKV, TokenInputs
-from ..layers.ops import LinearWeights, NormWeights, Ops, Residual
+from ..forward_batch import QKV, Rotations, TokenInputs
+from ..layers.experts import Experts, Routing
+from ..layers.ops import Activation, HeadNorms, LinearWeights, NormWeights, Ops, Residual
 from ..rows import RowTables
-from .activation import gated_activation
+from .activation import gated_activation, soft_cap
 from .gemm import beats_cublas, gemm
 from .gemv import gemv, normed_gemv, suits_gemv
 from .inputs import prepare_inputs
-from .norm import add_norm
+from .moe_gemm import experts_gemm
+from .moe_gemv import experts_gemv
+from .norm import add_norm, mean_square
 from .rope_kv import rope_and_cache
+from .routing import COUNT_STRIDE, ExpertLists, route
+
+MAX_EXPERT_GEMV_TOKENS = 4  # more share enough experts for the grouped GEMM to read less
 
 
 class FusedOps(Ops):
@@ -21,8 +27,17 @@ class FusedOps(Ops):
     def prepare_inputs(self, tables: RowTables, inputs: TokenInputs) -> tuple[torch.Tensor, ...]:
         return prepare_inputs(tables, inputs)
 
-    def add_norm(self, x: Residual, norm: NormWeights) -> torch.Tensor:
-        return add_norm(x, norm)
+    def add_norm(
+        self,
+        x: Residual,
+        norm: NormWeights,
+        base: torch.Tensor | None = None,
+        multiplier: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        return add_norm(x, norm, base, multiplier)
+
+    def mean_square(self, x: torch.Tensor) -> torch.Tensor:
+        return mean_square(x)
 
     def linear(
         self, x: torch.Tensor, layer: LinearWeights, out: torch.Tensor | None = None
@@ -30,27 +45,56 @@ class FusedOps(Ops):
         if not self._invariant and suits_gemv(x):
             return gemv(x, layer, out)
         if self._invariant or beats_cublas(x, layer.weight):
-            return gemm(x, layer, False, self._invariant, out)
+            return gemm(x, layer, None, self._invariant, out)
         return super().linear(x, layer, out)
 
-    def gated_linear(self, x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
+    def gated_linear(
+        self, x: torch.Tensor, layer: LinearWeights, activation: Activation
+    ) -> torch.Tensor:
         if self._invariant or beats_cublas(x, layer.weight):
-            return gemm(x, layer, True, self._invariant)
-        return gated_activation(super().linear(x, layer))
+            return gemm(x, layer, activation, self._invariant)
+        return gated_activation(self.linear(x, layer), activation)
 
     def normed_linear(
-        self, x: Residual, norm: NormWeights, layer: LinearWeights, gated: bool
+        self, x: Residual, norm: NormWeights, layer: LinearWeights, activation: Activation | None
     ) -> tuple[torch.Tensor, Residual]:
         if not self._invariant and suits_gemv(x.stream):
-            return normed_gemv(x, norm, layer, gated)
-        return super().normed_linear(x, norm, layer, gated)
+            return normed_gemv(x, norm, layer, activation)
+        return super().normed_linear(x, norm, layer, activation)
+
+    def soft_cap(self, logits: torch.Tensor, cap: float) -> torch.Tensor:
+        return soft_cap(logits, cap)
 
     def rope_and_cache(
         self,
         qkv: torch.Tensor,
-        qk_norm: NormWeights | None,
-        rotations: torch.Tensor | None,
+        norms: HeadNorms | None,
+        rotations: Rotations | None,
         slots: torch.Tensor,
         kv: torch.Tensor,
     ) -> QKV:
-        return rope_and_cache(qkv, qk_norm, rotations, slots, kv)
+        return rope_and_cache(qkv, norms, rotations, slots, kv)
+
+    def router_logits(self, x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
+        out = x.new_empty(len(x), len(layer.weight), dtype=torch.float32)
+        if not self._invariant and suits_gemv(x):
+            return gemv(x, layer, out)
+        return gemm(x, layer, None, self._invariant, out)
+
+    def experts(
+        self,
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        routing: Routing,
+        experts: Experts,
+        rows: torch.Tensor,
+        padding_row: int,
+    ) -> torch.Tensor:
+        lists, local = None, experts.local
+        if self._invariant or len(x) > MAX_EXPERT_GEMV_TOKENS:
+            counts = rows.new_zeros(len(local), COUNT_STRIDE.value)
+            lists = ExpertLists(counts, rows.new_empty(len(local), len(x)))
+        ids, weights = route(logits, routing, rows, padding_row, local, lists)
+        if lists is None:
+            return experts_gemv(x, experts, ids, weights)
+        return experts_gemm(x, experts, ids, weights, lists)

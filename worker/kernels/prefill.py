@@ -4,6 +4,7 @@ Each program takes one query tile: adjacent tokens of a chunk, with all heads of
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +12,16 @@ import triton
 import triton.language as tl
 
 from ...protocol.steps import Chunk
-from ..kv_cache import AttentionSpec
+from ..kv_cache import AttentionSpec, LayerCache
 from ..rows import RowTables
-from .online_softmax import attend_over, head_dims, init_softmax_state, layout_of
+from .online_softmax import (
+    attend_over,
+    dim_block,
+    head_dims,
+    init_softmax_state,
+    kv_tile,
+    layout_of,
+)
 from .pdl import HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 # Of a query tile's record: its first token in the batch, its row, its last position + 1, its size.
@@ -21,42 +29,79 @@ TILE_FIELDS = tl.constexpr(4)
 
 
 @triton.jit
-def _prefill_attention(queries, keys, values, out, pages, query_tiles, layout, ROWS: tl.constexpr):
+def _prefill_attention(
+    queries,
+    keys,
+    values,
+    sinks,
+    out,
+    pages,
+    query_tiles,
+    layout,
+    SLOT_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PARTS: tl.constexpr,  # programs that share a tile, each with a part of the values' dimensions
+):
     pdl_wait()
     pdl_launch_dependents()
-    record = query_tiles + tl.program_id(0) // layout.KV_HEADS * TILE_FIELDS
+    program, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    record = query_tiles + program // layout.KV_HEADS * TILE_FIELDS
     first, row = tl.load(record), tl.load(record + 1)
     end, tokens = tl.load(record + 2), tl.load(record + 3)
     if tokens == 0:
         return
 
-    kv_head = tl.program_id(0) % layout.KV_HEADS
+    kv_head = program % layout.KV_HEADS
     token, member = tl.arange(0, ROWS) // layout.GROUP, tl.arange(0, ROWS) % layout.GROUP
     head = ((first + token).to(tl.int64) * layout.KV_HEADS + kv_head) * layout.GROUP + member
     dims, in_head = head_dims(layout)
     cells, used = head[:, None] * layout.DIM + dims, (token < tokens)[:, None] & in_head
     query = tl.load(queries + cells, used, other=0.0)
-    keys, values = keys + kv_head * layout.DIM, values + kv_head * layout.DIM
-    pages += row * layout.MAX_PAGES
+    WIDTH: tl.constexpr = layout.DIM_BLOCK // PARTS
+    keys, values = keys + kv_head * layout.DIM, values + kv_head * layout.DIM + part * WIDTH
+    cache = keys, values, pages + row * layout.MAX_PAGES
 
-    unmasked = (end - tokens + 1) // layout.TILE * layout.TILE  # even the first token sees these
     ends = end - tl.maximum(tokens - 1 - token, 0)
-    state = init_softmax_state(ROWS, layout)
-    state = attend_over(state, query, keys, values, pages, 0, unmasked, None, layout)
-    _, l_sum, acc = attend_over(state, query, keys, values, pages, unmasked, end, ends, layout)
+    state = init_softmax_state(sinks, kv_head * layout.GROUP + member, token >= 0, WIDTH, layout)
+    if layout.WINDOW:
+        start = tl.maximum(end - tokens + 1 - layout.WINDOW, 0)
+    else:  # up to here, even the first token sees whole tiles, so they need no mask
+        start = (end - tokens + 1) // layout.TILE * layout.TILE
+        state = attend_over(state, query, cache, 0, start, None, layout, SLOT_STRIDE)
+    _, l_sum, acc = attend_over(state, query, cache, start, end, ends, layout, SLOT_STRIDE)
+    if PARTS > 1:
+        cells = head[:, None] * layout.DIM + part * WIDTH + tl.arange(0, WIDTH)
+        used = (token < tokens)[:, None]
     tl.store(out + cells, acc / l_sum[:, None], used)
 
 
-class PrefillAttention:
-    ROWS, WARPS, STAGES = (64, 4, 3) if HOPPER else (64, 4, 2)
+class PrefillTiles(NamedTuple):
+    rows: int  # queries: tokens times the heads of one KV head
+    warps: int
+    stages: int
+    parts: int = 1
 
+
+def choose_prefill_tiles(spec: AttentionSpec) -> PrefillTiles:
+    dim = dim_block(spec)
+    if not HOPPER:  # to fit the 100 KB of shared memory that some GPUs have
+        return PrefillTiles(64 if dim <= 128 else 32, 4, 2 if dim <= 256 else 1)
+    if dim <= 128:
+        return PrefillTiles(64, 4, 3)
+    # A warp group's registers hold the outputs of 64 queries for at most 256 dimensions.
+    return (
+        PrefillTiles(128, 8, 2)
+        if dim == 256
+        else PrefillTiles(64, 4, 3, 1 + (spec.head_dim == dim))
+    )
+
+
+class PrefillAttention:
     def __init__(self, tables: RowTables, spec: AttentionSpec, invariant: bool) -> None:
         self._tables, self._spec = tables, spec
-        self._layout = layout_of(tables, spec, invariant)
-        # With larger heads, fewer rows fit the 100 KB of shared memory that some GPUs have.
-        rows = self.ROWS if spec.head_dim <= 128 or invariant else 32
-        group = spec.heads // spec.kv_heads
-        self._rows = max(rows, triton.next_power_of_2(group))
+        self._layout = layout_of(tables, spec, invariant, kv_tile(spec))
+        self._tiles, group = choose_prefill_tiles(spec), spec.heads // spec.kv_heads
+        self._rows = max(self._tiles.rows, triton.next_power_of_2(group))
         self.tokens_per_tile = self._rows // group
 
     def plan_query_tiles(self, first_token: int, chunks: Sequence[Chunk]) -> np.ndarray:
@@ -71,19 +116,28 @@ class PrefillAttention:
         return np.array(sorted(tiles, key=lambda tile: -tile[2]), np.int32)
 
     def run(
-        self, query_tiles: torch.Tensor, queries: torch.Tensor, kv: torch.Tensor, out: torch.Tensor
+        self,
+        query_tiles: torch.Tensor,
+        queries: torch.Tensor,
+        cache: LayerCache,
+        sinks: torch.Tensor | None,
+        out: torch.Tensor,
     ) -> None:
         """Records of all zeros are skipped."""
-        _prefill_attention[(len(query_tiles) * self._spec.kv_heads,)](
+        kv, tiles = cache.tensor, self._tiles
+        _prefill_attention[(len(query_tiles) * self._spec.kv_heads * tiles.parts,)](
             queries,
             kv[0],
             kv[1],
+            sinks,
             out,
-            self._tables.pages,
+            self._tables.pages[cache.page_table],
             query_tiles,
             self._layout,
+            kv.stride(1),
             self._rows,
-            num_warps=self.WARPS,
-            num_stages=self.STAGES if self._spec.head_dim <= 128 else 2,
+            tiles.parts,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
             **PDL_LAUNCH,
         )

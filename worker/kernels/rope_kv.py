@@ -4,8 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ..forward_batch import QKV
-from ..layers.ops import NormWeights
+from ..forward_batch import QKV, Rotations
+from ..layers.ops import HeadNorms
+from .norm import shifted
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 
@@ -15,6 +16,7 @@ def _rope_and_cache(
     qk_norm,
     eps,
     rotations,
+    query_scales,
     slots,
     keys,
     values,
@@ -23,6 +25,9 @@ def _rope_and_cache(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    NORM_OFFSET: tl.constexpr,
+    NORM_VALUES: tl.constexpr,
     PAIRS: tl.constexpr,  # DIM // 2, rounded up to a power of two
     BLOCK: tl.constexpr,
 ):
@@ -52,7 +57,13 @@ def _rope_and_cache(
         sin = tl.load(rotations + token * ROTARY_DIM + ROTARY_DIM // 2 + pair, rotates, other=0.0)
     slot = tl.load(slots + token).to(tl.int64)
 
-    target = values + (slot * KV_HEADS + heads - HEADS - KV_HEADS) * DIM + low_at
+    if qk_norm is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) / DIM + eps)
+    if NORM_VALUES:
+        low, high = tl.where(is_value, low * scale, low), tl.where(is_value, high * scale, high)
+        tl.store(source, low, is_value)
+        tl.store(source + gap, high, is_value)
+    target = values + slot * SLOT_STRIDE + (heads - HEADS - KV_HEADS) * DIM + low_at
     tl.store(target, low, is_value)
     tl.store(target + gap, high, is_value)
     # Ragged attention reads `qkv`, where a tile may reach into the next request's values. It gives
@@ -61,17 +72,19 @@ def _rope_and_cache(
     tl.store(source + gap, 0.0, is_value & (high - high != 0))
 
     if qk_norm is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) / DIM + eps)
-        weight = qk_norm + tl.where(heads < HEADS, 0, DIM) + low_at
-        low *= scale * tl.load(weight, in_head).to(tl.float32)
-        high *= scale * tl.load(weight + gap, in_head).to(tl.float32)
+        weight = qk_norm + tl.where(heads < HEADS, 0, DIM if KV_HEADS else 0) + low_at
+        low *= scale * shifted(tl.load(weight, in_head).to(tl.float32), NORM_OFFSET)
+        high *= scale * shifted(tl.load(weight + gap, in_head).to(tl.float32), NORM_OFFSET)
     if rotations is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
+    if query_scales is not None:
+        factor = tl.where(heads < HEADS, tl.load(query_scales + token), 1.0)
+        low, high = low * factor, high * factor
 
     target = queries + (token * HEADS + heads) * DIM + low_at
     tl.store(target, low, is_query)
     tl.store(target + gap, high, is_query)
-    target = keys + (slot * KV_HEADS + heads - HEADS) * DIM + low_at
+    target = keys + slot * SLOT_STRIDE + (heads - HEADS) * DIM + low_at
     tl.store(target, low, is_key)
     tl.store(target + gap, high, is_key)
     tl.store(source, low, is_key)
@@ -80,21 +93,21 @@ def _rope_and_cache(
 
 def rope_and_cache(
     qkv: torch.Tensor,
-    qk_norm: NormWeights | None,
-    rotations: torch.Tensor | None,
+    norms: HeadNorms | None,
+    rotations: Rotations | None,
     slots: torch.Tensor,
     kv: torch.Tensor,
 ) -> QKV:
     """The keys and values that it returns are views of `qkv`, which it rewrites."""
     tokens, all_heads, head_dim = qkv.shape
-    kv_heads, block = kv.shape[2], 16
+    kv_heads, block = kv.shape[2], 16 if head_dim <= 128 else 8
     heads = all_heads - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, head_dim)
     _rope_and_cache[(tokens, -(-all_heads // block))](
         qkv,
-        qk_norm.weight if qk_norm else None,
-        qk_norm.eps if qk_norm else 0.0,
-        rotations,
+        norms.weight if norms else None,
+        norms.eps if norms else 0.0,
+        *(rotations or (None, None)),
         slots,
         kv[0],
         kv[1],
@@ -102,9 +115,12 @@ def rope_and_cache(
         heads,
         kv_heads,
         head_dim,
-        head_dim if rotations is None else rotations.shape[1],
-        triton.next_power_of_2(head_dim // 2),
+        rotations.cos_sin.shape[1] if rotations else head_dim,
+        kv.stride(1),
+        norms.offset if norms else 0.0,
+        bool(norms and norms.values),
+        1 << (head_dim // 2 - 1).bit_length(),
         block,
         **PDL_LAUNCH,
     )
-    return QKV(queries, qkv[:, heads:-kv_heads], qkv[:, -kv_heads:])
+    return QKV(queries, qkv[:, heads : heads + kv_heads], qkv[:, heads + kv_heads :])

@@ -10,21 +10,35 @@ if TYPE_CHECKING:
     from .attention import Attention as Attention
     from .builder import Builder as Builder
     from .decoder_layer import DecoderLayer as DecoderLayer
+    from .decoder_layer import FeedForward as FeedForward
+    from .decoder_layer import PostNormLayer as PostNormLayer
     from .embedding import Embedding as Embedding
     from .embedding import LMHead as LMHead
+    from .gemma4 import Gemma4Layer as Gemma4Layer
+    from .gemma4 import PerLayerEmbedding as PerLayerEmbedding
     from .mlp import GatedMLP as GatedMLP
+    from .moe import ClampedMoE as ClampedMoE
+    from .moe import MoE as MoE
+    from .moe import Router as Router
     from .norm import RMSNorm as RMSNorm
     from .ops import Residual as Residual
 
 _MODULES = {
     "Attention": "attention",
     "Builder": "builder",
+    "ClampedMoE": "moe",
     "DecoderLayer": "decoder_layer",
     "Embedding": "embedding",
+    "FeedForward": "decoder_layer",
     "GatedMLP": "mlp",
+    "Gemma4Layer": "gemma4",
     "LMHead": "embedding",
+    "MoE": "moe",
+    "PerLayerEmbedding": "gemma4",
+    "PostNormLayer": "decoder_layer",
     "RMSNorm": "norm",
     "Residual": "ops",
+    "Router": "moe",
 }
 
 if not TYPE_CHECKING:  # or mypy would accept any name

@@ -1,18 +1,22 @@
 """Grouped-query attention over the paged KV cache, with its projections."""
 
+from typing import Literal
+
 import torch
 
 from ..forward_batch import QKV, ForwardBatch
-from ..kv_cache import AttentionSpec
-from ..loading.loader import DummyValues
+from ..kv_cache import AttentionSpec, LayerCache
+from ..loading.loader import DUMMY_BIAS, DummyValues
 from ..models.rope_config import RopeConfig
 from .builder import Axis, Builder
 from .linear import Linear, RowParallelLinear
-from .norm import RMSNorm
-from .ops import NormWeights, Residual
+from .norm import AllHeadsNorm, RMSNorm
+from .ops import HeadNorms, Residual
 
 
 class Attention:
+    """Its sizes and its sliding window are the config's, for the layer that `build` is in."""
+
     def __init__(
         self,
         build: Builder,
@@ -20,36 +24,65 @@ class Attention:
         *,
         bias: bool = False,
         output_bias: bool | None = None,  # by default, as `bias`
-        qk_norm: bool = False,  # an RMS norm on each head's queries and keys
+        qk_norm: Literal["each_head", "all_heads"] | None = None,  # RMS norms on queries and keys
+        v_norm: bool = False,  # with "each_head": one on values too, without a weight
         scale: float | None = None,  # of the scores; by default 1 / sqrt(head_dim)
+        soft_cap: float | None = None,  # of the scores
+        sinks: bool = False,  # a learned score for each head, which has no value
         fused_as: str | None = None,  # the module that holds Q, K and V, if one does
+        value_proj: str = "v_proj",
+        kv_from: "Attention | None" = None,  # an earlier layer, whose keys and values it reads
     ) -> None:
-        config, self._ops = build.config, build.ops
-        dim = self._head_dim = config.head_size
-        q, kv = build.shard(config.num_attention_heads, dim), build.shard(config.num_kv_heads, dim)
-        outputs = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        config, self._ops, layer = build.config, build.ops, build.layer_index
+        dim = self._head_dim = config.head_size(layer)
+        heads = build.shard(config.num_attention_heads)
+        kv_heads = build.shard(config.num_kv_heads(layer))
+        q, kv = heads.times(dim), kv_heads.times(dim)
+        outputs = [("q_proj", q), *([] if kv_from else [("k_proj", kv), (value_proj, kv)])]
         self._qkv = Linear(build, outputs, build.hidden, bias, fused_as)
         self._output = RowParallelLinear(
             build, "o_proj", q, bias if output_bias is None else output_bias
         )
-        self._qk_norm = None
-        if qk_norm:
-            names = dict.fromkeys(["q_norm.weight", "k_norm.weight"], Axis.whole(dim))
-            weight = build.weight(names, dummy=DummyValues(mean=1.0)).view(2, dim)
-            self._qk_norm = NormWeights(weight, config.rms_norm_eps)
+        self._all_heads_norm = AllHeadsNorm(build, q, kv) if qk_norm == "all_heads" else None
+        self._head_norms = None
+        if qk_norm == "each_head":
+            names = [
+                (f"{part}_norm.weight", Axis.whole(dim)) for part in ("q" if kv_from else "qk")
+            ]
+            weight = build.weight(names, dummy=DummyValues(mean=1 - config.norm_offset))
+            self._head_norms = HeadNorms(
+                weight.view(-1, dim), config.rms_norm_eps, config.norm_offset, v_norm
+            )
+        self._sinks = build.weight([("sinks", heads)], dummy=DUMMY_BIAS) if sinks else None
         self._rotary = build.rotary(rope, dim) if rope else None
-        spec = AttentionSpec(len(q.part) // dim, len(kv.part) // dim, dim, scale or dim**-0.5)
-        self._cache = build.parts.kv_cache.add_layer(spec)
+
+        window = config.window(layer)
+        spec = AttentionSpec(
+            len(heads.part),
+            len(kv_heads.part),
+            dim,
+            scale or dim**-0.5,
+            window if window and window < build.tables.max_len else None,
+            soft_cap,
+            sinks,
+            shares_kv=kv_from is not None,
+        )
+        self._cache: LayerCache = build.parts.kv_cache.add_layer(
+            spec, kv_from._cache if kv_from else None
+        )
         build.note_kernel_options(spec, rope)
 
     def cache_kv(self, x: Residual, norm: RMSNorm, batch: ForwardBatch) -> tuple[QKV, Residual]:
         """Project the norm of `x`, and write its keys and values to the cache."""
         qkv, x = self._qkv.after_norm(x, norm)
+        if self._all_heads_norm:
+            self._all_heads_norm(qkv)
+        cache, heads = self._cache, qkv.view(len(qkv), -1, self._head_dim)
         rotations = batch.rotations[self._rotary] if self._rotary else None
-        heads = qkv.view(len(qkv), -1, self._head_dim)
-        kv = self._cache.tensor
-        return self._ops.rope_and_cache(heads, self._qk_norm, rotations, batch.slots, kv), x
+        kv = cache.tensor[:, :, :0] if cache.spec.shares_kv else cache.tensor
+        slots = batch.slots[cache.page_table]
+        return self._ops.rope_and_cache(heads, self._head_norms, rotations, slots, kv), x
 
     def attend(self, qkv: QKV, batch: ForwardBatch) -> torch.Tensor:
         plan = batch.attention[self._cache.backend_index]
-        return self._output(plan.run(qkv, self._cache.tensor).flatten(1))
+        return self._output(plan.run(qkv, self._cache, self._sinks).flatten(1))

@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 
 import torch
 
-from ...protocol.model import ModelSpec
+from ...protocol.model import CacheSpec, ModelSpec
 from ..kv_cache import KVCache
-from ..loading.loader import DummyValues, WeightLoader
+from ..loading.loader import DummyValues, Source, WeightLoader
 from ..models.config import DecoderConfig
 from ..models.rope_config import RopeConfig
 from ..parallel import Parallel
@@ -27,6 +27,9 @@ class Axis(NamedTuple):
     def whole(cls, size: int) -> "Axis":
         return cls(size, range(size))
 
+    def times(self, unit: int) -> "Axis":
+        return Axis(self.size * unit, range(self.part.start * unit, self.part.stop * unit))
+
     def as_slice(self, offset: int = 0) -> slice:
         return slice(offset + self.part.start, offset + min(self.part.stop, self.size))
 
@@ -43,10 +46,10 @@ class ModelParts:
     layer_weights: int = 0  # that this rank multiplies a token by, in all decoder layers
     head_weights: int = 0
 
-    @property
-    def spec(self) -> ModelSpec:
+    def spec(self, caches: tuple[CacheSpec, ...]) -> ModelSpec:
         switches = (rotary.switch_length for rotary in self.rotaries.values())
         return ModelSpec(
+            caches=caches,
             flops_per_token=2 * (self.layer_weights + self.head_weights),
             flops_per_pair=self.kv_cache.flops_per_pair,
             rope_switch_length=next(filter(None, switches), None),
@@ -63,8 +66,9 @@ class Builder:
     parallel: Parallel
     ops: Ops
     parts: ModelParts
+    expert_parallel: bool
     prefix: str = ""
-    in_layer: bool = False
+    layer_index: int = -1  # outside the decoder layers
 
     def at(self, module: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{module}.")
@@ -73,10 +77,10 @@ class Builder:
         """Start a decoder layer."""
         self.parts.layer_signatures.append(())
         self.parts.weights.claim(f"{self.prefix}{module}.")
-        return replace(self.at(module), in_layer=True)
+        return replace(self.at(module), layer_index=len(self.parts.layer_signatures) - 1)
 
     def note_kernel_options(self, *options: Hashable) -> None:
-        if self.in_layer:
+        if self.layer_index >= 0:
             self.parts.layer_signatures[-1] += options
 
     @property
@@ -88,31 +92,37 @@ class Builder:
         rank, size = self.parallel.rank, self.parallel.size
         start = count * rank // size
         stop = max(count * (rank + 1) // size, start + 1)
-        return Axis(count * unit, range(start * unit, stop * unit))
+        return Axis(count, range(start, stop)).times(unit)
 
     def rotary(self, rope: RopeConfig, head_dim: int) -> Rotary:
         if (rope, head_dim) not in self.parts.rotaries:
             self.parts.rotaries[rope, head_dim] = Rotary(rope, head_dim, self.tables)
         return self.parts.rotaries[rope, head_dim]
 
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        self.note_kernel_options(shape, dtype)
+        return torch.empty(shape, device=self.tables.device, dtype=dtype or self.dtype)
+
     def weight(
         self,
-        rows: dict[str, Axis],
+        rows: list[tuple[str, Axis]],
         *columns: Axis,
         dummy: DummyValues,
         fused_as: str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
         """Allocate this rank's parts of the named tensors, one below the other.
 
         With `fused_as`, the checkpoint has them one below the other too, under that name.
         """
-        heights, widths = [len(a.part) for a in rows.values()], [len(a.part) for a in columns]
-        weight = torch.empty(sum(heights), *widths, device=self.tables.device, dtype=self.dtype)
-        self.note_kernel_options(weight.shape)
-        fused_size, offset = sum(axis.size for axis in rows.values()), 0
-        for (name, axis), target in zip(rows.items(), weight.split(heights), strict=True):
+        heights = [len(axis.part) for _, axis in rows]
+        weight = self.empty(sum(heights), *(len(axis.part) for axis in columns), dtype=dtype)
+        fused_size, offset = sum(axis.size for _, axis in rows), 0
+        for (name, axis), target in zip(rows, weight.split(heights), strict=True):
             shape = (fused_size if fused_as else axis.size, *(each.size for each in columns))
-            index = (axis.as_slice(offset), *(each.as_slice() for each in columns))
-            self.parts.weights.add(self.prefix + (fused_as or name), shape, index, target, dummy)
+            part = (axis.as_slice(offset), *(each.as_slice() for each in columns))
+            self.parts.weights.add(
+                Source(self.prefix + (fused_as or name), shape, part, target, dummy)
+            )
             offset += axis.size if fused_as else 0
         return weight

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..loading.loader import DUMMY_MATRIX, DummyValues
+from ..loading.loader import DUMMY_MATRIX, DummyValues, Source
 from .builder import Axis, Builder
 from .ops import LinearWeights
 
@@ -16,10 +16,13 @@ def _vocab_axis(build: Builder) -> Axis:
 
 
 class Embedding:
-    def __init__(self, build: Builder, scale: float = 1.0) -> None:
+    def __init__(self, build: Builder, scale: float = 1.0, size: int | None = None) -> None:
         self._vocab, self._scale, self._parallel = _vocab_axis(build), scale, build.parallel
         dummy = DUMMY_MATRIX if build.config.tie_word_embeddings else _DUMMY_UNTIED
-        self.weight = build.weight({"weight": self._vocab}, build.hidden, dummy=dummy)
+        self.name = f"{build.prefix}weight"
+        self.weight = build.weight(
+            [("weight", self._vocab)], Axis.whole(size or build.hidden.size), dummy=dummy
+        )
 
     def __call__(self, token_ids: torch.Tensor) -> torch.Tensor:
         if self._parallel.connected:
@@ -34,19 +37,27 @@ class Embedding:
 
 class LMHead:
     def __init__(self, build: Builder, embedding: Embedding) -> None:
-        self._ops, self._parallel = build.ops, build.parallel
-        if build.config.tie_word_embeddings:
+        config, name, vocab = build.config, f"{build.prefix}weight", _vocab_axis(build)
+        self._ops, self._parallel, self._soft_cap = build.ops, build.parallel, config.logit_soft_cap
+        if config.tie_word_embeddings:
             self._weight = embedding.weight
-            build.parts.weights.skip(f"{build.prefix}weight")  # some checkpoints store a copy
+            build.parts.weights.skip(name)  # some checkpoints store a copy
         else:
-            vocab = {"weight": _vocab_axis(build)}
-            self._weight = build.weight(vocab, build.hidden, dummy=DUMMY_MATRIX)
+            self._weight = build.empty(*embedding.weight.shape)
+            shape, part = (vocab.size, build.hidden.size), (vocab.as_slice(),)
+            names = [name, embedding.name] if config.head_may_be_tied else [name]
+            build.parts.weights.add_alternatives(
+                *([Source(each, shape, part, self._weight, DUMMY_MATRIX)] for each in names)
+            )
         build.parts.head_weights += self._weight.numel()
 
     def __call__(self, hidden: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
         """Write the logits to `buffer`'s first rows. Every rank gets all, since each samples."""
         logits, head = buffer[: len(hidden)], LinearWeights(self._weight[: buffer.shape[1]], None)
-        if not self._parallel.connected:
-            return self._ops.linear(hidden, head, logits)
-        whole = self._parallel.all_gather(self._ops.linear(hidden, head))
-        return logits.copy_(whole[:, : logits.shape[1]])
+        if self._parallel.connected:
+            logits.copy_(
+                self._parallel.all_gather(self._ops.linear(hidden, head))[:, : logits.shape[1]]
+            )
+        else:
+            self._ops.linear(hidden, head, logits)
+        return self._ops.soft_cap(logits, self._soft_cap) if self._soft_cap else logits

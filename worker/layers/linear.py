@@ -5,7 +5,7 @@ import torch
 from ..loading.loader import DUMMY_BIAS, DUMMY_MATRIX
 from .builder import Axis, Builder
 from .norm import RMSNorm
-from .ops import LinearWeights, Residual
+from .ops import Activation, LinearWeights, Residual
 
 
 class Linear:
@@ -14,13 +14,13 @@ class Linear:
     def __init__(
         self,
         build: Builder,
-        outputs: dict[str, Axis],  # by module name
+        outputs: list[tuple[str, Axis]],  # with each module's name
         inputs: Axis,
         bias: bool = False,
         fused_as: str | None = None,  # the one module that holds them all in the checkpoint
     ) -> None:
-        def named(kind: str) -> dict[str, Axis]:
-            return {f"{name}.{kind}": axis for name, axis in outputs.items()}
+        def named(kind: str) -> list[tuple[str, Axis]]:
+            return [(f"{name}.{kind}", axis) for name, axis in outputs]
 
         weight = build.weight(
             named("weight"), inputs, dummy=DUMMY_MATRIX, fused_as=fused_as and f"{fused_as}.weight"
@@ -38,17 +38,17 @@ class Linear:
         return self._ops.linear(x, self.weights)
 
     def after_norm(
-        self, x: Residual, norm: RMSNorm, gated: bool = False
+        self, x: Residual, norm: RMSNorm, activation: Activation | None = None
     ) -> tuple[torch.Tensor, Residual]:
         """Project the norm of `x`. Also returns `x` with its pending update added."""
-        return self._ops.normed_linear(x, norm.weights, self.weights, gated)
+        return self._ops.normed_linear(x, norm.weights, self.weights, activation)
 
 
 class RowParallelLinear(Linear):
     """Each rank has a part of the inputs, and an all-reduce sums the outputs."""
 
     def __init__(self, build: Builder, name: str, inputs: Axis, bias: bool = False) -> None:
-        super().__init__(build, {name: build.hidden}, inputs, bias)
+        super().__init__(build, [(name, build.hidden)], inputs, bias)
         self._parallel = build.parallel
         if self._parallel.rank:  # the sum must have the bias only once
             self.weights = self.weights._replace(bias=None)

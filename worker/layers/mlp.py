@@ -1,11 +1,12 @@
-"""The gated MLP (SwiGLU)."""
+"""The gated MLP: SwiGLU, or GeGLU."""
 
 import torch
 
+from ..forward_batch import ForwardBatch
 from .builder import Builder
 from .linear import Linear, RowParallelLinear
 from .norm import RMSNorm
-from .ops import Residual
+from .ops import Activation, Residual
 
 
 class GatedMLP:
@@ -17,11 +18,19 @@ class GatedMLP:
         fused_as: str | None = None,  # the module that holds gate and up, if one does
         down: str = "down_proj",
     ) -> None:
-        inner = build.shard(size)
-        outputs = {"gate_proj": inner, "up_proj": inner}
+        inner, self._ops = build.shard(size), build.ops
+        outputs = [("gate_proj", inner), ("up_proj", inner)]
+        self._activation = Activation.named(build.config.activation)
         self._gate_up = Linear(build, outputs, build.hidden, bias, fused_as)
         self._down = RowParallelLinear(build, down, inner, bias)
 
-    def __call__(self, x: Residual, norm: RMSNorm) -> tuple[torch.Tensor, Residual]:
-        inner, x = self._gate_up.after_norm(x, norm, gated=True)
+    def __call__(
+        self, x: Residual, norm: RMSNorm, batch: ForwardBatch
+    ) -> tuple[torch.Tensor, Residual]:
+        inner, x = self._gate_up.after_norm(x, norm, self._activation)
         return self._down(inner), x
+
+    def partial_sum(self, normed: torch.Tensor) -> torch.Tensor:
+        """This rank's part of the output, for a caller that has an all-reduce of its own."""
+        inner = self._ops.gated_linear(normed, self._gate_up.weights, self._activation)
+        return self._ops.linear(inner, self._down.weights)

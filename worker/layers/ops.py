@@ -1,12 +1,13 @@
 """The operations that layers are made of, in plain torch. `kernels.ops` has their fused forms."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch.nn import functional
 
-from ..forward_batch import QKV, TokenInputs
+from ..forward_batch import QKV, Rotations, TokenInputs
 from ..rows import RowTables
+from .experts import Experts, Routing
 
 
 class Residual(NamedTuple):
@@ -34,26 +35,77 @@ class LinearWeights(NamedTuple):
 
 
 class NormWeights(NamedTuple):
+    """The gain is (`weight` + `offset`) * `scale`, in float32. In 16 bits it would lose bits."""
+
     weight: torch.Tensor
     eps: float
-    scale: float = 1.0  # applied in float32, where folding it into the weight would lose bits
+    scale: float = 1.0
+    offset: float = 0.0
+
+
+class HeadNorms(NamedTuple):
+    """RMS norms over each head."""
+
+    weight: torch.Tensor  # [2, head_dim]: for queries, and for keys if there are any
+    eps: float
+    offset: float = 0.0
+    values: bool = False  # values are normalised too, without a weight
+
+
+class Activation(NamedTuple):
+    """Combines a gate and an up projection: SwiGLU, GeGLU, or gpt-oss's clamped SwiGLU."""
+
+    kind: Literal["silu", "gelu_tanh", "clamped"]
+    limit: float = 0.0
+
+    @classmethod
+    def named(cls, name: str) -> "Activation":
+        """By config.json's name."""
+        return {"silu": cls("silu"), "gelu_pytorch_tanh": cls("gelu_tanh")}[name]
+
+    def __call__(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        if self.kind == "silu":
+            return functional.silu(gate) * up
+        if self.kind == "gelu_tanh":
+            return functional.gelu(gate, approximate="tanh") * up
+        gate = gate.clamp(max=self.limit)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(-self.limit, self.limit) + 1)
 
 
 class Ops:
     def prepare_inputs(self, tables: RowTables, inputs: TokenInputs) -> tuple[torch.Tensor, ...]:
-        """Each token's id, position and KV slot. Draft tokens are also written to their rows."""
+        """Each token's id and position, then its KV slot by each page table.
+
+        Draft tokens are also written to their rows.
+        """
         rows, draft_ids = inputs.rows, inputs.draft_ids
         positions = inputs.offsets + inputs.decodes * (tables.lengths[rows] - 1)
         token_ids = torch.where(draft_ids >= 0, draft_ids, tables.tokens[rows, positions])
         tables.tokens[rows, positions] = token_ids
-        return token_ids, positions, tables.slots(rows, positions)
+        return token_ids, positions, *tables.slots(rows, positions)
 
-    def add_norm(self, x: Residual, norm: NormWeights) -> torch.Tensor:
-        """Add what is pending to the stream, in place, and return the sum's RMS norm."""
+    def add_norm(
+        self,
+        x: Residual,
+        norm: NormWeights,
+        base: torch.Tensor | None = None,
+        multiplier: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Add what is pending to the stream, in place, and return the sum's RMS norm.
+
+        If they are given, `base` is added to that, and it is then multiplied by `multiplier`.
+        """
         if x.pending is not None:
             x.stream.add_(x.pending, alpha=x.pending_scale)
-        normed = functional.rms_norm(x.stream, norm.weight.shape, norm.weight, norm.eps)
-        return normed if norm.scale == 1 else normed.mul_(norm.scale)
+        gain = norm.weight + norm.offset if norm.offset else norm.weight
+        out = functional.rms_norm(x.stream, gain.shape, gain, norm.eps)
+        out = out if norm.scale == 1 else out.mul_(norm.scale)
+        out = out if base is None else out.add_(base)
+        return out if multiplier is None else out.mul_(multiplier)
+
+    def mean_square(self, x: torch.Tensor) -> torch.Tensor:
+        """Of each row, in float32."""
+        return x.float().square().mean(1)
 
     def linear(
         self, x: torch.Tensor, layer: LinearWeights, out: torch.Tensor | None = None
@@ -66,39 +118,70 @@ class Ops:
             return torch.mm(x, layer.weight.T, out=out)
         return torch.addmm(layer.bias, x, layer.weight.T, out=out)
 
-    def gated_linear(self, x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
-        """SwiGLU. The weight's rows are the gate's, and then the up projection's."""
-        gate, up = self.linear(x, layer).chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def gated_linear(
+        self, x: torch.Tensor, layer: LinearWeights, activation: Activation
+    ) -> torch.Tensor:
+        """The weight's rows are the gate's, and then the up projection's."""
+        return activation(*self.linear(x, layer).chunk(2, dim=-1))
 
     def normed_linear(
-        self, x: Residual, norm: NormWeights, layer: LinearWeights, gated: bool
+        self, x: Residual, norm: NormWeights, layer: LinearWeights, activation: Activation | None
     ) -> tuple[torch.Tensor, Residual]:
         """`add_norm`, and then `linear` or `gated_linear`. Also returns the summed stream."""
-        normed = self.add_norm(x, norm)
-        return (self.gated_linear if gated else self.linear)(normed, layer), Residual(x.stream)
+        normed, summed = self.add_norm(x, norm), Residual(x.stream)
+        if activation is None:
+            return self.linear(normed, layer), summed
+        return self.gated_linear(normed, layer, activation), summed
+
+    def soft_cap(self, logits: torch.Tensor, cap: float) -> torch.Tensor:
+        """In place."""
+        return logits.div_(cap).tanh_().mul_(cap)
 
     def rope_and_cache(
         self,
         qkv: torch.Tensor,  # [tokens, heads + 2 * kv_heads, head_dim]
-        qk_norm: NormWeights | None,  # its weight is [2, head_dim]: for queries, and for keys
-        rotations: torch.Tensor | None,  # [tokens, rotary_dim]: cosines, then sines
+        norms: HeadNorms | None,
+        rotations: Rotations | None,
         slots: torch.Tensor,
-        kv: torch.Tensor,  # [2, slots, kv_heads, head_dim]
+        kv: torch.Tensor,  # [2, slots, kv_heads, head_dim]; no heads if the layer shares KV
     ) -> QKV:
         """Normalise and rotate queries and keys, and write keys and values to the cache."""
         kv_heads, head_dim = kv.shape[2:]
         heads = qkv.shape[1] - 2 * kv_heads
-        qk, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
-        if qk_norm is not None:
-            qk = functional.rms_norm(qk, [head_dim], eps=qk_norm.eps)
-            qk[:, :heads] *= qk_norm.weight[0]
-            qk[:, heads:] *= qk_norm.weight[1]
+        qk, values = qkv.split([heads + kv_heads, kv_heads], dim=1)
+        if norms is not None:
+            qk, gains = (
+                functional.rms_norm(qk, [head_dim], eps=norms.eps),
+                norms.weight + norms.offset,
+            )
+            qk[:, :heads] *= gains[0]
+            qk[:, heads:] *= gains[-1]
+            if norms.values:
+                values = functional.rms_norm(values, [head_dim], eps=norms.eps)
         if rotations is not None:
-            cos, sin = rotations[:, None].chunk(2, dim=-1)
+            cos, sin = rotations.cos_sin[:, None].chunk(2, dim=-1)
             half = cos.shape[-1]
             low, high, rest = qk.split([half, half, head_dim - 2 * half], dim=-1)
             qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+            if rotations.query_scales is not None:
+                qk[:, :heads] *= rotations.query_scales[:, None, None]
         kv[0, slots] = qk[:, heads:]
         kv[1, slots] = values
         return QKV(qk[:, :heads], qk[:, heads:], values)
+
+    def router_logits(self, x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
+        """At least float32, since rounding them would change which experts win."""
+        return self.linear(x, layer)
+
+    def experts(
+        self,
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        routing: Routing,
+        experts: Experts,
+        rows: torch.Tensor,
+        padding_row: int,
+    ) -> torch.Tensor:
+        """This rank's part of each token's weighted sum of experts. Padding chooses none."""
+        ids, weights = routing.choose(logits)
+        return experts.run(x, ids.masked_fill_(rows[:, None] == padding_row, -1), weights)

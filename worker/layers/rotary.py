@@ -1,21 +1,18 @@
 """Rotary position embeddings: a table of cosines and sines, which the attention layers share."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 
+from ..forward_batch import ForwardBatch, Rotations
 from ..models.rope_config import RopeConfig
 from ..rows import RowTables
-
-if TYPE_CHECKING:
-    from ..forward_batch import ForwardBatch
 
 
 class Rotary:
     def __init__(self, rope: RopeConfig, head_dim: int, tables: RowTables) -> None:
         self._lengths = tables.lengths
-        max_len, dim = tables.tokens.shape[1], rope.rotary_dim(head_dim)
+        max_len, dim = tables.max_len, rope.rotary_dim(head_dim)
         original = rope.original_max_position_embeddings
         # LongRoPE chooses its frequencies by the sequence's length, as transformers does. The
         # table then has the short sequences' positions first, and the long ones' after them.
@@ -26,14 +23,19 @@ class Rotary:
             angles = torch.cat([angles, _angles(frequencies(rope, dim, long=True), max_len)])
         table = torch.cat([angles.cos(), angles.sin()], dim=1) * attention_factor(rope)
         self._table = table.to(tables.device)
+        self._query_scales = None
+        if beta := rope.llama_4_scaling_beta:  # queries grow with each original context passed
+            scales = 1 + beta * (torch.arange(max_len) // original).log1p()
+            self._query_scales = scales.to(tables.device)
 
-    def look_up(self, batch: "ForwardBatch") -> torch.Tensor:
-        """float32 [tokens, rotary_dim]: each token's cosines, then its sines."""
+    def look_up(self, batch: ForwardBatch) -> Rotations:
         lines = batch.positions
         if self.switch_length:
             is_long = self._lengths.index_select(0, batch.rows) > self.switch_length
             lines = lines + is_long * self.switch_length
-        return self._table.index_select(0, lines)
+        scales = self._query_scales
+        scales = None if scales is None else scales.index_select(0, batch.positions)
+        return Rotations(self._table.index_select(0, lines), scales)
 
 
 def frequencies(rope: RopeConfig, dim: int, long: bool = False) -> torch.Tensor:
@@ -42,6 +44,9 @@ def frequencies(rope: RopeConfig, dim: int, long: bool = False) -> torch.Tensor:
     match rope.rope_type:
         case "linear":
             return plain / rope.factor
+        case "proportional":  # only the first pairs turn, at the frequencies of a whole head
+            turning = torch.arange(dim // 2) < int(rope.partial_rotary_factor * dim // 2)
+            return plain * turning / (rope.factor or 1)
         case "longrope":
             return plain / torch.tensor(rope.long_factor if long else rope.short_factor)
         case "llama3":

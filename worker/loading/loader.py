@@ -1,9 +1,9 @@
 """Knows which part of which stored tensor goes where, as the layers have registered it."""
 
+import itertools
 import re
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,53 +12,57 @@ import torch
 from ...protocol.errors import StartError
 from .safetensors import StoredTensor, open_tensors
 
+_FLOATS = ("F32", "F16", "BF16")
+
 
 class DummyValues(NamedTuple):
-    """The normal distribution that `--load-format dummy` draws a tensor from."""
+    """What `--load-format dummy` fills a tensor with. Bytes that have any spread are uniform."""
 
     mean: float = 0.0
     std: float = 0.0
 
 
-DUMMY_MATRIX, DUMMY_BIAS = DummyValues(std=0.02), DummyValues()
+DUMMY_MATRIX, DUMMY_BIAS, DUMMY_ONES = DummyValues(std=0.02), DummyValues(), DummyValues(mean=1.0)
 
 
-@dataclass
-class _Expected:
+class Source(NamedTuple):
+    """The stored tensor `name` must have `shape`. Its part `part` is copied to `target`."""
+
+    name: str
     shape: tuple[int, ...]
+    part: tuple[slice, ...]
+    target: torch.Tensor  # a view with the part's elements in their order, in any shape
     dummy: DummyValues
-    parts: list[tuple[tuple[slice, ...], torch.Tensor]] = field(default_factory=list)
 
     def copy_from(self, stored: StoredTensor | torch.Tensor) -> None:
-        for index, target in self.parts:
-            part = stored[index]
-            target[: len(part)].copy_(part)  # the last rank's vocabulary may be padded
+        values = stored[self.part]
+        target = self.target[: len(values)]  # the last rank's vocabulary may be padded
+        target.copy_(values.reshape(target.shape))
 
 
 class WeightLoader:
     """Loads in place, so that CUDA graphs stay valid when the weights are updated."""
 
-    def __init__(self, ignorable: Iterable[str]) -> None:
+    def __init__(self, ignorable: Iterable[str], renames: dict[str, str]) -> None:
+        """`renames` turn parts of stored names into those that the layers know."""
         self._ignorable = [re.compile(pattern) for pattern in ignorable]
-        self._expected: dict[str, _Expected] = {}  # by stored name
+        self._renames = renames
+        self._alternatives: list[tuple[list[Source], ...]] = []
+        self._skipped: set[str] = set()
         self._claimed: set[str] = set()
 
-    def add(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        index: tuple[slice, ...],
-        target: torch.Tensor,
-        dummy: DummyValues,
-    ) -> None:
-        """The stored tensor `name` must have `shape`. Its part `index` is copied to `target`."""
-        self._expected.setdefault(name, _Expected(shape, dummy)).parts.append((index, target))
-        self.claim(name.rpartition(".")[0] + ".")
+    def add(self, source: Source) -> None:
+        self.add_alternatives([source])
+
+    def add_alternatives(self, *layouts: list[Source]) -> None:
+        """Checkpoints store these weights in one of several ways. The first found is read."""
+        self._alternatives.append(layouts)
+        self.claim(_module_of(layouts[0][0].name))
 
     def skip(self, name: str) -> None:
         """The tensor may be stored, and isn't needed. Others of its module would be."""
-        self._ignorable.append(re.compile(re.escape(name)))
-        self.claim(name.rpartition(".")[0] + ".")
+        self._skipped.add(name)
+        self.claim(_module_of(name))
 
     def claim(self, prefix: str) -> None:
         """We run this module, so a tensor in it that nothing reads would mean wrong output."""
@@ -66,18 +70,23 @@ class WeightLoader:
 
     def check(self, folder: str) -> list[str]:
         """Raise `StartError` unless the folder's tensors fit. Returns those of other modules."""
-        with open_tensors(Path(folder)) as stored:
-            for name, expected in self._expected.items():
+        with open_tensors(Path(folder), self._renames) as stored:
+            sources = self._sources(stored)
+            for name, needed, _, target, _ in sources:
                 if name not in stored:
                     raise StartError(f"the weights in {folder} lack {name}")
                 dtype, shape = stored[name].get_dtype(), stored[name].get_shape()
-                if dtype not in ("F32", "F16", "BF16"):
+                if target.is_floating_point() and dtype not in _FLOATS:
                     raise StartError(f"{name} is {dtype}: quantisation is not supported")
-                if shape != (needed := list(expected.shape)):
-                    raise StartError(f"{name} has shape {shape}, but the model needs {needed}")
+                if not target.is_floating_point() and dtype != "U8":
+                    raise StartError(f"{name} is {dtype}, but the model needs U8")
+                if shape != list(needed):
+                    raise StartError(
+                        f"{name} has shape {shape}, but the model needs {list(needed)}"
+                    )
             unread = [
                 name
-                for name in sorted(stored.keys() - self._expected.keys())
+                for name in sorted(stored.keys() - {s.name for s in sources} - self._skipped)
                 if not any(pattern.fullmatch(name) for pattern in self._ignorable)
             ]
         if claimed := [name for name in unread if name.startswith(tuple(self._claimed))]:
@@ -90,15 +99,33 @@ class WeightLoader:
     def load(self, folder: str) -> list[str]:
         """Read this rank's part of each tensor. Returns what `check` does."""
         unused = self.check(folder)
-        with open_tensors(Path(folder)) as stored:
-            for name, expected in self._expected.items():
-                expected.copy_from(stored[name])
+        with open_tensors(Path(folder), self._renames) as stored:
+            for source in self._sources(stored):
+                source.copy_from(stored[source.name])
         return unused
 
     def load_dummy(self) -> None:
         """Each tensor is seeded by its name, so all ranks, replicas and restarts agree."""
-        for name, expected in self._expected.items():
-            target = expected.parts[0][1]
-            generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode()))
-            values = target.new_empty(expected.shape)
-            expected.copy_from(values.normal_(*expected.dummy, generator=generator))
+        for name, group in itertools.groupby(self._sources(()), lambda source: source.name):
+            first, *others = group
+            values, (mean, std) = first.target.new_empty(first.shape), first.dummy
+            generator = torch.Generator(values.device).manual_seed(zlib.crc32(name.encode()))
+            if not std:
+                values.fill_(mean)
+            elif values.is_floating_point():
+                values.normal_(mean, std, generator=generator)
+            else:
+                values.random_(generator=generator)
+            for source in (first, *others):
+                source.copy_from(values)
+
+    def _sources(self, stored: Collection[str]) -> list[Source]:
+        chosen = (
+            next((layout for layout in layouts if layout[0].name in stored), layouts[0])
+            for layouts in self._alternatives
+        )
+        return [*itertools.chain.from_iterable(chosen)]
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0] + "."

@@ -26,7 +26,7 @@ class StoredTensor(Protocol):
 
 
 @contextlib.contextmanager
-def open_tensors(folder: Path) -> Iterator[dict[str, StoredTensor]]:
+def open_tensors(folder: Path, renames: dict[str, str]) -> Iterator[dict[str, StoredTensor]]:
     index = folder / "model.safetensors.index.json"
     stored: dict[str, StoredTensor] = {}
     with contextlib.ExitStack() as stack:
@@ -38,7 +38,16 @@ def open_tensors(folder: Path) -> Iterator[dict[str, StoredTensor]]:
                 if Path(name).name != name:
                     raise ValueError(f"the index names {name}, which is not in the folder itself")
                 file = stack.enter_context(safe_open(folder / name, framework="pt"))
-                stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                stored |= {
+                    _renamed(key, renames): file.get_slice(key)
+                    for key in file.keys()  # noqa: SIM118
+                }
         except _READ_ERRORS as error:
             raise StartError(f"can't read the safetensors in {folder}: {error}") from None
         yield stored
+
+
+def _renamed(name: str, renames: dict[str, str]) -> str:
+    for old, new in renames.items():
+        name = name.replace(old, new)
+    return name

@@ -21,15 +21,21 @@ class CausalLM(ABC, Generic[ConfigType]):
     Config: ClassVar[type[DecoderConfig]]
     # Patterns of stored tensors that are rightly not read. Any other inside a layer is an error.
     ignorable_weights: ClassVar[tuple[str, ...]] = (r".*\.rotary_emb\.inv_freq",)
+    # Parts of stored names, and what the layers call them. These are the text layers' places in a
+    # checkpoint that has a vision tower.
+    weight_renames: ClassVar[dict[str, str]] = {
+        "model.language_model.": "model.",
+        "language_model.model.": "model.",
+        "language_model.lm_head.": "lm_head.",
+    }
 
     def __init__(self, config: ConfigType, build: layers.Builder) -> None:
         self.config = config
         self.embedding = layers.Embedding(build.at("model.embed_tokens"), self.embedding_scale)
         self.lm_head = layers.LMHead(build.at("lm_head"), self.embedding)
-        self.layers = [
-            self.build_layer(build.layer(f"model.layers.{index}"), index)
-            for index in range(config.num_hidden_layers)
-        ]
+        self.layers: list[layers.DecoderLayer] = []
+        for index in range(config.num_hidden_layers):
+            self.layers.append(self.build_layer(build.layer(f"model.layers.{index}"), index))
         self.final_norm = layers.RMSNorm(build.at("model.norm"), scale=self.logit_scale, final=True)
         # Kernels are compiled before graph capture by running one layer of each kind. The first
         # layer is a kind of its own, since no sublayer's output is pending before it.
@@ -48,9 +54,12 @@ class CausalLM(ABC, Generic[ConfigType]):
     def logit_scale(self) -> float:
         return 1.0
 
+    def embed(self, batch: ForwardBatch) -> Tensor:
+        return self.embedding(batch.token_ids)
+
     def forward(self, batch: ForwardBatch, blocks: Sequence[layers.DecoderLayer]) -> Tensor:
         """Cache the KV of every token, and return the hidden states that `batch` asks for."""
-        x = layers.Residual(self.embedding(batch.token_ids))
+        x = layers.Residual(self.embed(batch))
         for rotary in self._rotaries:
             batch.rotations[rotary] = rotary.look_up(batch)
         for block in blocks:

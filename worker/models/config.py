@@ -1,19 +1,43 @@
 """The fields of config.json that all decoders share. Defaults are those of transformers."""
 
-from typing import Annotated, Any, ClassVar
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
 from ...protocol.errors import StartError
+from ...protocol.settings import Settings
 from .rope_config import RopeConfig
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
+LayerTypes = tuple[Literal["full_attention", "sliding_attention"], ...]
 
-# Fields that matter only through `rope`, `window` or `context`.
+_ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
+# Fields that matter only through the values that `summary` gives in their place.
 _SUMMARISED = (
-    *("rope_parameters", "rope_scaling", "original_max_position_embeddings"),
-    *("layer_types", "use_sliding_window", "max_window_layers", "max_position_embeddings"),
+    *("num_key_value_heads", "head_dim", "global_head_dim", "num_global_key_value_heads"),
+    *("per_layer_config", "rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq"),
+    *("partial_rotary_factor", "rotary_dim", "original_max_position_embeddings"),
+    *("sliding_window", "sliding_window_pattern", "use_sliding_window", "max_window_layers"),
+    *("layer_types", "max_position_embeddings", "num_experts", "num_local_experts"),
 )
+_OUTER_FIELDS = (
+    "architectures",
+    "model_type",
+    "dtype",
+    "torch_dtype",
+    "eos_token_id",
+    "quantization_config",
+)
+
+
+def text_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint with a vision tower nests its decoder's fields. This gives them flat."""
+    if not isinstance(text := fields.get("text_config"), dict):
+        return fields
+    outer = {name: value for name, value in _given(fields) if name in _OUTER_FIELDS}
+    untied = {"tie_word_embeddings": False} if fields.get("tie_word_embeddings") is False else {}
+    return text | outer | untied | {"outer_tie_word_embeddings": not untied}
 
 
 class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,14 +63,31 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     original_max_position_embeddings: Size | None = None
 
     has_partial_rotary: ClassVar[bool] = False
+    norm_offset: ClassVar[float] = 0.0  # added to the weights of RMS norms
+    quant_methods: ClassVar[tuple[str, ...]] = ()
 
-    @property
-    def num_kv_heads(self) -> int:
+    def num_kv_heads(self, layer: int) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
-    @property
-    def head_size(self) -> int:
+    def head_size(self, layer: int) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def activation(self) -> str:
+        return self.hidden_act
+
+    @property
+    def expert_count(self) -> int:
+        return 0
+
+    @property
+    def logit_soft_cap(self) -> float | None:
+        return None
+
+    @property
+    def head_may_be_tied(self) -> bool:
+        """Without `tie_word_embeddings`: whether the embedding stands in for a missing LM head."""
+        return False
 
     @property
     def rope(self) -> RopeConfig:
@@ -55,6 +96,9 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def context(self) -> int:
         return self.rope.extended_context(self.max_position_embeddings)
+
+    def layer_rope(self, layer: int) -> RopeConfig:
+        return self.rope
 
     def window(self, layer: int) -> int | None:
         """The sliding window of a layer's attention: how many tokens each one sees."""
@@ -78,49 +122,71 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     def validate(self) -> None:
         if self.quantization_config:
             method = self.quantization_config.get("quant_method", "unnamed")
-            raise StartError(f"quantisation ({method}) is not supported; use unquantised weights")
-        if self.hidden_act != "silu":
-            raise StartError(f"activation {self.hidden_act} is not supported; silu is")
-        if self.num_attention_heads % self.num_kv_heads:
-            raise StartError("num_key_value_heads must divide num_attention_heads")
-        if self.rope.partial_rotary_factor != 1 and not self.has_partial_rotary:
-            raise StartError("partial_rotary_factor is not supported for this architecture")
-        self.rope.validate(self.head_size)
-
-    def check_serving(self, max_model_len: int | None, tensor_parallel_size: int) -> None:
-        """Refuse flags that don't suit the model."""
-        if (max_model_len or 0) > self.context:
+            if method not in self.quant_methods:
+                raise StartError(
+                    f"quantisation ({method}) is not supported; use unquantised weights"
+                )
+        if self.activation not in _ACTIVATIONS:
             raise StartError(
-                f"--max-model-len {max_model_len} is over the model's context of {self.context}"
+                f"activation {self.activation} is not supported; {' and '.join(_ACTIVATIONS)} are"
             )
-        window = min(filter(None, map(self.window, range(self.num_hidden_layers))), default=None)
-        if window and window < (max_model_len or self.context):
+        for layer in range(self.num_hidden_layers):
+            if self.num_attention_heads % self.num_kv_heads(layer):
+                raise StartError("num_key_value_heads must divide num_attention_heads")
+            if self.head_size(layer) > 512:
+                raise StartError("heads of over 512 dimensions are not supported")
+            if self.layer_rope(layer).partial_rotary_factor != 1 and not self.has_partial_rotary:
+                raise StartError("partial_rotary_factor is not supported for this architecture")
+            self.layer_rope(layer).validate(self.head_size(layer))
+
+    def check_serving(self, settings: Settings) -> None:
+        """Refuse flags that don't suit the model."""
+        length, ranks = settings.max_model_len or 0, settings.tensor_parallel_size
+        if length > self.context:
             raise StartError(
-                f"a sliding window ({window} tokens) below the context is not supported; "
-                f"serve with --max-model-len {window}"
+                f"--max-model-len {length} is over the model's context of {self.context}"
             )
         # Each rank gets equally many heads. KV heads are divided too, or else replicated.
-        heads, kv_heads = self.num_attention_heads, self.num_kv_heads
+        heads = self.num_attention_heads
+        kv_heads = sorted(set(map(self.num_kv_heads, range(self.num_hidden_layers))))
         fitting = [
-            n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)
+            n
+            for n in range(1, heads + 1)
+            if heads % n == 0 and all(0 in (count % n, n % count) for count in kv_heads)
         ]
-        if tensor_parallel_size not in fitting:
+        if ranks not in fitting:
             raise StartError(
-                f"--tensor-parallel-size {tensor_parallel_size} doesn't fit {heads} heads and "
-                f"{kv_heads} KV heads; these do: {', '.join(map(str, fitting))}"
+                f"--tensor-parallel-size {ranks} doesn't fit {heads} heads and "
+                f"{' or '.join(map(str, kv_heads))} KV heads; "
+                f"these do: {', '.join(map(str, fitting))}"
+            )
+        if settings.enable_expert_parallel and self.expert_count < ranks:
+            raise StartError(
+                f"--enable-expert-parallel needs an expert for each of {ranks} ranks, "
+                f"and the model has {self.expert_count}"
             )
 
     def summary(self) -> dict[str, Any]:
         """What shapes the forward pass, however it was spelled. Weight updates must keep it."""
-        layers = range(self.num_hidden_layers)
         fields = msgspec.structs.asdict(self)
         for name in _SUMMARISED:
             fields.pop(name, None)
-        rope = msgspec.structs.asdict(self.rope)
-        if self.rope.rope_type in ("default", "linear"):
-            del rope["original_max_position_embeddings"]
-        resolved = {"num_key_value_heads": self.num_kv_heads, "head_dim": self.head_size}
-        return fields | rope | resolved | {"sliding_window": [*map(self.window, layers)]}
+        by_layer: dict[str, Callable[[int], object]] = {
+            "num_key_value_heads": self.num_kv_heads,
+            "head_dim": self.head_size,
+            "sliding_window": self.window,
+            "rope_parameters": lambda layer: self.layer_rope(layer).essentials(),
+        }
+        layers = range(self.num_hidden_layers)
+        return (
+            fields
+            | {"num_experts": self.expert_count}
+            | {name: [*map(value, layers)] for name, value in by_layer.items()}
+        )
+
+    def check_experts(self, top_k: int) -> None:
+        if top_k > self.expert_count > 0:
+            raise StartError(f"a token can't choose {top_k} of {self.expert_count} experts")
 
     def check_per_layer(self, *names: str) -> None:
         """Refuse lists that don't have an entry for each layer."""

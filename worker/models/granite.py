@@ -47,6 +47,6 @@ class Granite(CausalLM[GraniteConfigType]):
             build, attention, self.build_mlp(build), residual_scale=config.residual_multiplier
         )
 
-    def build_mlp(self, build: layers.Builder) -> layers.GatedMLP:
+    def build_mlp(self, build: layers.Builder) -> layers.FeedForward:
         config = self.config
         return layers.GatedMLP(build.at("mlp"), config.intermediate_size, bias=config.mlp_bias)

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 from .. import layers
 from .base import CausalLM
-from .config import DecoderConfig
+from .config import DecoderConfig, LayerTypes, Size
 
 
 class Qwen2Config(DecoderConfig, frozen=True, kw_only=True):
     use_sliding_window: bool = False
-    sliding_window: int | None = 4096
+    sliding_window: Size | None = 4096
     max_window_layers: int = 28  # the layers below this one have full attention
-    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    layer_types: LayerTypes | None = None
 
     def window(self, layer: int) -> int | None:
         slides = layer >= self.max_window_layers
@@ -22,8 +20,8 @@ class Qwen2Config(DecoderConfig, frozen=True, kw_only=True):
         return self.sliding_window if self.use_sliding_window and slides else None
 
     def validate(self) -> None:
-        super().validate()
         self.check_per_layer("layer_types")
+        super().validate()
 
 
 class Qwen2(CausalLM[Qwen2Config]):

@@ -19,7 +19,7 @@ class Qwen3(CausalLM[Qwen3Config]):
     def build_layer(self, build: layers.Builder, index: int) -> layers.DecoderLayer:
         config = self.config
         attention = layers.Attention(
-            build.at("self_attn"), config.rope, bias=config.attention_bias, qk_norm=True
+            build.at("self_attn"), config.rope, bias=config.attention_bias, qk_norm="each_head"
         )
         mlp = layers.GatedMLP(build.at("mlp"), config.intermediate_size)
         return layers.DecoderLayer(build, attention, mlp)

@@ -10,13 +10,27 @@ from .base import CausalLM
 from .config import DecoderConfig
 
 ARCHITECTURES = {
+    "Gemma2ForCausalLM": "gemma2:Gemma2",
+    "Gemma3ForCausalLM": "gemma3:Gemma3",
+    "Gemma3ForConditionalGeneration": "gemma3:Gemma3",
+    "Gemma4ForCausalLM": "gemma4:Gemma4",
+    "Gemma4ForConditionalGeneration": "gemma4:Gemma4",
+    "Gemma4UnifiedForConditionalGeneration": "gemma4:Gemma4Unified",
+    "Glm4MoeForCausalLM": "glm4_moe:Glm4Moe",
+    "GptOssForCausalLM": "gpt_oss:GptOss",
     "GraniteForCausalLM": "granite:Granite",
+    "GraniteMoeForCausalLM": "granite_moe:GraniteMoe",
     "GraniteMoeHybridForCausalLM": "granite_moe_hybrid:GraniteMoeHybrid",
     "LlamaForCausalLM": "llama:Llama",
+    "MiniMaxM2ForCausalLM": "minimax_m2:MiniMaxM2",
+    "Ministral3ForCausalLM": "ministral3:Ministral3",
+    "Mistral3ForConditionalGeneration": "ministral3:Ministral3",
     "MistralForCausalLM": "mistral:Mistral",
+    "MixtralForCausalLM": "mixtral:Mixtral",
     "Phi3ForCausalLM": "phi3:Phi3",
     "Qwen2ForCausalLM": "qwen2:Qwen2",
     "Qwen3ForCausalLM": "qwen3:Qwen3",
+    "Qwen3MoeForCausalLM": "qwen3_moe:Qwen3Moe",
     "SmolLM3ForCausalLM": "smollm3:SmolLM3",
 }
 

@@ -14,6 +14,7 @@ _REQUIRED = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
+    "proportional": (),
     "longrope": ("short_factor", "long_factor"),
 }
 
@@ -36,13 +37,15 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
     truncate: bool = True
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+    llama_4_scaling_beta: float = 0.0  # Ministral 3 scales queries by their position
     # longrope: a divisor for each frequency, for sequences within the original context and beyond
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
 
     def rotary_dim(self, head_dim: int) -> int:
         """How many of a head's dimensions are rotated. They come first."""
-        return int(head_dim * self.partial_rotary_factor)
+        whole = self.rope_type == "proportional"  # there, the other pairs have a frequency of 0
+        return head_dim if whole else int(head_dim * self.partial_rotary_factor)
 
     def extended_context(self, max_position_embeddings: int) -> int:
         """As in vLLM, a scaling factor lengthens the context that config.json states."""
@@ -52,6 +55,13 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
             scaled = int(self.original_max_position_embeddings * self.factor)
             return max(scaled, max_position_embeddings)
         return max_position_embeddings
+
+    def essentials(self) -> dict[str, object]:
+        """The parameters that are set, and that have an effect."""
+        fields = {name: value for name, value in msgspec.structs.asdict(self).items() if value}
+        if self.rope_type not in ("llama3", "yarn", "longrope") and not self.llama_4_scaling_beta:
+            del fields["original_max_position_embeddings"]
+        return fields
 
     def validate(self, head_dim: int) -> None:
         if self.rope_type not in _REQUIRED:

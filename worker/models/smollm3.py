@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 from .. import layers
 from .base import CausalLM
-from .config import Size
+from .config import LayerTypes, Size
 from .llama import LlamaConfig
 
 
@@ -18,7 +18,7 @@ class SmolLM3Config(LlamaConfig, frozen=True, kw_only=True):
     no_rope_layer_interval: Size = 4
     use_sliding_window: bool = False
     sliding_window: Size | None = None
-    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    layer_types: LayerTypes | None = None
 
     def has_rope(self, layer: int) -> bool:
         if self.no_rope_layers:
@@ -36,8 +36,8 @@ class SmolLM3Config(LlamaConfig, frozen=True, kw_only=True):
         return super().summary() | {"no_rope_layers": with_rope}
 
     def validate(self) -> None:
-        super().validate()
         self.check_per_layer("no_rope_layers", "layer_types")
+        super().validate()
 
 
 class SmolLM3(CausalLM[SmolLM3Config]):

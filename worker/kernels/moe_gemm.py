@@ -1,0 +1,236 @@
+"""Experts for many tokens: two grouped GEMMs, and each token's weighted sum in a fixed order.
+
+The grid is sized for the worst case. Each program finds its expert and its tile of that expert's
+list from the counts on the device, so a CUDA graph can replay any routing.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..layers.experts import Experts, ExpertWeights
+from ..layers.ops import Activation
+from . import mxfp4
+from .activation import activate, constants
+from .pdl import HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
+from .routing import COUNT_STRIDE, ExpertLists
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # which has no `dot_scaled`
+_USE_TMA = HOPPER or not torch.cuda.is_available()
+
+
+class GroupedTiles(NamedTuple):
+    rows: int  # choices of one expert
+    columns: int  # of the output; a gated program has as many for the gate as for the up
+    depth: int
+    warps: int
+    stages: int
+
+
+@triton.jit
+def _find_tile(counts, tile, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    """Its expert; its start in that list; the list's length; and the lists' lengths before it."""
+    ids = tl.arange(0, BLOCK)
+    count = tl.load(counts + ids * COUNT_STRIDE, ids < EXPERTS, other=0)
+    tiles = tl.cdiv(count, ROWS)
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32))
+    start = (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
+    length = tl.load(counts + expert * COUNT_STRIDE, expert < EXPERTS, other=0)
+    return expert, start, length, tl.sum(tl.where(before, count, 0))
+
+
+@triton.jit
+def _multiply_tile(
+    total, x, layer, first_line, lines, start, DEPTH: tl.constexpr, STEP: tl.constexpr
+):
+    """Add the weights' `lines` times `x`, both from `start` on. `total` is [lines, rows of x]."""
+    weights, weight_tiles, scales = layer
+    if scales is not None:
+        inner = tl.multiple_of(start // 2, STEP // 2) + tl.arange(0, STEP // 2)[None, :]
+        packed = tl.load(weights + lines * (DEPTH // 2) + inner, inner < DEPTH // 2, other=0)
+        inner = tl.multiple_of(start // 32, STEP // 32) + tl.arange(0, STEP // 32)[None, :]
+        scale = tl.load(mxfp4.row_of_scales(scales, lines, DEPTH) + inner)
+        if _INTERPRETED:
+            total = tl.dot(mxfp4.decode(packed, scale).to(x.dtype), x.T, total)
+        else:
+            kind: tl.constexpr = "bf16" if x.dtype == tl.bfloat16 else "fp16"
+            total = tl.dot_scaled(packed, scale, "e2m1", x.T, None, kind, total, fast_math=True)
+    elif weight_tiles is not None:
+        total = tl.dot(weight_tiles.load([first_line, start]), x.T, total)
+    else:
+        inner = start + tl.arange(0, STEP)[None, :]
+        inside = (inner < DEPTH) | (DEPTH % STEP == 0)
+        total = tl.dot(tl.load(weights + lines * DEPTH + inner, inside, other=0.0), x.T, total)
+    return total
+
+
+@triton.jit(do_not_specialize=["list_stride"])
+def _grouped_gemm(
+    x,
+    weights,
+    weight_tiles,
+    scales,
+    bias,
+    out,
+    counts,
+    choices,
+    list_stride,
+    EXPERTS: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """With an activation, `x` has a row for each token and `out` is sorted by expert.
+
+    Without one, `x` is sorted by expert and `out` has a row for each choice. The weights are the
+    left operand, so that a tile of few tokens still fills a tensor core's 64 rows.
+    """
+    pdl_wait()
+    pdl_launch_dependents()
+    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    tile, left = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS
+    expert, top, length, offset = _find_tile(counts, tile, EXPERTS, EXPERT_BLOCK, ROWS)
+    if top >= length:
+        return
+    places = tl.minimum(top + tl.arange(0, ROWS), length - 1)  # the last is repeated, to fill up
+    choice = tl.load(choices + expert * list_stride + places)
+    sources, targets = offset + places, choice
+    if KIND is not None:
+        sources, targets = choice // TOP_K, offset + places
+    columns = left + tl.arange(0, COLUMNS)[:, None]
+    first = expert * (WIDTH if KIND is None else 2 * WIDTH)
+    lines = (first + columns % WIDTH).to(tl.int64)
+
+    layer = weights, weight_tiles, scales
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    up = tl.zeros((COLUMNS, ROWS), tl.float32)
+    x += sources.to(tl.int64)[:, None] * DEPTH
+    for start in range(0, DEPTH, STEP):
+        inner = start + tl.arange(0, STEP)[None, :]
+        inputs = tl.load(x + inner, (inner < DEPTH) | (DEPTH % STEP == 0), other=0.0)
+        total = _multiply_tile(total, inputs, layer, first + left, lines, start, DEPTH, STEP)
+        if KIND is not None:
+            up = _multiply_tile(
+                up, inputs, layer, first + WIDTH + left, lines + WIDTH, start, DEPTH, STEP
+            )
+    if bias is not None:
+        total += tl.load(bias + lines).to(tl.float32)
+    if KIND is not None:
+        if bias is not None:
+            up += tl.load(bias + lines + WIDTH).to(tl.float32)
+        total = activate(total, up, KIND, LIMIT)
+    cells = out + targets.to(tl.int64)[None, :] * WIDTH + columns
+    tl.store(cells, total, (columns < WIDTH) & (top + tl.arange(0, ROWS) < length)[None, :])
+
+
+@triton.jit
+def _weighted_sum(
+    outputs,
+    ids,
+    weights,
+    out,
+    FIRST: tl.constexpr,
+    LOCAL: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    pdl_launch_dependents()
+    pdl_wait()
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for rank in tl.static_range(TOP_K):
+        choice = token * TOP_K + rank
+        expert = tl.load(ids + choice) - FIRST
+        live = (expert >= 0) & (expert < LOCAL)
+        output = tl.load(outputs + choice * WIDTH + columns, live & (columns < WIDTH), other=0.0)
+        total += tl.load(weights + choice, live, other=0.0) * output
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def choose_grouped_tiles(rows_per_expert: float, gated: bool, is_mxfp4: bool) -> GroupedTiles:
+    """Tiles are tall enough that most experts need one, so their weights are read once."""
+    if not HOPPER:  # to fit 100 KB of shared memory
+        return GroupedTiles(16 if rows_per_expert <= 8 else 64, 64, 64, 4, 2)
+    columns = 64 if gated else 128
+    if rows_per_expert <= 8:
+        return GroupedTiles(16, 64, 128, 4, 4)
+    if rows_per_expert <= 20:
+        return GroupedTiles(32, 64, 128, 4, 4)
+    if rows_per_expert <= 48:
+        return GroupedTiles(64, columns, 128 if is_mxfp4 else 64, 4, 3)
+    return GroupedTiles(128, 2 * columns, 64, 8, 4)
+
+
+# From here on, decoding MXFP4 once for each tile costs more than a pass to decode it all first.
+DEQUANTIZE_FROM = 384  # choices for each expert
+
+
+def grouped_gemm(
+    x: torch.Tensor,
+    layer: ExpertWeights,
+    activation: Activation | None,
+    lists: ExpertLists,
+    shape: tuple[int, int, int],  # tokens, top k, and the experts of all ranks
+) -> torch.Tensor:
+    (tokens, top_k, all_experts), depth = shape, x.shape[1]
+    weights, scales, bias = layer
+    choices, experts, width = (
+        tokens * top_k,
+        len(weights),
+        weights.shape[1] // (1 + bool(activation)),
+    )
+    if scales is not None and choices >= DEQUANTIZE_FROM * all_experts:
+        weights, scales = mxfp4.dequantize(weights, scales, x.dtype), None
+    tiles = choose_grouped_tiles(choices / all_experts, activation is not None, scales is not None)
+    weight_tiles = None
+    if _USE_TMA and scales is None and depth % 8 == 0:  # TMA needs aligned rows
+        block = [tiles.columns, tiles.depth]
+        weight_tiles = TensorDescriptor.from_tensor(weights.flatten(0, 1), block)
+    out = x.new_empty(choices, width)
+    most_tiles = min(choices, (choices + experts * (tiles.rows - 1)) // tiles.rows)
+    _grouped_gemm[(most_tiles * -(-width // tiles.columns),)](
+        x,
+        weights,
+        weight_tiles,
+        scales,
+        bias,
+        out,
+        *lists,
+        lists.choices.stride(0),
+        experts,
+        1 << (experts - 1).bit_length(),
+        top_k,
+        width,
+        depth,
+        *constants(activation),
+        *tiles[:3],
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **PDL_LAUNCH,
+    )
+    return out
+
+
+def experts_gemm(
+    x: torch.Tensor, experts: Experts, ids: torch.Tensor, weights: torch.Tensor, lists: ExpertLists
+) -> torch.Tensor:
+    (tokens, hidden), top_k, block = x.shape, ids.shape[1], 1024
+    shape = tokens, top_k, experts.total
+    activations = grouped_gemm(x, experts.gate_up, experts.activation, lists, shape)
+    outputs = grouped_gemm(activations, experts.down, None, lists, shape)
+    out, local = torch.empty_like(x), experts.local
+    _weighted_sum[tokens, -(-hidden // block)](
+        outputs, ids, weights, out, local.start, len(local), top_k, hidden, block, **PDL_LAUNCH
+    )
+    return out

@@ -1,0 +1,115 @@
+"""Allocates a rank's experts, and says where each checkpoint layout keeps them."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..loading.loader import DUMMY_BIAS, DUMMY_MATRIX, DummyValues, Source
+from .builder import Axis, Builder
+from .experts import MXFP4_BLOCK, MXFP4_SCALES_ALIGNMENT, ExpertWeights
+
+_DUMMY_NIBBLES, _DUMMY_SCALES = DummyValues(std=1), DummyValues(mean=120)  # weights of about 0.02
+
+
+class ExpertShard(NamedTuple):
+    """A rank has a part of every expert, or with expert parallelism, all of some experts."""
+
+    experts: Axis
+    inner: Axis
+    adds_bias: bool  # of the down projection, which the sum over ranks must have only once
+
+    @classmethod
+    def of(cls, build: Builder, count: int, size: int, unit: int = 1) -> "ExpertShard":
+        if build.expert_parallel:
+            return cls(build.shard(count), Axis.whole(size), True)
+        return cls(Axis.whole(count), build.shard(size // unit, unit), build.parallel.rank == 0)
+
+
+def usual_experts(
+    build: Builder, shard: ExpertShard, names: tuple[str, str, str]
+) -> tuple[ExpertWeights, ExpertWeights]:
+    """Stored one by one, under the `names` of gate, up and down; or else stacked."""
+    (experts, inner, _), hidden = shard, build.hidden.size
+    gate_up = build.empty(len(experts.part), 2, len(inner.part), hidden)
+    down = build.empty(len(experts.part), hidden, len(inner.part))
+    own, part, count, size = experts.as_slice(), inner.as_slice(), experts.size, inner.size
+
+    def source(
+        name: str, shape: tuple[int, ...], index: tuple[slice, ...], to: torch.Tensor
+    ) -> Source:
+        return Source(build.prefix + name, shape, index, to, DUMMY_MATRIX)
+
+    stacked = [
+        source("gate_up_proj", (count, 2 * size, hidden), (own, part), gate_up[:, 0]),
+        source(
+            "gate_up_proj", (count, 2 * size, hidden), (own, inner.as_slice(size)), gate_up[:, 1]
+        ),
+        source("down_proj", (count, hidden, size), (own, slice(None), part), down),
+    ]
+    separate = []
+    for at, expert in enumerate(experts.part):
+        gate, up, out = (f"{expert}.{name}.weight" for name in names)
+        separate += [
+            source(gate, (size, hidden), (part,), gate_up[at, 0]),
+            source(up, (size, hidden), (part,), gate_up[at, 1]),
+            source(out, (hidden, size), (slice(None), part), down[at]),
+        ]
+    build.parts.weights.add_alternatives(stacked, separate)
+    for expert in set(range(count)).difference(experts.part):  # other ranks read these
+        for name in names:
+            build.parts.weights.skip(f"{build.prefix}{expert}.{name}.weight")
+    return ExpertWeights(gate_up.flatten(1, 2), None, None), ExpertWeights(down, None, None)
+
+
+def interleaved_experts(
+    build: Builder, shard: ExpertShard, is_mxfp4: bool
+) -> tuple[ExpertWeights, ExpertWeights]:
+    """gpt-oss's: stacked, with biases, gate and up alternating; transposed unless in MXFP4."""
+    (experts, inner, adds_bias), hidden = shard, build.hidden.size
+    local, width, size = len(experts.part), len(inner.part), inner.size
+    own, whole = experts.as_slice(), slice(None)
+    pairs = slice(2 * inner.part.start, 2 * inner.part.stop)
+
+    def add(
+        name: str,
+        shape: tuple[int, ...],
+        index: tuple[slice, ...],
+        target: torch.Tensor,
+        dummy: DummyValues = DUMMY_MATRIX,
+    ) -> None:
+        source = Source(build.prefix + name, (experts.size, *shape), (own, *index), target, dummy)
+        build.parts.weights.add(source)
+
+    gate_up_bias, down_bias = build.empty(local, 2, width), build.empty(local, hidden)
+    add("gate_up_proj_bias", (2 * size,), (pairs,), gate_up_bias.transpose(1, 2), DUMMY_BIAS)
+    add("down_proj_bias", (hidden,), (), down_bias, DUMMY_BIAS)
+    gate_up_scales = down_scales = None
+    if is_mxfp4:
+        gate_up, scales = _mxfp4(build, (local, 2, width), hidden)
+        blocks, used = hidden // MXFP4_BLOCK, scales[..., : hidden // MXFP4_BLOCK].transpose(1, 2)
+        shape = 2 * size, blocks
+        add("gate_up_proj_blocks", (*shape, 16), (pairs,), gate_up.transpose(1, 2), _DUMMY_NIBBLES)
+        add("gate_up_proj_scales", shape, (pairs,), used, _DUMMY_SCALES)
+        gate_up_scales = scales.flatten(1, 2)
+
+        down, down_scales = _mxfp4(build, (local, hidden), width)
+        index = whole, slice(inner.part.start // MXFP4_BLOCK, inner.part.stop // MXFP4_BLOCK)
+        shape, used = (hidden, size // MXFP4_BLOCK), down_scales[..., : width // MXFP4_BLOCK]
+        add("down_proj_blocks", (*shape, 16), index, down, _DUMMY_NIBBLES)
+        add("down_proj_scales", shape, index, used, _DUMMY_SCALES)
+    else:
+        gate_up, down = build.empty(local, 2, width, hidden), build.empty(local, hidden, width)
+        add("gate_up_proj", (hidden, 2 * size), (whole, pairs), gate_up.permute(0, 3, 2, 1))
+        add("down_proj", (size, hidden), (inner.as_slice(),), down.transpose(1, 2))
+    return (
+        ExpertWeights(gate_up.flatten(1, 2), gate_up_scales, gate_up_bias.flatten(1)),
+        ExpertWeights(down, down_scales, down_bias if adds_bias else None),
+    )
+
+
+def _mxfp4(
+    build: Builder, outputs: tuple[int, ...], depth: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    padded = -(-depth // MXFP4_BLOCK // MXFP4_SCALES_ALIGNMENT) * MXFP4_SCALES_ALIGNMENT
+    packed = build.empty(*outputs, depth // 2, dtype=torch.uint8)
+    return packed, build.empty(*outputs, padded, dtype=torch.uint8).zero_()
