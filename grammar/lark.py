@@ -17,6 +17,7 @@ from .syntax import (
     JsonMultiple,
     JsonPunctuation,
     JsonString,
+    LazyLexeme,
     Lexeme,
     Literal,
     Ref,
@@ -76,6 +77,8 @@ class _LarkPrinter:
         match expr:
             case Lexeme(part):
                 line = f"{name}: {name.upper()}\n{name.upper()}: {_terminal(part)}"
+            case LazyLexeme(part):
+                line = f"{name}[lazy]: {name.upper()}\n{name.upper()}: {_terminal(part)}"
             case Chars():
                 line = f"{name}: {_terminal(expr)}"
             case JsonString(unless=names) if names:

@@ -63,6 +63,12 @@ class Lexeme(Expr, frozen=True):
     part: Expr
 
 
+class LazyLexeme(Expr, frozen=True):
+    """A lexeme that ends at its first match. Only llguidance has these."""
+
+    part: Expr
+
+
 class Intersection(Expr, frozen=True):
     """The texts that match all of `parts` and none of `without`. Only valid inside a lexeme."""
 
@@ -194,7 +200,7 @@ def children(expr: Expr) -> tuple[Expr, ...]:
     match expr:
         case Seq(parts) | Alt(parts):
             return parts
-        case Repeat(part) | Lexeme(part):
+        case Repeat(part) | Lexeme(part) | LazyLexeme(part):
             return (part,)
         case Intersection(parts, without):
             return parts + without

@@ -18,18 +18,22 @@ from ..syntax import (
     Chars,
     Expr,
     Intersection,
+    LazyLexeme,
     Lexeme,
     Unenforceable,
     alt,
     chars,
     descendants,
     lexeme,
+    optional,
     points,
     repeat,
     seq,
 )
 from .builder import SchemaGrammarBuilder
 from .shapes import TYPES, Boolean, Null, Object, Shape, String, Term
+
+MAX_INTERSECTED = 64  # the greatest `maxLength` that is enforced by an intersection alone
 
 Marker = Annotated[str, msgspec.Meta(min_length=1)]
 TypeName = Literal["string", "number", "integer", "boolean", "null", "object", "array"]
@@ -50,7 +54,10 @@ class XmlNotation(msgspec.Struct, tag="xml", frozen=True):
 
 
 class BareKeysNotation(msgspec.Struct, tag="bare_keys", frozen=True):
-    """JSON without whitespace, whose keys have no quotes and whose strings have `quote`."""
+    """JSON without whitespace, whose keys have no quotes and whose strings have `quote`.
+
+    Keys come in alphabetical order, as Gemma's template writes them and its model learnt them.
+    """
 
     quote: Marker
 
@@ -136,6 +143,10 @@ class BareKeysGrammarBuilder(SchemaGrammarBuilder):
             return self._shared(seq(self._markers.marker(self._quote), quoted))
         return alt(super()._shape(shape), _word(shape) if shape == Null() else NOTHING)
 
+    def _object(self, shape: Object) -> Expr:
+        ordered = sorted(shape.properties, key=lambda item: item[0].lower())
+        return super()._object(msgspec.structs.replace(shape, properties=tuple(ordered)))
+
     def _member(self, keys: String, term: Term) -> Expr:
         if self.solver.is_empty(term):
             return NOTHING
@@ -155,11 +166,31 @@ def _raw_string(shape: String, markers: Markers, pad: str, end: str) -> Expr:
         return markers.text_until(pad + end, (end,))
     if shape.values is not None:
         body = alt(*(syntax.Literal(value) for value in shape.values if end not in value))
+        return _closed(lexeme(body), markers, pad, end)
+    body = _matching(shape, ANY_TEXT)
+    if not all(_may_hold(body, char) for char in end):
+        return _closed(lexeme(body), markers, pad, end)
+    body = _matching(shape, ANY_TEXT, seq(ANY_TEXT, end, ANY_TEXT))
+    if (shape.high or 0) <= MAX_INTERSECTED:
+        return _closed(lexeme(body), markers, pad, end)
+    # llguidance would search that intersection to the depth of its count, and give up.
+    if shape == String(low=shape.low, high=shape.high):
+        spelled = _long_text(shape.low, shape.high or 0, pad, end)
     else:
-        body = _matching(shape, ANY_TEXT)
-        if all(_may_hold(body, char) for char in end):
-            body = _matching(shape, ANY_TEXT, seq(ANY_TEXT, end, ANY_TEXT))
-    return _closed(lexeme(body), markers, pad, end)
+        plain = repeat(chars(points(end[0]), negated=True))
+        spelled = lexeme(seq(_matching(shape, plain), pad + end))
+    return alt(spelled, _before_token(body, markers, pad, end))
+
+
+def _long_text(low: int, high: int, pad: str, end: str) -> Expr:
+    """A text of this length and its closing text, with an intersection only over its start."""
+    head, size = EMPTY, 0
+    if low:  # the closing text may not begin within this part
+        size = min(low + len(pad + end), high)
+        starts = [text[: n + 1] for text in (end, pad + end) for n in range(len(text))]
+        unwanted = seq(ANY_TEXT, end, ANY_TEXT), seq(ANY_TEXT, alt(*map(syntax.Literal, starts)))
+        head = Intersection((repeat(ANY_CHAR, low, size),), unwanted)
+    return LazyLexeme(seq(head, repeat(ANY_CHAR, 0, high - size), optional(seq(pad)), end))
 
 
 def _closed(value: Expr, markers: Markers, pad: str, end: str) -> Expr:
@@ -167,10 +198,13 @@ def _closed(value: Expr, markers: Markers, pad: str, end: str) -> Expr:
     if not isinstance(value, Lexeme | syntax.Literal):
         return seq(value, markers.marker(pad + end))
     body = value.part if isinstance(value, Lexeme) else value
-    joined = lexeme(seq(body, pad + end))
-    if isinstance(markers.marker(end), syntax.Literal):
-        return joined
-    return alt(joined, seq(lexeme(seq(body, pad)), markers.marker(end)))  # with a special token
+    return alt(lexeme(seq(body, pad + end)), _before_token(body, markers, pad, end))
+
+
+def _before_token(body: Expr, markers: Markers, pad: str, end: str) -> Expr:
+    """The same where `end` is a special token, which a lexeme can't hold."""
+    closing = markers.marker(end)
+    return NOTHING if closing == syntax.Literal(end) else seq(lexeme(seq(body, pad)), closing)
 
 
 def _matching(shape: String, default: Expr, *unwanted: Expr) -> Expr:

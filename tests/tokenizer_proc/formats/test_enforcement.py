@@ -70,14 +70,17 @@ def test_random_walks_give_valid_arguments(grammars_of, name, special):
 @pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
 @pytest.mark.parametrize("special", [True, False])
 def test_keys_and_values_in_the_models_notation(allows, name, backend, special):
-    properties = {"ab": {"type": "integer"}, "text": {"type": ["string", "null"]}}
-    schema = {"properties": properties | {"list": {"type": "array"}}, "required": ["ab"]}
+    types = {"ab": "integer", "list": "array", "text": ["string", "null"]}
+    schema = {
+        "properties": {key: {"type": each} for key, each in types.items()},
+        "required": ["ab"],
+    }
     chat = without_thinking(name, tools=[Tool(Function("f", None, schema))], tool_choice="required")
     ends = "</parameter></function></invoke></tool_call>" + ("" if special else "</arg_value>")
     for arguments, valid in [
         ({"ab": 1}, True),
         ({"ab": 1, "text": "name <b>\n"}, True),
-        ({"ab": 1, "text": None, "list": [ends, {"k": None}]}, True),
+        ({"ab": 1, "list": [ends, {"k": None}], "text": None}, True),
         ({"ab": 1, "a": "x", "abc": [2], "two words": 3}, True),
         ({"ab": "x"}, False),
         ({"text": "x"}, False),
@@ -87,6 +90,36 @@ def test_keys_and_values_in_the_models_notation(allows, name, backend, special):
         assert allows(chat.constraint, reply, backend, special) == valid, reply
         if valid:
             assert calls_of(chat.parse(reply)) == [("f", arguments)]
+
+
+@pytest.mark.parametrize("name", ["qwen3_xml", "glm47", "gemma4"])
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("pattern, text", [({}, "<b>a</b>\n"), ({"pattern": r"\S"}, "a b")])
+def test_a_long_strings_bounds(allows, name, special, pattern, text):
+    bounded = {"type": "string", "minLength": 2, "maxLength": 4096} | pattern
+    tools = [Tool(Function("f", None, closed(a=bounded, b=bounded), True))]
+    chat = without_thinking(name, tools=tools, tool_choice="required")
+    end = getattr(chat.formats.tools, "value_end", '<|"|>')
+    for value, valid in [
+        (text, True),
+        ("a" * 4096, True),
+        ("a" * 4097, False),
+        ("a", False),
+        (f"{end}a", False),
+    ]:
+        reply = chat.formats.tools.write([("f", {"a": text, "b": value})])
+        assert allows(chat.constraint, reply, "llguidance", special) == valid, value[:20]
+
+
+@pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
+def test_gemmas_keys_come_in_its_templates_order(allows, backend):
+    tools = [Tool(Function("f", None, closed(z=K, B=K, a=K)))]
+    chat = without_thinking("gemma4", tools=tools, tool_choice="required")
+    assert allows(
+        chat.constraint,
+        chat.formats.tools.write([("f", {key: {"k": True} for key in "aBz"})]),
+        backend,
+    )
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
