@@ -1,11 +1,14 @@
 """Where a step's time goes on a GPU: the worker and the scheduler in one process, under a profiler.
 
 python bench/step_profile.py MODEL_FOLDER ROWS,PROMPT,OUTPUT [...]
+
+A folder without weights gets dummy ones.
 """
 
 import sys
 import time
 from collections import deque
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -63,8 +66,9 @@ def generate(scheduler, worker, reports, *sizes):
 @torch.inference_mode()
 def main():
     reports = deque()
+    load_format = "auto" if any(Path(sys.argv[1]).glob("*.safetensors")) else "dummy"
     settings, model, spec, worker = start_worker(
-        sys.argv[1], reports.append, kv_cache_tokens=200_000
+        sys.argv[1], reports.append, kv_cache_tokens=200_000, load_format=load_format
     )
     engine = Scheduler(settings, model, spec, Meter(0), lambda *_: None), worker
     for case in sys.argv[2:]:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from http_calls import http
 from reference import load_reference, logprobs_of_output
-from tiny_models import smollm2_folder, write_tiny_model
+from tiny_models import smollm2_folder, write_tiny_model, write_with_tokenizer
 
 from stretto.deploy import launch
 
@@ -194,10 +194,13 @@ def test_a_deterministic_reply_is_the_same_after_a_crash():
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
-def test_one_request_under_changing_load(deterministic):
+@pytest.mark.parametrize("model", ["smollm2", "experts-and-windows"])
+def test_one_request_under_changing_load(model, deterministic, tmp_path):
     """Alone or in a crowd, chunked, cached or preempted: one result, and only with the flag."""
     folder = smollm2_folder()
     prompt = chat_prompts(folder)[3][-150:]
+    if model != "smollm2":
+        folder = write_with_tokenizer(tmp_path, "GptOssForCausalLM-mxfp4", hidden_size=256)
     options = {"max_tokens": 48, "seed": 1, "ignore_eos": True, "logprobs_mode": "model"}
     options |= {"return_logprob": True, "top_logprobs_num": 3, "top_p": 0.95}
     settings = SMALL | {"max_num_seqs": 96, "kv_cache_tokens": 2048, "deterministic": deterministic}
@@ -219,4 +222,5 @@ def test_one_request_under_changing_load(deterministic):
     print(f"deterministic={deterministic}: {len(distinct)} distinct results of {len(results)}")
     assert (len(distinct) == 1) == deterministic
     assert (scored.input_token_logprobs[1:] == first.output_token_logprobs) == deterministic
-    assert_as_exact_as_transformers(folder, torch.bfloat16, [prompt], [first])
+    if model == "smollm2":
+        assert_as_exact_as_transformers(folder, torch.bfloat16, [prompt], [first])

@@ -158,27 +158,32 @@ CASES = {
 }
 
 
-def write_checkpoint(folder, architecture, original_format=True, mxfp4=False, **fields):
+def write_checkpoint(
+    folder, architecture, original_format=True, mxfp4=False, device="cpu", **fields
+):
     """Returns transformers' model. With `original_format`, tensors have their published names."""
     model_class, fields = getattr(transformers, architecture), copy.deepcopy(TINY | fields)
     if "text_config" in model_class.config_class.sub_configs:
         has_tower = not architecture.startswith("Gemma4Unified")
         fields = {"text_config": fields, "vision_config": dict(TOWER) if has_tower else None}
     torch.manual_seed(0)
-    model = model_class(
-        model_class.config_class(
-            **fields, attn_implementation="eager", experts_implementation="eager"
-        )
-    ).eval()
+    config = model_class.config_class(
+        **fields, attn_implementation="eager", experts_implementation="eager"
+    )
+    with torch.device(device):
+        model = model_class(config).eval()
     with torch.no_grad():
         # The default initialisation leaves norms at 1 and biases at 0, which would hide faults.
         for name, tensor in model.state_dict().items():
             spread = 1.5 / tensor.shape[-1] ** 0.5 if tensor.ndim > 1 else 0.2
             neutral = 1.0 if "norm" in name or "scal" in name else 0.0
             if architecture.startswith("Gemma4") and name.endswith("q_norm.weight"):
-                neutral = 0.3  # its attention has no scale of its own
+                neutral = spread = len(tensor) ** -0.5  # its attention has no scale of its own
             tensor.normal_(neutral, spread)
             tensor.copy_(tensor.bfloat16())  # so that a GPU gets the very same weights
+    stored_dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(stored_dtype)
     model.save_pretrained(folder, save_original_format=original_format)
     if mxfp4:
         quantise_experts(folder, model)
@@ -193,9 +198,11 @@ def quantise_experts(folder, model):
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             experts, inputs, outputs = stored.pop(name).shape
             blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-            scales = torch.randint(121, 126, blocks.shape[:3], dtype=torch.uint8)
+            low = 124 - inputs.bit_length() // 2
+            scales = torch.randint(low, low + 5, blocks.shape[:3], dtype=torch.uint8)
             stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+            on_device = blocks.to(weight.device), scales.to(weight.device)
+            weight.copy_(convert_moe_packed_tensors(*on_device, dtype=torch.float32))
     safetensors.torch.save_file(stored, path)
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "mxfp4"}

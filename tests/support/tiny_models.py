@@ -63,6 +63,20 @@ def write_tiny_model(folder, variant="llama", max_shard_size="1GB", **overrides)
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
         model.get_output_embeddings().weight[VOCAB:] = 0
     model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return add_tokenizer(folder)
+
+
+def write_with_tokenizer(folder, case, **overrides):
+    """One of `architectures.CASES`, fit for a server."""
+    from architectures import CASES, write_checkpoint
+
+    architecture, fields = CASES[case]
+    fields = fields | {"vocab_size": VOCAB, "max_position_embeddings": 8192} | overrides
+    write_checkpoint(Path(folder), architecture, **fields)
+    return add_tokenizer(folder)
+
+
+def add_tokenizer(folder):
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         shutil.copy(smollm2_folder() / name, folder)
     return Path(folder)

@@ -18,16 +18,16 @@ from .activation import activate, constants
 from .pdl import HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 from .routing import COUNT_STRIDE, ExpertLists
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # which has no `dot_scaled`
 _USE_TMA = HOPPER or not torch.cuda.is_available()
 
 
 class GroupedTiles(NamedTuple):
     rows: int  # choices of one expert
-    columns: int  # of the output; a gated program has as many for the gate as for the up
-    depth: int
+    lines: int  # of the weights; in a gated layer, half are the gate's
+    depth: int  # for MXFP4, a multiple of 128
     warps: int
     stages: int
+    weights_left: bool = True  # as an operand: few tokens then fill a tensor core's 64 rows
 
 
 @triton.jit
@@ -44,28 +44,13 @@ def _find_tile(counts, tile, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: t
 
 
 @triton.jit
-def _multiply_tile(
-    total, x, layer, first_line, lines, start, DEPTH: tl.constexpr, STEP: tl.constexpr
-):
-    """Add the weights' `lines` times `x`, both from `start` on. `total` is [lines, rows of x]."""
-    weights, weight_tiles, scales = layer
-    if scales is not None:
-        inner = tl.multiple_of(start // 2, STEP // 2) + tl.arange(0, STEP // 2)[None, :]
-        packed = tl.load(weights + lines * (DEPTH // 2) + inner, inner < DEPTH // 2, other=0)
-        inner = tl.multiple_of(start // 32, STEP // 32) + tl.arange(0, STEP // 32)[None, :]
-        scale = tl.load(mxfp4.row_of_scales(scales, lines, DEPTH) + inner)
-        if _INTERPRETED:
-            total = tl.dot(mxfp4.decode(packed, scale).to(x.dtype), x.T, total)
-        else:
-            kind: tl.constexpr = "bf16" if x.dtype == tl.bfloat16 else "fp16"
-            total = tl.dot_scaled(packed, scale, "e2m1", x.T, None, kind, total, fast_math=True)
-    elif weight_tiles is not None:
-        total = tl.dot(weight_tiles.load([first_line, start]), x.T, total)
-    else:
-        inner = start + tl.arange(0, STEP)[None, :]
-        inside = (inner < DEPTH) | (DEPTH % STEP == 0)
-        total = tl.dot(tl.load(weights + lines * DEPTH + inner, inside, other=0.0), x.T, total)
-    return total
+def _load_mxfp4(weights, scales, lines, start, DEPTH: tl.constexpr, STEP: tl.constexpr, dtype):
+    inner = tl.multiple_of(start // 8, STEP // 8) + tl.arange(0, STEP // 8)[None, :]
+    words = tl.load(mxfp4.row_of_words(weights, lines, DEPTH) + inner, inner < DEPTH // 8, other=0)
+    # Four scales in one load, since Triton prefetches nothing narrower.
+    scales = mxfp4.row_of_scales(scales, lines, DEPTH).to(tl.pointer_type(tl.int32))
+    four = tl.load(scales + start // 128 + tl.arange(0, STEP // 128)[None, :])
+    return mxfp4.decode(words, mxfp4.split_scales(four), dtype)
 
 
 @triton.jit(do_not_specialize=["list_stride"])
@@ -87,16 +72,17 @@ def _grouped_gemm(
     KIND: tl.constexpr,
     LIMIT: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    LINES: tl.constexpr,
     STEP: tl.constexpr,
+    WEIGHTS_LEFT: tl.constexpr,
 ):
     """With an activation, `x` has a row for each token and `out` is sorted by expert.
 
-    Without one, `x` is sorted by expert and `out` has a row for each choice. The weights are the
-    left operand, so that a tile of few tokens still fills a tensor core's 64 rows.
+    Without one, `x` is sorted by expert and `out` has a row for each choice.
     """
     pdl_wait()
     pdl_launch_dependents()
+    COLUMNS: tl.constexpr = LINES if KIND is None else LINES // 2
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     tile, left = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS
     expert, top, length, offset = _find_tile(counts, tile, EXPERTS, EXPERT_BLOCK, ROWS)
@@ -104,33 +90,42 @@ def _grouped_gemm(
         return
     places = tl.minimum(top + tl.arange(0, ROWS), length - 1)  # the last is repeated, to fill up
     choice = tl.load(choices + expert * list_stride + places)
-    sources, targets = offset + places, choice
-    if KIND is not None:
+    line = tl.arange(0, LINES)[:, None]
+    if KIND is None:
+        sources, targets = offset + places, choice
+        lines = expert * WIDTH + (left + line) % WIDTH
+    else:  # eight lines of the gate, and eight of the up: a thread's accumulators then hold pairs
         sources, targets = choice // TOP_K, offset + places
-    columns = left + tl.arange(0, COLUMNS)[:, None]
-    first = expert * (WIDTH if KIND is None else 2 * WIDTH)
-    lines = (first + columns % WIDTH).to(tl.int64)
+        lines = (expert * 2 + line // 8 % 2) * WIDTH + (left + line // 16 * 8 + line % 8) % WIDTH
+    lines = lines.to(tl.int64)
 
-    layer = weights, weight_tiles, scales
-    total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    up = tl.zeros((COLUMNS, ROWS), tl.float32)
+    total = tl.zeros((LINES, ROWS) if WEIGHTS_LEFT else (ROWS, LINES), tl.float32)
     x += sources.to(tl.int64)[:, None] * DEPTH
     for start in range(0, DEPTH, STEP):
         inner = start + tl.arange(0, STEP)[None, :]
-        inputs = tl.load(x + inner, (inner < DEPTH) | (DEPTH % STEP == 0), other=0.0)
-        total = _multiply_tile(total, inputs, layer, first + left, lines, start, DEPTH, STEP)
-        if KIND is not None:
-            up = _multiply_tile(
-                up, inputs, layer, first + WIDTH + left, lines + WIDTH, start, DEPTH, STEP
-            )
+        inside = (inner < DEPTH) | (DEPTH % STEP == 0)
+        inputs = tl.load(x + inner, inside, other=0.0)
+        if scales is not None:
+            block = _load_mxfp4(weights, scales, lines, start, DEPTH, STEP, inputs.dtype)
+        elif weight_tiles is None:
+            block = tl.load(weights + lines * DEPTH + inner, inside, other=0.0)
+        elif KIND is None:
+            block = weight_tiles.load([expert * WIDTH + left, start])
+        else:
+            corner = [(expert * 2 * WIDTH + left) // 8, 0, 0, start]
+            block = weight_tiles.load(corner).reshape(LINES, STEP)
+        total = tl.dot(block, inputs.T, total) if WEIGHTS_LEFT else tl.dot(inputs, block.T, total)
+    if WEIGHTS_LEFT:
+        total = total.T
     if bias is not None:
-        total += tl.load(bias + lines).to(tl.float32)
+        total += tl.load(bias + lines.T).to(tl.float32)
     if KIND is not None:
-        if bias is not None:
-            up += tl.load(bias + lines + WIDTH).to(tl.float32)
-        total = activate(total, up, KIND, LIMIT)
-    cells = out + targets.to(tl.int64)[None, :] * WIDTH + columns
-    tl.store(cells, total, (columns < WIDTH) & (top + tl.arange(0, ROWS) < length)[None, :])
+        pairs = total.reshape(ROWS, COLUMNS // 8, 2, 8).permute(0, 1, 3, 2)
+        gate, up = pairs.reshape(ROWS, COLUMNS, 2).split()
+        total = activate(gate, up, KIND, LIMIT)
+    columns = left + tl.arange(0, COLUMNS)[None, :]
+    cells = out + targets.to(tl.int64)[:, None] * WIDTH + columns
+    tl.store(cells, total, (columns < WIDTH) & (top + tl.arange(0, ROWS) < length)[:, None])
 
 
 @triton.jit
@@ -161,15 +156,26 @@ def _weighted_sum(
 def choose_grouped_tiles(rows_per_expert: float, gated: bool, is_mxfp4: bool) -> GroupedTiles:
     """Tiles are tall enough that most experts need one, so their weights are read once."""
     if not HOPPER:  # to fit 100 KB of shared memory
-        return GroupedTiles(16 if rows_per_expert <= 8 else 64, 64, 64, 4, 2)
-    columns = 64 if gated else 128
+        return GroupedTiles(16 if rows_per_expert <= 8 else 64, 64, 128, 4, 2)
     if rows_per_expert <= 8:
         return GroupedTiles(16, 64, 128, 4, 4)
     if rows_per_expert <= 20:
         return GroupedTiles(32, 64, 128, 4, 4)
     if rows_per_expert <= 48:
-        return GroupedTiles(64, columns, 128 if is_mxfp4 else 64, 4, 3)
-    return GroupedTiles(128, 2 * columns, 64, 8, 4)
+        return GroupedTiles(64, 128, 128 if is_mxfp4 else 64, 4, 3)
+    if is_mxfp4:
+        return GroupedTiles(128, 128, 128, 8, 4)
+    return GroupedTiles(128, 256, 64, 8, 4, weights_left=False)
+
+
+def _describe_tiles(weights: torch.Tensor, tiles: GroupedTiles, gated: bool) -> TensorDescriptor:
+    """For TMA, which then interleaves a gated layer's lines as the kernel wants them."""
+    (experts, lines, depth), flat = weights.shape, weights.flatten(0, 1)
+    if not gated:
+        return TensorDescriptor.from_tensor(flat, [tiles.lines, tiles.depth])
+    shape = [(experts * lines - lines // 2) // 8, 2, 8, depth]
+    strides = [8 * depth, lines // 2 * depth, depth, 1]
+    return TensorDescriptor(flat, shape, strides, [tiles.lines // 16, 2, 8, tiles.depth])
 
 
 # From here on, decoding MXFP4 once for each tile costs more than a pass to decode it all first.
@@ -194,12 +200,11 @@ def grouped_gemm(
         weights, scales = mxfp4.dequantize(weights, scales, x.dtype), None
     tiles = choose_grouped_tiles(choices / all_experts, activation is not None, scales is not None)
     weight_tiles = None
-    if _USE_TMA and scales is None and depth % 8 == 0:  # TMA needs aligned rows
-        block = [tiles.columns, tiles.depth]
-        weight_tiles = TensorDescriptor.from_tensor(weights.flatten(0, 1), block)
+    if _USE_TMA and scales is None and depth % 8 == width % 8 == 0:
+        weight_tiles = _describe_tiles(weights, tiles, activation is not None)
     out = x.new_empty(choices, width)
     most_tiles = min(choices, (choices + experts * (tiles.rows - 1)) // tiles.rows)
-    _grouped_gemm[(most_tiles * -(-width // tiles.columns),)](
+    _grouped_gemm[(most_tiles * -(-weights.shape[1] // tiles.lines),)](
         x,
         weights,
         weight_tiles,
@@ -215,6 +220,7 @@ def grouped_gemm(
         depth,
         *constants(activation),
         *tiles[:3],
+        tiles.weights_left,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **PDL_LAUNCH,

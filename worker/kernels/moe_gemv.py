@@ -13,9 +13,8 @@ from .activation import activate
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 _WEIGHTS_PER_PROGRAM = 1 << 14
-_MXFP4_SHIFT = tl.constexpr(
-    2.0**100
-)  # of the input, so that its products with tiny values are exact
+# Inputs are scaled up by this, so that their products with `tiny_value`s are not subnormal.
+_MXFP4_SHIFT = tl.constexpr(2.0**100)
 
 
 @triton.jit
@@ -27,18 +26,26 @@ def _products(x, weights, scales, lines, live, DEPTH: tl.constexpr, BLOCK: tl.co
         row = tl.load(x + inner, inside, other=0.0).to(tl.float32)
         cells = weights + lines[:, None] * DEPTH + inner
         products = tl.load(cells, inside, other=0.0, eviction_policy="evict_first") * row
-    else:  # a thread takes whole blocks: four words of eight weights, and their scale
-        blocks, word = tl.arange(0, BLOCK // 32)[None, :, None], tl.arange(0, 4)[None, None, :]
-        inside = live & (blocks < DEPTH // 32)
-        cells = weights.to(tl.pointer_type(tl.int32)) + lines[:, None, None] * (DEPTH // 8)
-        words = tl.load(cells + blocks * 4 + word, inside, other=0, eviction_policy="evict_first")
-        at = mxfp4.row_of_scales(scales, lines[:, None, None], DEPTH) + blocks
-        scale = mxfp4.scale_value(tl.load(at, inside, other=0)) * (2.0**126 / _MXFP4_SHIFT)
-        sums = tl.zeros(words.shape, tl.float32)
-        for nibble in tl.static_range(8):
-            row = tl.load(x + blocks * 32 + word * 8 + nibble, inside, other=0.0).to(tl.float32)
-            sums = tl.fma(mxfp4.tiny_value(words, nibble), row * _MXFP4_SHIFT, sums)
-        products = tl.sum(sums * scale, 2)
+    else:  # BLOCK words of eight weights at a time
+        weights = mxfp4.row_of_words(weights, lines[:, None], DEPTH)
+        scales = mxfp4.row_of_scales(scales, lines[:, None], DEPTH)
+        products = tl.zeros((lines.shape[0], BLOCK), tl.float32)
+        for start in tl.static_range(0, DEPTH // 8, BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            inside = live & ((at < DEPTH // 8) | (start + BLOCK <= DEPTH // 8))
+            words = tl.load(
+                weights + at[None, :], inside[None, :], other=0, eviction_policy="evict_first"
+            )
+            scale = tl.load(scales + at[None, :] // 4, inside[None, :], other=0)
+            sums = tl.zeros(words.shape, tl.float32)
+            for nibble in tl.static_range(8):
+                row = (
+                    tl.load(x + mxfp4.input_of(at, nibble), inside, other=0.0).to(tl.float32)
+                    * _MXFP4_SHIFT
+                )
+                sums = tl.fma(mxfp4.tiny_value(words, nibble), row[None, :], sums)
+            products = tl.fma(sums, mxfp4.scale_value(scale), products)
+        products *= 2.0**126 / _MXFP4_SHIFT
     return products
 
 
@@ -114,16 +121,13 @@ def _moe_down_gemv(
     tl.store(out + token * WIDTH + columns, tl.sum(products, 1) + biases, columns < WIDTH)
 
 
-def launch_shape(layer: ExpertWeights, depth: int, gated: bool, top_k: int) -> tuple[int, int]:
-    """A program's columns and warps."""
+def launch_shape(layer: ExpertWeights, depth: int, gated: bool, top_k: int) -> tuple[int, int, int]:
+    """A program's columns, block and warps."""
     if layer.scales is not None:
-        return 4, 4
+        return 8, 128, 4
+    block = max(1 << (depth - 1).bit_length(), 32)
     lines = 2 if gated else 1 << (top_k - 1).bit_length()  # that it reads for each column
-    return min(max(_WEIGHTS_PER_PROGRAM // (lines * _block(depth)), 1), 16), 4
-
-
-def _block(depth: int) -> int:
-    return max(1 << (depth - 1).bit_length(), 32)
+    return min(max(_WEIGHTS_PER_PROGRAM // (lines * block), 1), 16), block, 4
 
 
 def experts_gemv(
@@ -132,7 +136,7 @@ def experts_gemv(
     (tokens, hidden), top_k, inner = x.shape, ids.shape[1], experts.inner_size
     shared = experts.local.start, len(experts.local), top_k
     activations, out = x.new_empty(tokens * top_k, inner), torch.empty_like(x)
-    columns, warps = launch_shape(experts.gate_up, hidden, True, top_k)
+    columns, block, warps = launch_shape(experts.gate_up, hidden, True, top_k)
     _moe_gate_up_gemv[-(-inner // columns), tokens * top_k](
         x,
         ids,
@@ -142,12 +146,12 @@ def experts_gemv(
         inner,
         hidden,
         columns,
-        _block(hidden),
+        block,
         *experts.activation,
         num_warps=warps,
         **PDL_LAUNCH,
     )
-    columns, warps = launch_shape(experts.down, inner, False, top_k)
+    columns, block, warps = launch_shape(experts.down, inner, False, top_k)
     _moe_down_gemv[-(-hidden // columns), tokens](
         activations,
         ids,
@@ -158,7 +162,7 @@ def experts_gemv(
         hidden,
         inner,
         columns,
-        _block(inner),
+        block,
         num_warps=warps,
         **PDL_LAUNCH,
     )

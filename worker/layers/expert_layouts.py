@@ -6,7 +6,7 @@ import torch
 
 from ..loading.loader import DUMMY_BIAS, DUMMY_MATRIX, DummyValues, Source
 from .builder import Axis, Builder
-from .experts import MXFP4_BLOCK, MXFP4_SCALES_ALIGNMENT, ExpertWeights
+from .experts import MXFP4_BLOCK, MXFP4_SCALES_ALIGNMENT, ExpertWeights, repack_mxfp4
 
 _DUMMY_NIBBLES, _DUMMY_SCALES = DummyValues(std=1), DummyValues(mean=120)  # weights of about 0.02
 
@@ -77,8 +77,9 @@ def interleaved_experts(
         target: torch.Tensor,
         dummy: DummyValues = DUMMY_MATRIX,
     ) -> None:
-        source = Source(build.prefix + name, (experts.size, *shape), (own, *index), target, dummy)
-        build.parts.weights.add(source)
+        repack = repack_mxfp4 if name.endswith("_blocks") else None
+        stored = build.prefix + name, (experts.size, *shape), (own, *index)
+        build.parts.weights.add(Source(*stored, target, dummy, repack))
 
     gate_up_bias, down_bias = build.empty(local, 2, width), build.empty(local, hidden)
     add("gate_up_proj_bias", (2 * size,), (pairs,), gate_up_bias.transpose(1, 2), DUMMY_BIAS)

@@ -15,6 +15,17 @@ _E2M1 += [-value for value in _E2M1]
 _MXFP4_PAIRS = torch.tensor([[_E2M1[byte % 16], _E2M1[byte // 16]] for byte in range(256)])
 
 
+def repack_mxfp4(blocks: torch.Tensor) -> torch.Tensor:
+    """Reorder the nibbles of each stored block: uint8 [..., 16], the low nibble first.
+
+    Weight 8j + 2w + h goes to nibble 4h + j of word w. A word is then just what one thread gives
+    to a tensor core, and each of its pairs lies 16 bits apart.
+    """
+    stored = blocks.unflatten(-1, (4, 4)).transpose(-1, -2)  # [..., w, j]
+    even, odd = stored[..., ::2], stored[..., 1::2]
+    return torch.cat([even & 15 | odd << 4, even >> 4 | odd & 240], -1).flatten(-2)
+
+
 class Routing(NamedTuple):
     """How a router's logits become experts and their weights.
 
@@ -55,14 +66,15 @@ class Routing(NamedTuple):
 class ExpertWeights(NamedTuple):
     """One projection of all of a rank's experts."""
 
-    weight: torch.Tensor  # [experts, outputs, inputs]; in MXFP4, uint8 with two inputs a byte
+    weight: torch.Tensor  # [experts, outputs, inputs]; in MXFP4, uint8 from `repack_mxfp4`
     scales: torch.Tensor | None  # MXFP4 only: uint8 [experts, outputs, inputs / 32, padded]
     bias: torch.Tensor | None  # [experts, outputs]
 
     def project(self, expert: int, x: torch.Tensor) -> torch.Tensor:
         weight = self.weight[expert]
         if self.scales is not None:
-            blocks = _MXFP4_PAIRS.to(x)[weight.int()].view(len(weight), -1, MXFP4_BLOCK)
+            words = _MXFP4_PAIRS.to(x)[weight.int()].view(len(weight), -1, 4, 2, 4)
+            blocks = words.permute(0, 1, 4, 2, 3).flatten(2)
             exponents = self.scales[expert, :, : blocks.shape[1], None].to(x) - 127
             weight = blocks.mul_(exponents.exp2()).flatten(1)
         return functional.linear(x, weight, None if self.bias is None else self.bias[expert])

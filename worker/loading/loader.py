@@ -3,7 +3,7 @@
 import itertools
 import re
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,9 +33,12 @@ class Source(NamedTuple):
     part: tuple[slice, ...]
     target: torch.Tensor  # a view with the part's elements in their order, in any shape
     dummy: DummyValues
+    repack: Callable[[torch.Tensor], torch.Tensor] | None = None  # on the target's device
 
     def copy_from(self, stored: StoredTensor | torch.Tensor) -> None:
         values = stored[self.part]
+        if self.repack:
+            values = self.repack(values.to(self.target.device))
         target = self.target[: len(values)]  # the last rank's vocabulary may be padded
         target.copy_(values.reshape(target.shape))
 
@@ -72,7 +75,7 @@ class WeightLoader:
         """Raise `StartError` unless the folder's tensors fit. Returns those of other modules."""
         with open_tensors(Path(folder), self._renames) as stored:
             sources = self._sources(stored)
-            for name, needed, _, target, _ in sources:
+            for name, needed, _, target, *_ in sources:
                 if name not in stored:
                     raise StartError(f"the weights in {folder} lack {name}")
                 dtype, shape = stored[name].get_dtype(), stored[name].get_shape()

@@ -1,12 +1,11 @@
 """Every registered architecture gives transformers' logprobs, however the engine gets there."""
 
-import copy
-import functools
 import random
 
 import pytest
 import torch
-from architectures import CASES, VOCAB, write_checkpoint
+from architectures import CASES, VOCAB
+from checkpoints import OUTPUT, Checkpoint
 from local_engine import LocalEngine
 
 from stretto.deploy.config.checkpoint import read_checkpoint
@@ -15,46 +14,7 @@ from stretto.worker.models.registry import parse_config
 
 RNG = random.Random(0)
 PROMPTS = [[RNG.randrange(VOCAB) for _ in range(length)] for length in (9, 100, 41, 33)]
-OUTPUT = 20
 CRAMPED = {"max_num_batched_tokens": 16, "block_size": 4}
-
-
-class Checkpoint:
-    def __init__(self, folder, architecture, fields):
-        self.folder, self.reference = folder, write_checkpoint(folder, architecture, **fields)
-        self.forward = functools.cache(self._forward)
-
-    @torch.inference_mode()
-    def _forward(self, token_ids, dtype=torch.float32):
-        model = self.reference
-        if dtype != torch.float32:
-            model = self.rounded
-        return model(torch.tensor([token_ids])).logits[0].float().log_softmax(-1)
-
-    @functools.cached_property
-    def rounded(self):
-        model = copy.deepcopy(self.reference)
-        for parameter in model.parameters():  # rotary frequencies are buffers, and stay exact
-            parameter.data = parameter.data.bfloat16()
-        return model
-
-    def logprobs(self, output, dtype=torch.float32):
-        """transformers' logprobs of the alternatives that we gave for each output token."""
-        tokens, first = (*output.prompt, *output.token_ids), len(output.prompt)
-        # With LongRoPE, a token's logits depend on the length that the sequence had.
-        switch = getattr(self.reference.config, "original_max_position_embeddings", 0)
-        rows = [
-            self.forward(tokens[: switch if length <= switch else -1], dtype)[length - 1]
-            for length in range(first, len(tokens))
-        ]
-        return torch.stack(rows).gather(1, torch.tensor(output.top_ids)), torch.stack(rows)
-
-    def check(self, outputs):
-        for output in outputs:
-            expected, whole = self.logprobs(output)
-            assert len(output.token_ids) == OUTPUT
-            torch.testing.assert_close(torch.tensor(output.top), expected, atol=2e-4, rtol=0)
-            torch.testing.assert_close(expected[:, 0], whole.amax(1), atol=2e-4, rtol=0)
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -126,10 +86,4 @@ def test_from_cuda_graphs_it_is_as_exact_as_transformers_in_bfloat16(checkpoint)
     engine = LocalEngine(checkpoint.folder, device="cuda", dtype="bfloat16", **sizes)
     outputs = engine.generate(PROMPTS, OUTPUT) + engine.generate(PROMPTS[1:2], OUTPUT)
     assert outputs[-1].cached_tokens == 96
-    exact = torch.cat([checkpoint.logprobs(output)[0] for output in outputs])
-    theirs = torch.cat([checkpoint.logprobs(output, torch.bfloat16)[0] for output in outputs])
-    ours = torch.cat([torch.tensor(output.top) for output in outputs])
-    ours, theirs = (ours - exact).abs(), (theirs - exact).abs()
-    print(f"mean error: ours {ours.mean():.4f}, transformers' {theirs.mean():.4f}")
-    assert ours.median() < 1.25 * theirs.median()
-    assert ours.mean() < 2 * theirs.mean()  # the few tokens whose experts change weigh heavily
+    checkpoint.check_against_bfloat16(outputs)
