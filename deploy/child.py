@@ -10,10 +10,10 @@ import threading
 
 import msgspec
 
-from ..protocol.control import CannotStart, Message, ProcessConfig
+from ..protocol.control import CannotStart, ProcessConfig
 from ..protocol.errors import Fault, StartError
 from ..protocol.logs import configure, log
-from ..protocol.mailbox import Mailbox, use_keys
+from ..protocol.mailbox import SharedSender, use_keys
 from ..protocol.recoveries import count_recoveries_with
 
 _MODULES = {
@@ -45,27 +45,13 @@ def _die_with_thread(failure: threading.ExceptHookArgs) -> None:
     os._exit(1)
 
 
-class _SupervisorLine:
-    """Sends to the supervisor from any thread. Most processes never use it, so it connects late."""
-
-    def __init__(self, address: str) -> None:
-        self._address = address
-        self._lock = threading.RLock()
-        self._mailbox: Mailbox[None] | None = None
-
-    def send(self, message: Message) -> None:
-        with self._lock:
-            self._mailbox = self._mailbox or Mailbox(f"inproc://{os.getpid()}", None)
-            self._mailbox.send(self._address, message)
-
-
 def main() -> None:
     threading.excepthook = _die_with_thread
     process_config = msgspec.json.decode(sys.stdin.buffer.readline(), type=ProcessConfig)
     _die_with_parent()
     configure(process_config.settings, process_config.name)
     use_keys(process_config.network)
-    supervisor = _SupervisorLine(process_config.supervisor)
+    supervisor = SharedSender(process_config.supervisor)
     count_recoveries_with(supervisor.send)
     # Make garbage collections rare: with torch imported, a full one stalls a step for tens of
     # milliseconds.

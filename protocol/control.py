@@ -13,6 +13,7 @@ from .model import ModelInfo, ModelSpec
 from .settings import EngineConfig, Settings
 
 Role = Literal["front", "scheduler", "worker", "detokenizer", "compiler"]
+ServerState = Literal["serving", "draining", "loading"]
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -97,7 +98,9 @@ class Directory(Message, frozen=True):
     peers: tuple[Peer, ...]
     engine: EngineInfo
     url: str
-    weights: Weights = Weights("")  # the weights that every replica should have loaded
+    weights: Weights = Weights("")  # the only ones that requests may run on
+    state: ServerState = "serving"  # see weights.py
+    next_weights: Weights | None = None  # unless it is serving
 
     def find(self, role: Role, replica: int | None = None) -> list[Peer]:
         return [p for p in self.peers if p.role == role and replica in (None, p.replica)]
@@ -115,6 +118,6 @@ class Shutdown(Message, frozen=True):
 
 
 class ReplicaHealthy(Message, frozen=True):
-    """Resets a replica's crash count: it has served a request, or found one that crashes it."""
+    """Resets a replica's crash count: it has served a request, or one may have crashed it."""
 
     replica: int

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
@@ -206,3 +207,17 @@ class ProcessMailbox(Mailbox[Received]):
         while not isinstance(message := self.receive(), Directory):
             early.append(message)
         return message, early
+
+
+class SharedSender:
+    """Sends to one address from any thread. It is for rare messages, so it connects late."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._lock = threading.Lock()
+        self._mailbox: Mailbox[None] | None = None
+
+    def send(self, message: Message) -> None:
+        with self._lock:
+            self._mailbox = self._mailbox or Mailbox("inproc://unused", None)
+            self._mailbox.send(self._address, message)

@@ -12,6 +12,7 @@ Recovery = Literal[
     "front_restart",
     "detokenizer_restart",
     "compiler_restart",
+    "helper_restart",
     "link_reset",
     "quarantine",
     "crashing_request",

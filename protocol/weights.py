@@ -1,7 +1,12 @@
 """Messages of a weight update.
 
-The supervisor has every worker check the folder, and only then names it in the `Directory`. Each
-scheduler sees the change, finishes its running sequences, and has its workers load the weights.
+Every worker first checks the folder. The supervisor then takes the `Directory` through two states:
+
+    draining  Fronts hold back the requests that haven't started, and say when the others are done.
+    loading   Each scheduler has its workers load `next_weights`.
+
+It ends with "serving", where `weights` are the new ones, or still the old ones if any load failed.
+A scheduler runs requests only while its workers have exactly those, and loads them if they don't.
 """
 
 from .control import Message, Weights
@@ -29,8 +34,22 @@ class WeightsChecked(Message, frozen=True):
     problem: str | None
 
 
+class Drained(Message, frozen=True):
+    """A front has no request left that has started on the old weights."""
+
+    sender: int
+    serial: int
+
+
 class LoadWeights(Message, frozen=True):
     weights: Weights
+
+
+class LoadProgress(Message, frozen=True):
+    """From a worker to its scheduler's watchdog, before each tensor."""
+
+    sender: int
+    size: int  # in bytes
 
 
 class WeightsLoaded(Message, frozen=True):
@@ -38,3 +57,4 @@ class WeightsLoaded(Message, frozen=True):
 
     sender: int
     serial: int
+    problem: str | None = None

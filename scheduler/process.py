@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import time
 from collections import defaultdict
 
@@ -13,6 +14,7 @@ from ..protocol.errors import Failure
 from ..protocol.grammars import CheckGrammar, MaskFailed, ValidateText, Verdicts
 from ..protocol.mailbox import ProcessMailbox
 from ..protocol.metrics import Meter, Poll, Samples
+from ..protocol.quarantine import EndIsolation, Isolate
 from ..protocol.sequences import (
     AbortRequests,
     Answer,
@@ -28,17 +30,18 @@ from ..protocol.sequences import (
 )
 from ..protocol.sharing import with_repeats
 from ..protocol.steps import Checksum, Step, StepReport
-from ..protocol.weights import WeightsLoaded
+from ..protocol.weights import LoadProgress, WeightsLoaded
 from .admission.compilers import CompilerNews, CompilerPool
 from .admission.manager import GrammarManager
 from .admission.rounds import Rounds
 from .beam_search import BeamSearch
+from .isolation import Isolation, Work
 from .request import Request
 from .scheduler import Scheduler
 from .workers import Workers
 
-FromFronts = Submit | Drop | AbortRequests | FlushCaches | Ping | CheckGrammar | ValidateText
-FromWorkers = StepReport | Checksum | MaskFailed | WeightsLoaded | Samples
+FromFronts = Work | FlushCaches | Ping | ValidateText | Isolate | EndIsolation
+FromWorkers = StepReport | Checksum | MaskFailed | LoadProgress | WeightsLoaded | Samples
 Incoming = FromFronts | FromWorkers | CompilerNews | Verdicts | Directory | Poll
 
 
@@ -72,8 +75,9 @@ class SchedulerProcess:
         self._arrivals = itertools.count()
         self._report_withheld = False  # the workers need one more step before they report
         self._reported_healthy = False
+        self._isolation = Isolation()
+        self._isolated_from = 0  # the first arrival that may run
         self._follow_directory(directory)
-        self._workers.tell_supervisor_of_weights()
 
     def serve(self) -> None:
         compilers = self._grammars.compilers
@@ -88,6 +92,8 @@ class SchedulerProcess:
             self._workers.check_deadline()
 
     def handle(self, message: Incoming) -> None:
+        if self._isolation.calls and isinstance(message, Work) and self._isolation.defers(message):
+            return
         match message:
             case StepReport():
                 self._commit(message)
@@ -125,8 +131,14 @@ class SchedulerProcess:
                     self._grammars.on_mask_failed(request, message)
             case Verdicts():
                 self._grammars.cache.decide(message)
+            case Isolate():
+                self._isolation.calls.append(message)
+            case EndIsolation(front):
+                self._end_isolation({front})
+            case LoadProgress():
+                self._workers.note_progress(message)
             case WeightsLoaded():
-                self._workers.note_loaded()
+                self._workers.note_loaded(message)
                 self._scheduler.cache.pool.flush()
             case Poll(number):
                 self._send_samples(number)
@@ -150,9 +162,16 @@ class SchedulerProcess:
     def _dispatch(self) -> None:
         """Keep the workers one step ahead, then tell the detokenizers."""
         scheduler, workers = self._scheduler, self._workers
-        outdated = workers.weights != self._directory.weights
-        scheduler.waiting.hold_back_new(outdated)
-        scheduler.outbox.weight_version = workers.weights.version
+        isolation, directory = self._isolation, self._directory
+        isolating = isolation.calls and not isolation.granted and not self._grammars.cache.busy
+        if isolating:
+            self._isolated_from = next(self._arrivals)
+            for request in list(scheduler.table.requests.values()):
+                scheduler.running.remove(request)
+                if not request.is_idle_beam:
+                    scheduler.waiting.push(request)
+        outdated = directory.state == "loading" or workers.weights != directory.weights
+        scheduler.waiting.hold_back(math.inf if outdated else self._isolated_from)
         while len(scheduler.in_flight) < 2:
             step = scheduler.schedule(time.monotonic())
             self._announce_new_requests(step)
@@ -164,19 +183,30 @@ class SchedulerProcess:
         for front, committed in scheduler.outbox.take(self._config.id):
             self._mailbox.send(self._routes[front].detokenizer, committed)
         if outdated and not scheduler.in_flight and not scheduler.table.requests:
-            workers.load(self._directory.weights)
+            workers.load(directory)
+        if isolating and not scheduler.in_flight:
+            isolation.granted = True
+            self._answer(isolation.calls[0], Answer(call_id=isolation.calls[0].call_id))
+
+    def _end_isolation(self, fronts: set[str]) -> None:
+        deferred = self._isolation.end(fronts)
+        if not self._isolation.calls:
+            self._isolated_from = 0
+        for message in deferred:
+            self.handle(message)
 
     def _announce_new_requests(self, step: Step) -> None:
-        """Tell the fronts before the step is sent, so that they know who ran if it crashes."""
+        """Tell the fronts which requests have started, for weight updates and after a crash."""
         scheduled = defaultdict(list)
         for new_request in step.new_requests:
-            request = self._requests[new_request.sequence_id]
-            for named in self._scheduler.quarantine.to_announce(request):
-                scheduled[named.sequence.front].append(named.sequence.id)
+            sequence = self._requests[new_request.sequence_id].sequence
+            scheduled[sequence.front].append(sequence.id)
         for front, sequence_ids in scheduled.items():
             self._mailbox.send(self._routes[front].front, Scheduled(sequence_ids))
 
     def _accept(self, submit: Submit) -> None:
+        if submit.route.front in self._mailbox.gone:
+            return
         limit = self._settings.max_queued_requests
         full = not submit.replayed and len(self._requests) - self._settings.max_num_seqs >= limit
         requests = [
@@ -244,10 +274,12 @@ class SchedulerProcess:
 
     def _follow_directory(self, directory: Directory) -> None:
         self._directory = directory
+        self._scheduler.outbox.weight_version = directory.weights.version
         gone = {peer.id for peer in self._mailbox.follow(directory)}
         self._abort(
             [request for request in self._requests.values() if request.sequence.front in gone]
         )
+        self._end_isolation(self._mailbox.gone)
         compilers = directory.find("compiler", self._config.replica)
         self._grammars.compilers.meet([peer.address for peer in compilers])
 

@@ -71,17 +71,17 @@ class WaitingQueue:
     def __init__(self) -> None:
         self._heap: list[Request] = []
         self._ended = 0
-        self._held: list[Request] | None = None
+        self._held: list[Request] = []
+        self._held_before = 0.0
 
     def __len__(self) -> int:
-        return len(self._heap) + len(self._held or ()) - self._ended
+        return len(self._heap) + len(self._held) - self._ended
 
-    def hold_back_new(self, hold: bool) -> None:
-        """While a weight update waits, `first` gives only requests that have already run."""
-        if hold and self._held is None:
-            self._held = []
-        elif not hold and self._held is not None:
-            self._heap, self._held = sorted(self._heap + self._held), None
+    def hold_back(self, arrival: float) -> None:
+        """From now on, `first` skips the requests that arrived before this one. 0 skips none."""
+        if arrival != self._held_before:
+            self._heap, self._held = sorted(self._heap + self._held), []
+            self._held_before = arrival
 
     def push(self, request: Request) -> None:
         request.waiting = True
@@ -91,7 +91,7 @@ class WaitingQueue:
         while self._heap:
             if (request := self._heap[0]).ended:
                 self._ended -= 1
-            elif self._held is not None and not request.opened:
+            elif request.order[1] < self._held_before:
                 self._held.append(request)
             else:
                 return request
@@ -103,6 +103,6 @@ class WaitingQueue:
 
     def note_ended(self) -> None:
         self._ended += 1
-        if self._held is None and self._ended > len(self._heap) // 2:
+        if not self._held and self._ended > len(self._heap) // 2:
             self._heap = sorted(request for request in self._heap if not request.ended)
             self._ended = 0

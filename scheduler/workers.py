@@ -9,12 +9,12 @@ from ..protocol.errors import Fault
 from ..protocol.mailbox import ProcessMailbox
 from ..protocol.metrics import Poll
 from ..protocol.steps import Step
-from ..protocol.weights import LoadWeights, WeightsLoaded
+from ..protocol.weights import LoadProgress, LoadWeights, WeightsLoaded
 
 # FLOP/s that even a slow, shared device reaches.
 _SLOWEST = {"cpu": 2e9, "cuda": 2e12}
 _LEAST_TOKENS = 16  # below this, a step costs as much as reading the weights
-_LOAD_SECONDS = 1800
+_SLOWEST_READ = 10e6  # bytes a second, from a slow network file system
 
 
 class Workers:
@@ -24,7 +24,7 @@ class Workers:
         process_config, settings = mailbox.process_config, directory.engine.settings
         assert process_config.weights
         self.peers = directory.find("worker", process_config.replica)
-        self.weights = process_config.weights  # those that they hold
+        self.weights: Weights | None = process_config.weights  # None unless all hold the same
         self._mailbox = mailbox
         self._timeout = settings.watchdog_timeout
         # The ranks may share one device, so the work of all of them is counted.
@@ -33,11 +33,13 @@ class Workers:
         self._pair_seconds = spec.flops_per_pair / flops
         has_draft_model = "draft" in settings.proposers
         self._draft_prefill_tokens = settings.max_num_batched_tokens if has_draft_model else 0
-        self._allowances: deque[float] = deque()  # extra seconds for each unanswered step or load
+        self._allowances: deque[float] = deque()  # extra seconds for each unanswered step
         self._busy_since = 0.0
         self._checksums: list[deque[int]] = [deque() for _ in self.peers]
         self._loading: Weights | None = None
-        self._ranks_loading = 0
+        self._load_deadlines: dict[int, float] = {}  # of the ranks that still load, by id
+        self._load_problem: str | None = None
+        self._refused: Weights | None = None  # the last that failed to load
         self._ranks_probed = 0  # that have yet to answer
         self._probed_at = 0.0
 
@@ -61,28 +63,36 @@ class Workers:
         if all(self._checksums) and len({each.popleft() for each in self._checksums}) > 1:
             raise Fault("the tensor-parallel ranks have sampled different tokens")
 
-    def load(self, weights: Weights) -> None:
-        """Call it only when no step is in flight."""
-        if self._loading is None:
-            self._loading, self._ranks_loading = weights, len(self.peers)
+    def load(self, directory: Directory) -> None:
+        """Have them load what the directory calls for, if need be. No step may be in flight."""
+        weights = directory.next_weights if directory.state == "loading" else directory.weights
+        if self._loading or not weights or weights == self.weights:
+            return
+        if weights != self._refused:
+            self.weights, self._loading, self._load_problem = None, weights, None
+            deadline = time.monotonic() + self._timeout
+            self._load_deadlines = {peer.id: deadline for peer in self.peers}
             self._tell(LoadWeights(weights))
-            self._expect(_LOAD_SECONDS)
+        elif weights == directory.weights:
+            raise Fault(f"the current weights can't be loaded: {self._load_problem}")
 
-    def note_loaded(self) -> None:
-        self._ranks_loading -= 1
-        if self._loading and not self._ranks_loading:
-            self.weights, self._loading = self._loading, None
-            self._allowances.clear()
-            self.tell_supervisor_of_weights()
+    def note_progress(self, progress: LoadProgress) -> None:
+        allowance = self._timeout + progress.size / _SLOWEST_READ
+        self._load_deadlines[progress.sender] = time.monotonic() + allowance
 
-    def tell_supervisor_of_weights(self) -> None:
-        self._mailbox.tell_supervisor(
-            WeightsLoaded(self._mailbox.process_config.id, self.weights.serial)
-        )
+    def note_loaded(self, loaded: WeightsLoaded) -> None:
+        del self._load_deadlines[loaded.sender]
+        problem = self._load_problem = self._load_problem or loaded.problem
+        if not self._load_deadlines:
+            self.weights, self._refused = (
+                (None, self._loading) if problem else (self._loading, None)
+            )
+            self._loading, me = None, self._mailbox.process_config.id
+            self._mailbox.tell_supervisor(WeightsLoaded(me, loaded.serial, problem))
 
     def probe(self) -> None:
         """Check that idle workers are alive, or admission and updates could wait for ever."""
-        if not self._allowances and not self._ranks_probed:
+        if not (self._allowances or self._ranks_probed or self._loading):
             self._ranks_probed, self._probed_at = len(self.peers), time.monotonic()
             self._tell(Poll(0))
 
@@ -92,6 +102,8 @@ class Workers:
     def next_deadline(self) -> float | None:
         if self._ranks_probed:
             return self._probed_at + self._timeout
+        if self._loading:
+            return min(self._load_deadlines.values())
         # A report can be held back until the next step is launched, so it has both allowances.
         allowance = self._timeout + sum(self._allowances)
         return self._busy_since + allowance if self._allowances else None

@@ -5,26 +5,17 @@ import gc
 import torch
 
 from ..protocol.control import Directory, EngineInfo, Message, ProcessConfig, Progress
-from ..protocol.errors import StartError
 from ..protocol.mailbox import ProcessMailbox, inbox_address
 from ..protocol.metrics import Poll, Samples
 from ..protocol.steps import Checksum, Step, StepReport
-from ..protocol.weights import CheckWeights, LoadWeights, WeightsChecked, WeightsLoaded
+from ..protocol.weights import CheckWeights, LoadWeights
 from .grammar.constraints import Constraints
 from .host_tokens import HostTokenTable
-from .model_runner import ModelRunner
 from .startup import build, build_drafter
 from .step import StepExecutor
+from .weight_updates import RankWeights
 
 Incoming = Directory | Step | CheckWeights | LoadWeights | Poll
-
-
-def _check_weights(runner: ModelRunner, folder: str) -> str | None:
-    try:
-        runner.weights.check(folder)
-    except StartError as error:
-        return str(error)
-    return None
 
 
 @torch.inference_mode()
@@ -63,6 +54,7 @@ def run(process_config: ProcessConfig) -> None:
         mailbox.send(scheduler, Checksum(rank, message.checksum) if rank else message)
 
     executor = StepExecutor(runner, sampler, host_tokens, constraints, drafter, report)
+    rank_weights = RankWeights(process_config, runner.weights, tell_scheduler)
     mailbox.spin_through_brief_waits(settings)
     while True:
         if not early:
@@ -73,8 +65,6 @@ def run(process_config: ProcessConfig) -> None:
             case Poll(number):
                 mailbox.send(scheduler, Samples(process_config.id, number, []))
             case CheckWeights(weights):
-                problem = _check_weights(runner, weights.folder)
-                mailbox.tell_supervisor(WeightsChecked(process_config.id, weights.serial, problem))
+                rank_weights.check(weights)
             case LoadWeights(weights):
-                runner.weights.load(weights.folder)
-                mailbox.send(scheduler, WeightsLoaded(process_config.id, weights.serial))
+                rank_weights.load(weights)

@@ -33,16 +33,15 @@ from ...protocol.metrics import Samples, Scrape, Series
 from ...protocol.model import ModelInfo
 from ...protocol.recoveries import Recovered, Recovery, count_recoveries_with, recovered
 from ...protocol.settings import Settings
-from ...protocol.weights import UpdateWeights, WeightsChecked, WeightsLoaded
 from ..launchers.local import Launcher, LocalProcess
 from .listeners import url_of
 from .polling import Polling
 from .restart_groups import Child, ProcessDied, RestartGroup
-from .weight_updates import WeightUpdates
+from .weight_updates import WeightNews, WeightUpdates
 
 Lifecycle = Hello | Progress | CannotStart | Listening | ReplicaHealthy | Recovered
 Compilers = MeasureCompiler | ReplaceCompiler
-Incoming = Lifecycle | Compilers | Samples | Scrape | UpdateWeights | WeightsChecked | WeightsLoaded
+Incoming = Lifecycle | Compilers | Samples | Scrape | WeightNews
 
 _STOPPING = "The server is shutting down."
 _FRONT_GRACE = 2  # seconds for a front to send its clients their errors
@@ -186,6 +185,7 @@ class Supervisor:
                     self._on_failure(group, late, f"is not ready after {late.age:.0f} s")
             self._weights.tend(self._directory)
             self._publish_directory()
+            self._weights.send_answers()
         if self._drain_until is None:
             return True
         return (
@@ -197,6 +197,7 @@ class Supervisor:
             return None
         times = [
             self._polling.next_deadline,
+            self._weights.next_deadline,
             self._drain_until,
             *(c.start_at for c in self._groups),
         ]
@@ -234,6 +235,8 @@ class Supervisor:
             for scheduler in self._directory.find("scheduler", replica):
                 self._mailbox.send(scheduler.address, CompilerCrashed(child.peer.address))
         if group.replica is not None:
+            if group.peers:
+                self._weights.note_crash(group.replica)
             self._polling.totals.replica_down(group.replica)
             self._polling.totals.add([Series("replica_restarts_total", group.replica, (), 1)])
         group.restart(cause)
@@ -270,7 +273,7 @@ class Supervisor:
                 self._polling.receive(message)
             case Scrape() if self._directory:
                 self._polling.scrape(message, self._directory)
-            case UpdateWeights() | WeightsChecked() | WeightsLoaded():
+            case _ if isinstance(message, WeightNews):
                 self._weights.handle(message)
 
     def _measure_compiler(self, call: MeasureCompiler) -> None:
@@ -302,9 +305,8 @@ class Supervisor:
             self._settings = replace(in_force, sampling_backend=self._settings.sampling_backend)
         assert self._engine
         peers = tuple(peer for group in self._groups for peer in group.peers)
-        directory = Directory(
-            peers, self._engine, url_of(self._listeners[0]), self._weights.current
-        )
+        url, weights = url_of(self._listeners[0]), self._weights
+        directory = Directory(peers, self._engine, url, weights.current, *weights.state)
         if directory != self._directory:
             self._directory = directory
             self._mailbox.follow(directory)

@@ -1,19 +1,26 @@
-"""Runs weight updates in turn: every worker checks the folder, then every replica loads it."""
+"""The state machine of weight updates, which run in turn. protocol/weights.py has its messages."""
 
 import itertools
-from collections import deque
+import threading
+import time
+from collections import Counter, deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
-from ...protocol.control import Directory, Message, Weights
+from ...protocol.control import Directory, Message, Role, ServerState, Weights
 from ...protocol.errors import Failure, StartError
 from ...protocol.model import ModelInfo
+from ...protocol.recoveries import recovered
 from ...protocol.sequences import Answer
 from ...protocol.settings import Settings
 from ...protocol.weights import (
     CheckWeights,
+    Drained,
     UpdateWeights,
     WeightsChecked,
     WeightsLoaded,
@@ -22,60 +29,129 @@ from ...protocol.weights import (
 from ...worker.models import registry
 from ..config.checkpoint import describe
 
+WeightNews = UpdateWeights | WeightsChecked | Drained | WeightsLoaded
+Phase = Literal["queued", "reading", "checking", "draining", "loading"]
+
+# Who must confirm each phase. It ends when all such processes that are up have done so.
+_CONFIRMED_BY: dict[Phase, Role] = {
+    "checking": "worker",
+    "draining": "front",
+    "loading": "scheduler",
+}
+_MAX_CRASHES = 2  # of one replica, while it checks or loads
+_READING_POLL_SECONDS = 0.005
+
+
+@dataclass
+class _Update:
+    call: UpdateWeights
+    weights: Weights  # its folder is as the caller gave it, until it has been read
+    phase: Phase = "queued"
+    deadline: float = 0.0  # for reading and checking
+    folder: Future[str] = field(default_factory=Future)
+    asked: set[int] = field(default_factory=set)  # workers, by id
+    confirmed: set[int] = field(default_factory=set)
+    crashes: Counter[int] = field(default_factory=Counter)  # by replica
+
 
 class WeightUpdates:
     def __init__(
         self, settings: Settings, model: ModelInfo, send: Callable[[str, Message], None]
     ) -> None:
-        self.current = Weights(model.folder)
+        self.current = Weights(model.folder)  # what a replica that starts now loads
         self._settings, self._model, self._send = settings, model, send
         self._serials = itertools.count(1)
-        self._queue: deque[tuple[UpdateWeights, Weights]] = deque()
-        self._checks: dict[
-            int, bool
-        ] = {}  # by worker: whether the next update has passed its check
-        self._loaded: dict[int, int] = {}  # each scheduler's serial
+        self._queue: deque[_Update] = deque()
+        self._answers: list[tuple[str, Answer]] = []
 
-    def handle(self, message: UpdateWeights | WeightsChecked | WeightsLoaded) -> None:
-        match message:
-            case UpdateWeights():
-                try:
-                    folder, serial = self._check_folder(message.folder), next(self._serials)
-                    weights = Weights(folder, message.version or str(serial), serial)
-                    self._queue.append((message, weights))
-                except Exception as error:  # no file, however malformed, may end the supervisor
-                    self._refuse(message, str(error))
-            case WeightsChecked() if self._queue and self._queue[0][1].serial == message.serial:
-                self._checks[message.sender] = True
-                if message.problem:
-                    self._refuse(self._next(), message.problem)
-            case WeightsLoaded():
-                self._loaded[message.sender] = message.serial
+    @property
+    def state(self) -> tuple[ServerState, Weights | None]:
+        """`Directory.state` and `Directory.next_weights`."""
+        if self._queue and (phase := self._queue[0].phase) in ("draining", "loading"):
+            return phase, self._queue[0].weights
+        return "serving", None
+
+    @property
+    def next_deadline(self) -> float | None:
+        reading = self._queue and self._queue[0].phase in ("queued", "reading")
+        return time.monotonic() + _READING_POLL_SECONDS if reading else None
+
+    def handle(self, message: WeightNews) -> None:
+        if isinstance(message, UpdateWeights):
+            serial = next(self._serials)
+            weights = Weights(message.folder, message.version or str(serial), serial)
+            self._queue.append(_Update(message, weights))
+        elif self._queue and self._queue[0].weights.serial == message.serial:
+            self._queue[0].confirmed.add(message.sender)
+            if not isinstance(message, Drained) and message.problem:
+                self._give_up(400, message.problem)
+
+    def note_crash(self, replica: int) -> None:
+        """The replica restarts with the old weights, and tries the update once more."""
+        if self._queue and (update := self._queue[0]).phase in ("checking", "loading"):
+            update.crashes[replica] += 1
+            if update.crashes[replica] >= _MAX_CRASHES:
+                self._give_up(503, "a replica died or hung twice while it read them")
 
     def tend(self, directory: Directory) -> None:
-        """Afterwards, `current` may be new; it then belongs in the next directory."""
-        workers, schedulers = directory.find("worker"), directory.find("scheduler")
-        while self._queue and workers:
-            call, weights = self._queue[0]
-            if weights != self.current:
-                for worker in (w for w in workers if w.id not in self._checks):
-                    self._checks[worker.id] = False
-                    self._send(worker.address, CheckWeights(weights))
-                if all(self._checks[worker.id] for worker in workers):
-                    self.current = weights
-                return
-            if any(self._loaded.get(scheduler.id) != weights.serial for scheduler in schedulers):
-                return
-            self._send(call.reply_to, WeightsUpdated(call_id=call.call_id, version=weights.version))
-            self._next()
+        """Go on as far as possible. Publish the new state, and then call `send_answers`."""
+        while self._queue and self._advance(self._queue[0], directory):
+            pass
 
-    def _next(self) -> UpdateWeights:
-        self._checks = {}
-        return self._queue.popleft()[0]
+    def send_answers(self) -> None:
+        for address, answer in self._answers:
+            self._send(address, answer)
+        self._answers.clear()
 
-    def _refuse(self, call: UpdateWeights, reason: str) -> None:
-        failure = Failure(400, f"The weights were not changed: {reason}", "model_path")
-        self._send(call.reply_to, Answer(call_id=call.call_id, failure=failure))
+    def _advance(self, update: _Update, directory: Directory) -> bool:
+        """Returns whether the update has left its phase."""
+        if update.phase in ("reading", "checking") and time.monotonic() > update.deadline:
+            self._give_up(503, "they could not be checked within --restart-timeout")
+        elif update.phase == "queued":
+            update.phase = "reading"
+            update.deadline = time.monotonic() + self._settings.restart_timeout
+            # On a thread, since a network file system may hang.
+            threading.Thread(target=self._read, args=[update], daemon=True).start()
+        elif update.phase == "reading":
+            if not update.folder.done():
+                return False
+            if error := update.folder.exception():
+                self._give_up(400, str(error))
+            else:
+                update.weights = replace(update.weights, folder=update.folder.result())
+                update.phase = "checking"
+        elif not self._is_confirmed(update, directory):
+            return False
+        elif update.phase == "loading":
+            self.current, call = update.weights, self._queue.popleft().call
+            updated = WeightsUpdated(call_id=call.call_id, version=update.weights.version)
+            self._answers.append((call.reply_to, updated))
+        else:
+            update.phase = "draining" if update.phase == "checking" else "loading"
+        return True
+
+    def _is_confirmed(self, update: _Update, directory: Directory) -> bool:
+        peers = directory.find(_CONFIRMED_BY[update.phase])
+        if update.phase == "checking":
+            for worker in (peer for peer in peers if peer.id not in update.asked):
+                update.asked.add(worker.id)
+                self._send(worker.address, CheckWeights(update.weights))
+        return bool(peers) and all(peer.id in update.confirmed for peer in peers)
+
+    def _give_up(self, status: int, reason: str) -> None:
+        update = self._queue.popleft()
+        if update.phase == "loading":
+            recovered("weight_rollback", f"Going back to the old weights: {reason}")
+        param = "model_path" if status == 400 else None
+        failure = Failure(status, f"The weights were not changed: {reason}", param)
+        call = update.call
+        self._answers.append((call.reply_to, Answer(call_id=call.call_id, failure=failure)))
+
+    def _read(self, update: _Update) -> None:
+        try:
+            update.folder.set_result(self._check_folder(update.call.folder))
+        except Exception as error:  # no file, however malformed, may end the supervisor
+            update.folder.set_exception(error)
 
     def _check_folder(self, given: str) -> str:
         """Links are followed first, so that none leads out of the allowed folder."""

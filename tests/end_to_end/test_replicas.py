@@ -1,5 +1,6 @@
 """Two replicas behind one door: routing, the loss of one, and new weights for both."""
 
+import contextlib
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import safetensors.torch
 import torch
-from http_calls import COMPLETIONS, GENERATE, load, post, refusal, send_only, wait_until
+from http_calls import COMPLETIONS, GENERATE, http, load, post, refusal, send_only, wait_until
 from reference import greedy, load_reference
 from servers import assert_same_reply, await_replacement, serving
 
@@ -39,6 +40,7 @@ def allowed(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tiny_model, allowed):
     flags = "-dp 2 --device=cpu --grammar-backend=none --api-server-count=1"
+    flags += " --max-num-seqs=6 --watchdog-timeout=8"
     flags += f" --allow-weight-updates={allowed} --zmq-endpoint=tcp://127.0.0.1:*"
     with serving(tiny_model, *flags.split()) as server:
         yield server
@@ -56,6 +58,20 @@ def on_each_replica(server, **body):
     after = server.metric("generation_tokens_total")
     assert len(after) == 2 and all(new > old for old, new in zip(before, after, strict=True))
     return {tuple(choice["token_ids"]) for choice in reply["choices"]}
+
+
+@contextlib.contextmanager
+def holding_up_updates(server):
+    with send_only(server.url, COMPLETIONS, prompt="Hi", max_tokens=8000, ignore_eos=True):
+        wait_until(lambda: load(server.url)["running"])
+        yield
+
+
+def start_update(server, threads, name):
+    """Returns the response as a future, once the weights have passed their check."""
+    response = threads.submit(http.post, server.url + UPDATE, json={"model_path": name})
+    wait_until(lambda: server.info()["state"] == "draining")
+    return response
 
 
 def test_requests_go_to_the_idler_replica(server):
@@ -119,11 +135,12 @@ def test_an_update_waits_for_running_requests_and_outlives_a_restart(server, tin
         def update():
             body = {"model_path": str(folder), "weight_version": "one"}
             calls.append(threads.submit(post, server.url, UPDATE, **body))
-            wait_until(lambda: server.info()["weight_version"] == "one")
-            assert load(server.url)["running"] == 1 and not calls[0].done()
+            wait_until(lambda: server.info()["state"] == "draining")
+            assert server.info()["weight_version"] == "default" and not calls[0].done()
             calls.append(threads.submit(server.stream, **GREEDY, max_tokens=8))
 
-        running = server.stream(update, **long)
+        with holding_up_updates(server):
+            running = server.stream(update, **long)
         assert calls[0].result()["success"]
         waiting = calls[1].result()
     assert_same_reply(running, old)
@@ -155,6 +172,51 @@ def test_a_stream_and_an_update_outlive_a_replica(server, tiny_model, allowed):
     with Client(server.info()["zmq_endpoint"]) as client:  # while that replica starts again
         assert client.update_weights_from_disk("second-step", "two") == "two"
     await_replacement(server, killed[0], len(everyone))
+    expected = tuple(greedy(load_reference(folder), PROMPT, 8))
+    assert on_each_replica(server, max_tokens=8) == {expected}
+
+
+def test_all_choices_of_a_request_get_the_same_weights(server, tiny_model, allowed):
+    """The update comes when a few of its choices run, and the others wait for rows."""
+    write_weights(tiny_model, allowed / "all-choices-alike")
+    (old,), version = on_each_replica(server, max_tokens=40), server.info()["weight_version"]
+    body = GREEDY | {"n": 24, "max_tokens": 40, "return_token_ids": True}
+    with ThreadPoolExecutor() as threads:
+        with holding_up_updates(server):
+            reply = threads.submit(post, server.url, COMPLETIONS, **body)
+            wait_until(lambda: load(server.url)["running"] > 1 or reply.done())
+            update = start_update(server, threads, "all-choices-alike")
+        assert {tuple(choice["token_ids"]) for choice in reply.result()["choices"]} == {old}
+        assert reply.result()["weight_version"] == version
+        assert update.result().status_code == 200
+    assert on_each_replica(server, max_tokens=40) != {old}
+
+
+def test_a_folder_that_is_deleted_during_the_drain_changes_nothing(server, tiny_model, allowed):
+    folder = write_weights(tiny_model, allowed / "deleted-too-soon")
+    before, recoveries = on_each_replica(server, max_tokens=8), server.recoveries()
+    version = server.info()["weight_version"]
+    with ThreadPoolExecutor() as threads:
+        with holding_up_updates(server):
+            update = start_update(server, threads, folder.name)
+            waiting = threads.submit(server.stream, **GREEDY, max_tokens=8)
+            shutil.rmtree(folder)
+        assert update.result().status_code == 400 and "can't read" in update.result().text
+        assert {tuple(waiting.result()["token_ids"])} == before
+        assert waiting.result()["versions"] == {version}
+    assert on_each_replica(server, max_tokens=8) == before
+    assert server.recoveries() - recoveries == {"weight_rollback": 1}
+
+
+def test_a_worker_that_freezes_before_its_load_is_replaced(server, tiny_model, allowed):
+    folder = write_weights(tiny_model, allowed / "for-a-frozen-worker")
+    everyone, (worker, _) = server.processes(), server.processes("worker")
+    with ThreadPoolExecutor() as threads:
+        with holding_up_updates(server):
+            update = start_update(server, threads, folder.name)
+            worker.suspend()
+        assert update.result().status_code == 200
+    await_replacement(server, worker, len(everyone))
     expected = tuple(greedy(load_reference(folder), PROMPT, 8))
     assert on_each_replica(server, max_tokens=8) == {expected}
 

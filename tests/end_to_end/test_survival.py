@@ -33,6 +33,8 @@ LONG = {
     "logprobs": 1,
     "observers": ["entropy"],
 }
+SUPPORT = PLUG_INS["PYTHONPATH"]
+POISONED = PLUG_INS | {"PYTHONPATH": os.pathsep.join([SUPPORT, f"{SUPPORT}/poisoned"])}
 ENDLESS = {"prompt": "Snow", "max_tokens": 8000, "ignore_eos": True}
 
 
@@ -116,7 +118,7 @@ class TestWithoutGrammars:
     def server(cls, tiny_model):
         flags = "--watchdog-timeout=2 --observer=poison:Poison --max-num-seqs=4"
         flags += " --max-queued-requests=1"
-        with serving(tiny_model, *PLAIN, *flags.split(), env=PLUG_INS) as server:
+        with serving(tiny_model, *PLAIN, *flags.split(), env=POISONED) as server:
             yield server
 
     @pytest.mark.parametrize("role", ["worker", "scheduler", "detokenizer"])
@@ -136,21 +138,41 @@ class TestWithoutGrammars:
         wait_until(lambda: load(server.url)["running"] == 0)
         post(server.url, COMPLETIONS, prompt="Hi")
 
-    def test_a_request_that_crashes_the_replica_fails_alone(self, server):
-        """The short neighbour shares its first three crashes, and ends just before the fourth."""
-        short = LONG | {"max_tokens": 2}
-        calm, restarts = [server.stream(**body) for body in (LONG, short)], server.restarts()
-        server.processes("worker")[0].kill()  # so that all three wait, and then start together
-        wait_until(lambda: server.status("/health") == 503)
+    @pytest.mark.parametrize(
+        ("fields", "restart"),
+        [
+            ({"observers": ["poison"]}, "replica_restart"),
+            ({"cache_salt": "scheduler"}, "replica_restart"),
+            ({"cache_salt": "detokenizer"}, "detokenizer_restart"),
+        ],
+        ids=["worker", "scheduler", "detokenizer"],
+    )
+    def test_a_request_that_crashes_a_process_fails_alone(self, server, fields, restart):
+        calm, before = server.stream(**LONG), server.recoveries()
         with ThreadPoolExecutor() as threads:
-            neighbours = [threads.submit(server.stream, **body) for body in (LONG, short)]
-            time.sleep(0.3)
-            error = refusal(server.url, COMPLETIONS, 500, prompt="Hi", observers=["poison"])
-            assert "crashes the engine" in error["message"]
-            for neighbour, expected in zip(neighbours, calm, strict=True):
-                assert_same_reply(neighbour.result(), expected)
-        post(server.url, COMPLETIONS, prompt="Hi")
-        assert server.restarts() == restarts + 1 + 4
+            refused = []
+
+            def poison():
+                refused.append(
+                    threads.submit(refusal, server.url, COMPLETIONS, 500, prompt="Hi", **fields)
+                )
+
+            with send_only(server.url, COMPLETIONS, **ENDLESS):
+                assert_same_reply(server.stream(poison, **LONG), calm)
+                assert "crashes the engine" in refused[0].result()["message"]
+                wait_until(lambda: load(server.url)["running"] == 1, 120)
+        gained = server.recoveries() - before
+        assert gained.pop("quarantine") >= 2
+        assert gained == {restart: 4, "crashing_request": 1}
+
+    def test_a_body_that_crashes_a_front_is_read_apart_the_next_time(self, server):
+        before, body = server.recoveries(), {"prompt": "Hi", "cache_salt": "front"}
+        with pytest.raises(httpx.TransportError):
+            httpx.post(server.url + COMPLETIONS, json=body, timeout=60)
+        for _ in range(2):
+            assert httpx.post(server.url + COMPLETIONS, json=body, timeout=60).status_code == 500
+        wait_until(lambda: (server.recoveries() - before)["crashing_request"] == 2)
+        assert (server.recoveries() - before)["front_restart"] == 1
 
 
 def workers_of(server):

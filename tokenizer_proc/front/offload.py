@@ -5,7 +5,6 @@ one native call, which holds the GIL for seconds.
 """
 
 import asyncio
-import logging
 import struct
 import subprocess
 import sys
@@ -19,12 +18,13 @@ from msgspec.structs import replace
 
 from ...protocol.control import EngineInfo
 from ...protocol.errors import Failure, RequestError
-from ...protocol.logs import event
 from ...protocol.mailbox import decoder, encode
 from ...protocol.model import ModelInfo
+from ...protocol.recoveries import Recovery, recovered
 from .bodies import BodyReader, RawBody, Value
 from .prepare.cancellation import run_until_cancelled
 from .prepare.preparer import RequestPreparer
+from .read_journal import ReadJournal
 
 INLINE_BYTES = 8192  # a larger body is read on a thread
 THREAD_BYTES = 2**20  # a larger one in a helper process
@@ -49,7 +49,8 @@ class HelperOutcome(Struct):
 
 
 class Offloader:
-    def __init__(self, preparer: RequestPreparer, setup: HelperSetup) -> None:
+    def __init__(self, preparer: RequestPreparer, setup: HelperSetup, journal: str) -> None:
+        self._journal = ReadJournal(journal, WORKERS + 1)
         self._preparer = preparer
         self._setup = encode(setup)
         self._threads = ThreadPoolExecutor(WORKERS, "read")
@@ -58,9 +59,11 @@ class Offloader:
 
     async def read(self, reader: BodyReader[Value], body: RawBody) -> Value:
         """If the caller is cancelled, the work stops too."""
-        if len(body.data) <= INLINE_BYTES:
-            return reader.read(body, self._preparer)
-        if len(body.data) <= THREAD_BYTES:
+        if self._journal.suspects(body.data):
+            recovered("quarantine", "A front died over this body", request_id=body.request_id)
+        elif len(body.data) <= INLINE_BYTES:
+            return self._read_here(reader, body)
+        elif len(body.data) <= THREAD_BYTES:
             return await self._read_on_thread(reader, body)
         async with self._free_helpers:
             outcome, result = await self._read_in_helper(reader.name, body)
@@ -73,12 +76,15 @@ class Offloader:
         while self._idle:
             self._idle.pop().stop()
 
+    def _read_here(self, reader: BodyReader[Value], body: RawBody) -> Value:
+        return self._journal.record(body.data, lambda: reader.read(body, self._preparer))
+
     async def _read_on_thread(self, reader: BodyReader[Value], body: RawBody) -> Value:
         cancelled = threading.Event()
         try:
             return await asyncio.get_running_loop().run_in_executor(
                 self._threads,
-                lambda: run_until_cancelled(cancelled, lambda: reader.read(body, self._preparer)),
+                lambda: run_until_cancelled(cancelled, lambda: self._read_here(reader, body)),
             )
         finally:
             cancelled.set()
@@ -94,7 +100,8 @@ class Offloader:
                 helper.stop()
                 if not isinstance(error, EOFError | OSError):  # a timeout is an OSError
                     raise
-                event(logging.WARNING, "A front's helper died or hung", request_id=body.request_id)
+                kind: Recovery = "crashing_request" if retry else "helper_restart"
+                recovered(kind, "A front's helper died or hung", request_id=body.request_id)
             else:
                 self._idle.append(helper)
                 return answer

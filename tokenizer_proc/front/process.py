@@ -20,7 +20,7 @@ from ...protocol.grammars import GrammarChecked
 from ...protocol.logs import log
 from ...protocol.mailbox import ProcessMailbox
 from ...protocol.metrics import Poll, Scraped
-from ...protocol.sequences import Answer, Deltas, Load, Scheduled
+from ...protocol.sequences import AbortRequests, Answer, Deltas, Load, Scheduled
 from ...protocol.weights import WeightsUpdated
 from .api.routes import ROUTES
 from .api.sdk import SdkApi
@@ -30,7 +30,7 @@ from .service import Service
 from .transport import http_server, zmq_server
 
 Answers = Answer | Load | GrammarChecked | Scraped | WeightsUpdated
-Inbound = Deltas | Scheduled | Answers | Directory | Poll | Shutdown
+Inbound = Deltas | Scheduled | AbortRequests | Answers | Directory | Poll | Shutdown
 
 # How long the inbox is drained before clients get a turn. Draining a backlog lets several deltas
 # share one write.
@@ -117,6 +117,8 @@ def _read_inbox(
                     engine.rpc.receive(message)
                 case Scheduled():
                     engine.on_scheduled(message.sequence_ids)
+                case AbortRequests():
+                    engine.abort_unsent(message.prefix)
                 case Poll():
                     engine.on_poll(message.number)
                 case Directory():

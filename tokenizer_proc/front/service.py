@@ -24,7 +24,8 @@ class Service:
         self.encoder = encoder
         self.keys = keys
         self.preparer = RequestPreparer(engine.directory.engine, model, encoder)
-        self.offloader = Offloader(self.preparer, HelperSetup(engine.directory.engine, model))
+        setup, config = HelperSetup(engine.directory.engine, model), engine.process_config
+        self.offloader = Offloader(self.preparer, setup, f"{config.folder}/reads-{config.rank}")
         self.settings = engine.directory.engine.settings
         self.model_name = self.settings.served_model_name
         self._request_numbers = itertools.count()

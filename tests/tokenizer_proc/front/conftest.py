@@ -13,7 +13,15 @@ from http_calls import http
 from msgspec.structs import replace
 from tiny_models import EOS, VOCAB, smollm2_folder
 
-from stretto.protocol.control import Directory, EngineInfo, Listening, Peer, ProcessConfig, Shutdown
+from stretto.protocol.control import (
+    Directory,
+    EngineInfo,
+    Listening,
+    Peer,
+    ProcessConfig,
+    ReplicaHealthy,
+    Shutdown,
+)
 from stretto.protocol.credentials import Keys
 from stretto.protocol.grammars import CheckGrammar, ValidateText
 from stretto.protocol.mailbox import Mailbox, ProcessMailbox
@@ -36,7 +44,15 @@ from stretto.tokenizer_proc.front.prepare.prompts import PromptEncoder
 from stretto.tokenizer_proc.front.transport import zmq_server
 
 FromFront = (
-    Listening | Submit | Drop | AbortRequests | FlushCaches | Ping | CheckGrammar | ValidateText
+    ReplicaHealthy
+    | Listening
+    | Submit
+    | Drop
+    | AbortRequests
+    | FlushCaches
+    | Ping
+    | CheckGrammar
+    | ValidateText
 )
 
 
@@ -84,7 +100,7 @@ class Front:
             Peer("scheduler", 0, 0, "here", 1, address),
             Peer("detokenizer", None, 0, "here", 2, address),
         )
-        self._directory = directory = Directory(
+        self.directory = directory = Directory(
             peers, EngineInfo(settings, features, ("entropy",)), self.url
         )
         encoder, keys = PromptEncoder(settings, model), Keys(settings)
@@ -107,10 +123,11 @@ class Front:
 
     def replace_scheduler(self):
         """Tell the front that its scheduler has died, and that another has the same address."""
-        old, detokenizer = self._directory.peers
+        old, detokenizer = self.directory.peers
         peers = replace(old, id=old.id + 1), detokenizer
-        self._directory = replace(self._directory, peers=peers)
-        self.send(self._directory)
+        self.directory = replace(self.directory, peers=peers)
+        self.send(self.directory)
+        self.expect(ReplicaHealthy)
 
     def call(self, function, *args, **kwargs):
         return self._callers.submit(function, *args, **kwargs)

@@ -37,7 +37,7 @@ class UpdateWeightsRequest(Struct, kw_only=True):
 
 async def health(call: HttpCall) -> web.Response:
     engine = call.service.engine
-    return call.reply(status=200 if engine.schedulers and not engine.shutdown_failure else 503)
+    return call.reply(status=200 if engine.can_serve and not engine.shutdown_failure else 503)
 
 
 async def live(call: HttpCall) -> web.Response:
@@ -45,8 +45,8 @@ async def live(call: HttpCall) -> web.Response:
 
 
 async def health_generate(call: HttpCall) -> web.Response:
-    if not call.service.engine.schedulers:
-        raise RequestError("No replica is up.", status=503)
+    if not call.service.engine.can_serve:
+        raise RequestError("No replica or no detokenizer is up.", status=503)
     probe = GenerationRequest(
         request_id=call.request_id,
         input=[[0]],
@@ -123,6 +123,7 @@ async def describe_server(service: Service) -> dict[str, Any]:
         "sampling_features": sorted(directory.engine.sampling_features),
         "observers": directory.engine.observers,
         "weight_version": directory.weights.version,
+        "state": directory.state,
         "load": load,
     }
 

@@ -1,7 +1,8 @@
 """Submits sequences to the schedulers, and passes their output on to each `Generation`.
 
 The client keeps every live sequence with the tokens delivered so far. If a replica or the
-detokenizer dies, it submits the sequence again, and generation resumes after those tokens.
+detokenizer dies, it submits the sequence again, and generation resumes after those tokens. It
+holds sequences back while suspects are tried (suspects.py) and while the weights change.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import logging
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from ....protocol.grammars import ValidateText
 from ....protocol.logs import event
 from ....protocol.mailbox import ProcessMailbox
 from ....protocol.metrics import Meter, Samples
+from ....protocol.quarantine import EndIsolation, Isolate
+from ....protocol.recoveries import recovered
 from ....protocol.sequences import (
     AbortRequests,
     Call,
@@ -36,18 +39,20 @@ from ....protocol.sequences import (
     join_segments,
 )
 from ....protocol.sharing import without_repeats
+from ....protocol.weights import Drained
 from .generation import Choice, Generation
 from .router import Router
 from .rpc import RpcClient
+from .suspects import Suspects
 
-# A sequence that was running in this many crashes in a row is resubmitted to run alone. If the
-# replica crashes then too, the request fails.
-CRASHES_BEFORE_QUARANTINE = 3
+_WATCH_SECONDS = 0.01  # between two looks at a trial or a drain, which are rare
+_MAX_CALLS = 4  # of one question, if the replica dies each time
 
 
 class EngineClient:
     def __init__(self, mailbox: ProcessMailbox[Any], directory: Directory) -> None:
         self.loop = asyncio.get_running_loop()
+        self.process_config = mailbox.process_config
         self.rank = mailbox.process_config.rank
         self.rpc = RpcClient(mailbox)
         self.shutdown_failure: Failure | None = None  # set once the server is stopping
@@ -57,14 +62,22 @@ class EngineClient:
         self._ids = itertools.count(secrets.randbits(62))
         self._generations: set[Generation] = set()
         self._live: dict[int, Choice] = {}  # unfinished choices, by sequence id
-        # Live choices that wait for a replica or the detokenizer to come up, in order.
+        # Live choices that are held back, or wait for a replica or the detokenizer, in order.
         self._unsent: dict[Choice, None] = {}
         self._router = Router()
         replicas = [None, *range(directory.engine.settings.data_parallel_size)]
         self.meters = {replica: Meter(replica) for replica in replicas}
-        self._validations: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._suspects = Suspects()
+        self._trying_suspects = False
+        # During a weight update, the only requests that may run: those that had started.
+        self._draining: set[Generation] | None = None
         self._directory_changed = asyncio.Event()
         self.update_directory(directory)
+
+    @property
+    def can_serve(self) -> bool:
+        return bool(self.schedulers and self.detokenizer)
 
     def submit(self, groups: list[list[Sequence]]) -> Generation:
         """Start one request. `groups` has the sequences of each of its prompts."""
@@ -92,6 +105,13 @@ class EngineClient:
         self.abort([c for c in self._live.values() if c.sequence.request_id.startswith(prefix)])
         for scheduler in self.schedulers:
             self._mailbox.send(scheduler.address, AbortRequests(prefix))
+        for front in self.directory.find("front"):
+            if front.rank != self.rank:
+                self._mailbox.send(front.address, AbortRequests(prefix))
+
+    def abort_unsent(self, prefix: str) -> None:
+        """For another front's `abort_requests`: no scheduler knows of these."""
+        self.abort([c for c in self._unsent if c.sequence.request_id.startswith(prefix)])
 
     async def ask_each(self, question: type[Call], **fields: Any) -> list[Any]:
         """Ask every replica that is up. One that dies before it answers is left out."""
@@ -100,28 +120,25 @@ class EngineClient:
 
     async def ask_any(self, question: type[Call], each: bool = False, **fields: Any) -> Any:
         """Return one replica's answer, waiting for a restart if needed. `each` asks them all."""
-        while True:
-            if self.shutdown_failure and not self._generations:
-                raise RequestError.of(self.shutdown_failure)
-            if not self.schedulers:
+        for _ in range(_MAX_CALLS):
+            while not self.schedulers or (self.shutdown_failure and not self._generations):
+                if self.shutdown_failure and not self._generations:
+                    raise RequestError.of(self.shutdown_failure)
                 await self._directory_changed.wait()
-            elif each:
-                if answers := await self.ask_each(question, **fields):
-                    return answers[0]
-            elif answer := await self.rpc.ask(self.schedulers[0].address, question, fields):
+            peers = self.schedulers if each else self.schedulers[:1]
+            asked = (self.rpc.ask(peer.address, question, fields) for peer in peers)
+            if answer := next(filter(None, await asyncio.gather(*asked)), None):
                 return answer
+            self._excuse(peers)
+        recovered("crashing_request", f"The replica died at each {question.__name__}")
+        raise RequestError("The engine died each time that it was given this.", status=503)
 
     async def ask_supervisor(self, question: type[Call], **fields: Any) -> Any:
         return await self.rpc.ask(self._mailbox.process_config.supervisor, question, fields)
 
     def on_scheduled(self, sequence_ids: list[int]) -> None:
-        """Record that these sequences run, which makes them suspects if their replica crashes."""
         for sequence_id in sequence_ids:
             if choice := self._live.get(sequence_id):
-                # A quarantined sequence is reported again once it has run alone without a crash.
-                # That doesn't hold for a beam search, which is reported once for each beam.
-                if choice.scheduled and choice.sequence.quarantined and not choice.sequence.beam:
-                    choice.crashes = 0
                 choice.scheduled = True
 
     def on_deltas(self, deltas: list[Delta]) -> None:
@@ -154,15 +171,15 @@ class EngineClient:
         self._directory_changed.set()
         self._directory_changed.clear()
 
-        lost_detokenizer = any(p.role == "detokenizer" and p.rank == self.rank for p in gone)
-        for choice in list(self._live.values()):
-            if choice.sequence.id not in self._live or choice.scheduler is None:
-                continue
-            if choice.scheduler in gone:
-                self._recover(choice, crashed=choice.scheduled)
-            elif lost_detokenizer:
-                self._drop([choice])
-                self._recover(choice, crashed=False)
+        if gone:
+            self._recover(gone)
+        if directory.next_weights is None:
+            self._draining = None
+        elif self._draining is None:
+            self._begin_drain(directory.next_weights.serial)
+        if not self._trying_suspects and self._suspects_to_try():
+            self._trying_suspects = True
+            self._spawn(self._try_suspects())
         self._send(list(self._unsent), replayed=True)
 
     def when_idle(self, callback: Callable[[], object]) -> None:
@@ -178,8 +195,13 @@ class EngineClient:
             self._fail(generation, self.shutdown_failure)
         self.rpc.fail_all(self.shutdown_failure)
 
-    def _send(self, choices: list[Choice], replayed: bool) -> None:
-        """Send each choice under a new sequence id, so that output for an older id is ignored."""
+    def _send(self, choices: list[Choice], replayed: bool, isolated: Peer | None = None) -> None:
+        """Send each choice, or hold it back.
+
+        Either way it gets a new sequence id, so that output for an older id is ignored.
+        """
+        schedulers = [isolated] if isolated else self.schedulers
+        may_send = self.can_serve and (isolated or not self._trying_suspects)
         batches: defaultdict[Peer, list[Sequence]] = defaultdict(list)
         for choice in choices:
             self._unregister(choice)
@@ -187,8 +209,8 @@ class EngineClient:
                 choice.sequence, id=next(self._ids), front=self._mailbox.process_config.id
             )
             self._live[choice.sequence.id] = choice
-            if self.schedulers and self.detokenizer:
-                choice.scheduler = self._router.choose(choice.sequence, self.schedulers)
+            if may_send and (self._draining is None or choice.generation in self._draining):
+                choice.scheduler = self._router.choose(choice.sequence, schedulers)
                 choice.replica = choice.scheduler.replica
                 self._router.load[choice.scheduler.id] += 1
                 batches[choice.scheduler].append(choice.sequence)
@@ -207,33 +229,88 @@ class EngineClient:
             self._router.load[choice.scheduler.id] -= 1
         choice.scheduler = None
 
-    def _recover(self, choice: Choice, crashed: bool) -> None:
-        """Queue a choice to resume after its delivered tokens, or end it if it must not resume.
+    def _recover(self, gone: set[Peer]) -> None:
+        """Take back the choices that the dead processes held."""
+        all_lost = any(peer.role == "detokenizer" and peer.rank == self.rank for peer in gone)
+        lost = [c for c in self._live.values() if c.scheduler and (all_lost or c.scheduler in gone)]
+        self._excuse([*{c.scheduler for c in lost if c.scheduler and c.scheduler in gone}])
+        trial = self._suspects.trial
+        ends_trial = trial is not None and (all_lost or trial.scheduler in gone)
+        if culprit := self._suspects.note_crash(lost, ends_trial):
+            message = "This request crashes the engine, also when it runs alone."
+            recovered("crashing_request", message, request_id=culprit.request_id)
+            self._fail(culprit, Failure(500, message))
+            lost = [choice for choice in lost if choice.generation is not culprit]
+        for choice in lost:
+            self.meters[choice.replica].add("resumed_requests_total", not choice.aborted)
+        self._take_back(lost)
 
-        `crashed` says that it was running when its replica died.
-        """
-        delivered = len(choice.token_ids)
-        if delivered > choice.tokens_at_last_crash:
-            choice.crashes = 0
-        choice.crashes, choice.tokens_at_last_crash = choice.crashes + crashed, delivered
-        choice.scheduled = False
-        if choice.aborted:
-            self._finish_locally(choice, Finish("abort"))
-        elif choice.crashes > CRASHES_BEFORE_QUARANTINE:
-            # This request is to blame, so its crashes must not count against the replica.
-            self._mailbox.tell_supervisor(ReplicaHealthy(choice.replica or 0))
-            failure = Failure(500, "This request crashes the engine, also when it runs alone.")
-            self._finish_locally(choice, Finish("error", failure=failure))
-        else:
-            self.meters[choice.replica].add("resumed_requests_total")
+    def _excuse(self, schedulers: list[Peer]) -> None:
+        """A request may be to blame for their deaths, and must not be able to end the server."""
+        for scheduler in schedulers:
+            self._mailbox.tell_supervisor(ReplicaHealthy(scheduler.replica or 0))
+
+    def _take_back(self, choices: list[Choice]) -> None:
+        """Queue the choices to resume after their delivered tokens, ahead of those held back."""
+        self._drop([choice for choice in choices if choice.scheduler in self.schedulers])
+        held, self._unsent = self._unsent, {}
+        for choice in choices:
+            if choice.aborted:
+                self._finish_locally(choice, Finish("abort"))
+                continue
             resumed = Resumed(np.array(choice.token_ids, np.int32), choice.cumulative_logprob)
-            quarantined = choice.crashes == CRASHES_BEFORE_QUARANTINE
             choice.sequence = replace(
-                choice.sequence, resumed=resumed if delivered else None, quarantined=quarantined
+                choice.sequence, resumed=resumed if choice.token_ids else None
             )
             self._unregister(choice)
-            self._live[choice.sequence.id] = choice
+            self._live[choice.sequence.id], choice.scheduled = choice, False
             self._unsent[choice] = None
+        self._unsent |= held
+
+    def _suspects_to_try(self) -> list[Generation]:
+        return [g for g in self._suspects.ranked() if self._draining is None or g in self._draining]
+
+    async def _try_suspects(self) -> None:
+        """Nothing else is sent meanwhile, since it might crash the detokenizer."""
+        while self._suspects_to_try():
+            if not self.can_serve:
+                await self._directory_changed.wait()
+                continue
+            scheduler = self.schedulers[0]
+            try:
+                granted = await self.rpc.ask(scheduler.address, Isolate, {})
+            except RequestError:  # the server is stopping
+                return
+            if granted and scheduler in self.schedulers and self.can_serve:
+                tried = self._suspects.begin_trial(scheduler, self._suspects_to_try()).generations
+                recovered("quarantine", "Trying requests apart from all others", count=len(tried))
+                self._send([c for c in self._unsent if c.generation in tried], True, scheduler)
+                while self._suspects.trial_goes_on():
+                    await asyncio.sleep(_WATCH_SECONDS)
+            self._mailbox.send(scheduler.address, EndIsolation(self._mailbox.address))
+        self._trying_suspects = False
+        self._suspects.end_trials()
+        self._send(list(self._unsent), replayed=True)
+
+    def _begin_drain(self, serial: int) -> None:
+        """A request that has started ends on the old weights, with all its choices. Others wait."""
+        started = {
+            generation
+            for generation in self._generations
+            if generation.weight_version is not None or any(c.scheduled for c in generation.choices)
+        }
+        self._draining = started | (
+            self._suspects.trial.generations if self._suspects.trial else set()
+        )
+        sent = (choice for choice in self._live.values() if choice.scheduler)
+        self._take_back([choice for choice in sent if choice.generation not in self._draining])
+        self._spawn(self._report_drained(list(self._draining), serial))
+
+    async def _report_drained(self, generations: list[Generation], serial: int) -> None:
+        for generation in generations:
+            while generation.running and not generation.failure and generation in self._generations:
+                await asyncio.sleep(_WATCH_SECONDS)
+        self._mailbox.tell_supervisor(Drained(self.process_config.id, serial))
 
     def _drop(self, choices: list[Choice]) -> None:
         """Tell the schedulers to stop generating these choices."""
@@ -253,9 +330,7 @@ class EngineClient:
             failure = finish.failure or Failure(500, "The engine failed this request.")
             self._fail(choice.generation, failure)
         elif finish.reason == "stop" and choice.to_validate is not None:
-            task = self.loop.create_task(self._validate(choice, last))
-            self._validations.add(task)
-            task.add_done_callback(self._validations.discard)
+            self._spawn(self._validate(choice, last))
         else:
             choice.generation.add(choice, last)
 
@@ -271,6 +346,11 @@ class EngineClient:
             choice.generation.add(choice, last)
         except RequestError as error:
             self._fail(choice.generation, error.failure)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = self.loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def _fail(self, generation: Generation, failure: Failure) -> None:
         generation.fail(failure)
@@ -298,6 +378,7 @@ class EngineClient:
         self._drop_and_unregister(generation)
         self._count_tokens(generation)
         self._generations.remove(generation)
+        self._suspects.forget(generation)
         if not self._generations:
             self._on_idle()
         now, reasons = time.monotonic(), set()

@@ -45,8 +45,6 @@ class Choice:
         self.replica: int | None = None  # the last one that held it
         self.scheduled = False  # it has started to run since it was last submitted
         self.aborted = False
-        self.crashes = 0  # replica crashes while it ran, since its last new token
-        self.tokens_at_last_crash = 0
 
     def finish_reason(self, delta: Delta) -> str | None:
         reason = delta.finish.reason if delta.finish else None

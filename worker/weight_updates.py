@@ -1,0 +1,60 @@
+"""A rank's side of weight updates: it checks a folder beside its steps, and loads between them."""
+
+import threading
+from collections.abc import Callable
+
+from ..protocol.control import Message, ProcessConfig, Weights
+from ..protocol.errors import StartError
+from ..protocol.mailbox import SharedSender
+from ..protocol.weights import LoadProgress, WeightsChecked, WeightsLoaded
+from .loading.loader import WeightLoader
+
+
+class RankWeights:
+    def __init__(
+        self,
+        process_config: ProcessConfig,
+        loader: WeightLoader,
+        tell_scheduler: Callable[[Message], None],
+    ) -> None:
+        assert process_config.weights
+        self._config, self._loader, self._tell_scheduler = process_config, loader, tell_scheduler
+        self._supervisor = SharedSender(process_config.supervisor)
+        self._serial: int | None = process_config.weights.serial  # None while they are mixed
+
+    def check(self, weights: Weights) -> None:
+        def work() -> None:
+            problem = _problem_with(lambda: self._loader.check(weights.folder))
+            self._supervisor.send(WeightsChecked(self._config.id, weights.serial, problem))
+
+        threading.Thread(target=work, name="weights", daemon=True).start()
+
+    def load(self, weights: Weights) -> None:
+        """Going back to weights that a failed load hasn't touched costs nothing."""
+        problem = None
+        if weights.serial != self._serial:
+            problem = _problem_with(lambda: self._read(weights))
+        self._tell_scheduler(WeightsLoaded(self._config.id, weights.serial, problem))
+
+    def _read(self, weights: Weights) -> None:
+        if not weights.serial and self._config.settings.load_format == "dummy":
+            self._loader.load_dummy()
+        else:
+            # The first weights may be in another folder on each node.
+            folder = weights.folder if weights.serial else self._config.model.folder
+            self._loader.check(folder)
+            self._before_copy(1 << 34)
+            self._loader.load(folder)
+        self._serial = weights.serial
+
+    def _before_copy(self, size: int) -> None:
+        self._serial = None
+        self._tell_scheduler(LoadProgress(self._config.id, size))
+
+
+def _problem_with(work: Callable[[], object]) -> str | None:
+    try:
+        work()
+    except StartError as error:
+        return str(error)
+    return None
