@@ -15,7 +15,9 @@ from ...worker.models import registry
 from ...worker.models.config import text_fields
 from .overrides import with_overrides
 
-DESCRIPTIONS, WEIGHTS = ["*.json", "*.jinja"], ["model*.safetensors"]  # a hub model's files
+# The files of a hub model that are downloaded.
+DESCRIPTIONS = ["*.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+WEIGHTS = ["model*.safetensors"]
 
 # generation_config.json's name for each request option that it may set a default for.
 _DEFAULTS = {
@@ -95,7 +97,7 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
                 name,
                 revision=revision,
                 allow_patterns=patterns,
-                ignore_patterns=["*/*"],
+                ignore_patterns=["*/*.json", "*/*.safetensors"],  # a `*` matches folders too
                 # Otherwise, given a commit, it may ask the hub even when it is offline.
                 local_files_only=huggingface_hub.constants.HF_HUB_OFFLINE,
             )

@@ -3,13 +3,16 @@ import json
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import pytest
+from http_calls import HELLO
 
 from stretto.deploy import launch
 from stretto.deploy.config import checkpoint
 from stretto.deploy.config.checkpoint import read_checkpoint
 from stretto.protocol.errors import StartError
 from stretto.protocol.settings import Settings
+from stretto.tokenizer_proc.front.prepare.templates import ChatTemplate
 from stretto.worker.models import registry
 
 MIXTRAL = {"architectures": ["MixtralForCausalLM"]}
@@ -115,6 +118,27 @@ def test_weights_are_downloaded_only_when_they_will_be_served(
     with pytest.raises(StartError, match="relu") if changes else contextlib.nullcontext():
         read_checkpoint(Settings(model="a/b", hf_overrides=changes, load_format=load_format))
     assert (checkpoint.WEIGHTS in asked) == fetches_weights
+
+
+def test_a_hub_model_has_the_templates_of_its_folder(tiny_model, tmp_path, monkeypatch):
+    repository, cache = shutil.copytree(tiny_model, tmp_path / "repository"), tmp_path / "cache"
+    added = {"chat_template.jinja": "plain", "additional_chat_templates/tool_use.jinja": "tools"}
+    unwanted = {"onnx/config.json": "", "onnx/chat_template.jinja": "", "models/a.safetensors": ""}
+    for name, text in (added | unwanted).items():
+        (repository / name).parent.mkdir(exist_ok=True)
+        (repository / name).write_text(text)
+
+    def snapshot_download(_, revision, local_files_only, **patterns):
+        names = [str(path.relative_to(repository)) for path in repository.rglob("*.*")]
+        for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
+            (cache / name).parent.mkdir(exist_ok=True, parents=True)
+            shutil.copy(repository / name, cache / name)
+        return str(cache)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    template = ChatTemplate(read_checkpoint(Settings(model="a/b")).tokenizer_folder, None)
+    assert [template.render(HELLO, tools, {}) for tools in (None, [])] == ["plain", "tools"]
+    assert not any((cache / name).exists() for name in unwanted)
 
 
 def test_a_tokenizer_from_another_folder_serves_chats_and_grammars(
