@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..protocol.cores import usable_cores
 from ..protocol.errors import RequestError
@@ -117,9 +118,20 @@ class Engines:
     def choose(self, constraint: Constraint) -> tuple[GrammarSource, Grammar]:
         """Compile for the engine that suits the constraint best.
 
-        This may stall or crash, so call it only in a compiler process. If a lenient schema can't be
-        enforced, it is tried without the keywords at fault, and then as any JSON.
+        This may stall or crash, so call it only in a compiler process.
         """
+        if constraint.starts_text:
+            source, grammar = self._compile_as_strictly_as_possible(constraint)
+            # If the text itself may start with a space, a leading one could be either. Then it is
+            # taken as text, and no other is allowed.
+            if not grammar.matcher().advance(self.vocabulary.encode(b" ") * 2):
+                return replace(source, skips_space=True), grammar
+        return self._compile_as_strictly_as_possible(replace(constraint, starts_text=False))
+
+    def _compile_as_strictly_as_possible(
+        self, constraint: Constraint
+    ) -> tuple[GrammarSource, Grammar]:
+        """A lenient schema is tried in full, without the keywords at fault, and as any JSON."""
         must_think = self._must_think(constraint)
         for relaxed in Relaxation:
             translation = Translation(constraint, self.vocabulary, relaxed, must_think)

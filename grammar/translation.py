@@ -109,6 +109,8 @@ class Translation:
                 thought = seq(markers.marker(constraint.think_start), thought)
                 thought = thought if self._must_think else optional(thought)
             body = seq(thought, body)
+        if constraint.starts_text:
+            body = seq(optional(Literal(" ")), body)
         self.unenforced |= builders[True].solver.unenforced
         return rules.trimmed(body), rules.places
 

@@ -16,7 +16,7 @@ import referencing
 from ..protocol.errors import RequestError
 from ..protocol.options import Constraint
 from .regexes import matches, parse_regex
-from .schema.document import pointer_to
+from .schema.document import pointer_to, without_nulls
 from .schema.formats import FORMATS
 from .syntax import Unenforceable
 from .tags import tool_pointer
@@ -63,7 +63,9 @@ def _validate(schema: Any, text: str, pointer: str) -> None:
     own = {"pattern": _pattern, "multipleOf": _multiple}
     validator = jsonschema.validators.extend(draft, own)  # type: ignore[no-untyped-call]
     # An empty registry knows the drafts' own schemas, and fetches nothing.
-    checker = validator(schema, registry=referencing.Registry(), format_checker=_FORMATS)
+    checker = validator(
+        without_nulls(schema), registry=referencing.Registry(), format_checker=_FORMATS
+    )
     try:
         error = next(checker.iter_errors(instance), None)
     except Exception as cause:  # a malformed schema can raise any exception

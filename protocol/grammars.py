@@ -18,6 +18,7 @@ class GrammarSource(msgspec.Struct, frozen=True):
     large: bool = False  # it may take seconds to compile
     prefill: str = ""  # as in `Constraint`
     unenforced: tuple[str, ...] = ()  # the pointers of what a lenient schema had to leave out
+    skips_space: bool = False  # a leading space is allowed, and is never part of the text
 
 
 class CheckGrammar(Call, frozen=True):

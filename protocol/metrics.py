@@ -68,6 +68,7 @@ METRICS = {
             "outcome": ("ready", "invalid", "timeout", "busy", "error"),
         },
     ),
+    "grammar_requests_total": Metric("counter", "Requests for a grammar: one for each sequence."),
     "grammar_cache_hits_total": Metric("counter", "Requests for a grammar that was ready."),
     "drafts_total": Metric("counter", "Drafts verified: one for each row and step."),
     "draft_tokens_total": Metric("counter", "Drafted tokens."),

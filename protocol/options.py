@@ -93,6 +93,8 @@ class Constraint(msgspec.Struct, frozen=True, omit_defaults=True):
     think_excludes: tuple[str, ...] = ()  # what the thinking may not hold, such as a call's marker
     answer_start: str = ""  # the exact text before the answer, with or without thinking
     prefill: str = ""  # the start of the answer, which is already in the prompt
+    # The output starts a text, of which SentencePiece drops a leading space. So it may have one.
+    starts_text: bool = False
 
 
 class Beam(msgspec.Struct, frozen=True):
@@ -115,6 +117,7 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     include_stop: bool = False  # keep the stop string, or the stop token's text
     skip_special_tokens: bool = True
     continues_prompt: bool = False  # for completions: the first token keeps its leading space
+    skips_space: bool = False  # set at admission, from `GrammarSource.skips_space`
     echo: bool = False  # the prompt's text, and its logprobs if scored, come first
     # The APIs' logprob formats to render. `Delta.logprobs` lists the columns of each.
     dialects: tuple[Literal["completions", "chat", "sglang", "vllm", "vllm_prompt"], ...] = ()

@@ -21,6 +21,10 @@ class TokenBytes:
         steps = decoder.get("decoders", [decoder]) if decoder else []
         self.kinds: list[str] = [step["type"] for step in steps]
         self.of_piece = _piece_reader(steps)
+        # SentencePiece encodes a text with a leading space, and decodes it without.
+        self.drops_first_space = (
+            self.kinds[-1] in ("Strip", "Metaspace") and steps[-1].get("prepend_scheme") != "never"
+        )
 
     def of_added(self, content: str) -> bytes:
         """An added token's bytes. One that ByteLevel would garble, like "café", is taken as is."""

@@ -1,10 +1,12 @@
 """The model's tokenizer, loaded the same way by fronts and detokenizers."""
 
+import json
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from ..protocol.errors import StartError
+from ..protocol.token_bytes import TokenBytes
 
 
 def load_tokenizer(folder: str) -> Tokenizer:
@@ -22,3 +24,7 @@ def load_tokenizer(folder: str) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def token_bytes(tokenizer: Tokenizer) -> TokenBytes:
+    return TokenBytes(tokenizer.decoder and json.loads(tokenizer.decoder.__getstate__()))

@@ -145,7 +145,12 @@ _GRAMMARS = {
     "Admission": [
         _WAITING,
         percentiles("Wait for a verdict", "grammar_wait_seconds"),
-        rates("Cache", hits="grammar_cache_hits_total", compiles="grammar_compiles_total"),
+        rates(
+            "Cache",
+            requests="grammar_requests_total",
+            hits="grammar_cache_hits_total",
+            compiles="grammar_compiles_total",
+        ),
     ],
     "Compiles": [
         split("By outcome", "grammar_compiles_total", "cps", "outcome"),

@@ -67,7 +67,7 @@ ALIASES = {
         Alias("token_usage", "kv_cache_usage_ratio"),
         Alias("num_requests_total", "requests_total"),
         Alias("cached_tokens_total", "prefix_cache_hit_tokens_total"),
-        Alias("num_grammar_total", "grammar_compiles_total"),
+        Alias("num_grammar_total", "grammar_requests_total"),
         Alias("num_grammar_cache_hit_total", "grammar_cache_hits_total"),
         Alias("num_grammar_timeout_total", "grammar_compiles_total", only=("timeout",)),
         Alias("queue_time_seconds", "queue_wait_seconds"),

@@ -81,6 +81,26 @@ def pointer_to(base: str, *path: str | int) -> str:
     return base + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
 
 
+def _is_absent(keyword: str, value: Any) -> bool:
+    """A null keyword counts as not given, like a null option, unless null is its value."""
+    return value is None and keyword != "const"
+
+
+def without_nulls(schema: Any) -> Any:
+    """The same schema for a validator that takes a null keyword for a malformed one."""
+    if isinstance(schema, list):
+        return list(map(without_nulls, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {key: value for key, value in schema.items() if not _is_absent(key, value)}
+    for key in kept.keys() - DATA:
+        if key in NAMED_SCHEMAS and isinstance(kept[key], dict):
+            kept[key] = {name: without_nulls(inner) for name, inner in kept[key].items()}
+        else:
+            kept[key] = without_nulls(kept[key])
+    return kept
+
+
 class Node:
     """One subschema. Nodes compare by identity, and a document has one for each JSON pointer."""
 
@@ -101,7 +121,7 @@ class Node:
             raise RequestError(f"invalid schema at {self.pointer}: expected an object or a boolean")
         if isinstance(self.value, bool):
             return {} if self.value else {"enum": []}
-        return {name: value for name, value in self.value.items() if name in ASSERTIONS}
+        return {k: v for k, v in self.value.items() if k in ASSERTIONS and not _is_absent(k, v)}
 
     @functools.cached_property
     def keywords(self) -> Keywords:

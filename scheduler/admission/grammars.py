@@ -33,6 +33,7 @@ class GrammarEntry:
     engine: str = "none"
     size: int = 0
     unenforced: tuple[str, ...] = ()
+    skips_space: bool = False
     ready: bool = False
     compile_started: float = 0.0
     compile_seconds: float = 0.0
@@ -60,6 +61,11 @@ def failure_of(outcome: CompilerResult | CompileError, timeout: float) -> Failur
         "crash": Failure(400, "the grammar crashes its compiler, or needs too much memory"),
         "lost": Failure(503, "the grammar's compiler was killed or froze, three times"),
     }[outcome]
+
+
+@functools.lru_cache(1)  # a request's choices come one after another, with the same object
+def _key_of(constraint: Constraint) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(constraint)).digest()
 
 
 class GrammarCache:
@@ -96,7 +102,8 @@ class GrammarCache:
 
         The claim resolves at once if the outcome is already cached.
         """
-        key = hashlib.sha256(msgspec.msgpack.encode(constraint)).digest()
+        self._meter.add("grammar_requests_total")
+        key = _key_of(constraint)
         if failure := self._negative_cache.get(key, self._clock()):
             claim.resolve(failure)
             return
@@ -156,6 +163,7 @@ class GrammarCache:
         elif isinstance(outcome, CompilerResult) and outcome.grammar_source:
             grammar.engine, grammar.size = outcome.grammar_source.engine, outcome.size
             grammar.unenforced = outcome.grammar_source.unenforced
+            grammar.skips_space = outcome.grammar_source.skips_space
             grammar.compile_started = task.since
             self._undecided[grammar.id] = grammar
             allowance = self._hang_timeout + _RANK_SLOWDOWN * (self._clock() - task.since)

@@ -58,6 +58,10 @@ class GrammarManager:
                 self._scheduler.end(request, "error", outcome)
             else:
                 request.grammar_id, request.unenforced = outcome.id, outcome.unenforced
+                if outcome.skips_space:
+                    for each in request.search.members if request.search else [request]:
+                        text = replace(each.sequence.text, skips_space=True)
+                        each.sequence = replace(each.sequence, text=text)
                 self._scheduler.waiting.push(request)
 
         assert request.sequence.constraint

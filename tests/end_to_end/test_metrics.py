@@ -139,6 +139,7 @@ def test_compiles_are_counted_once_and_by_outcome(server):
     ready = gained("grammar_compiles_total", outcome="ready")  # on one replica, or on both
     assert ready == gained("grammar_compile_seconds_count", kind="regex") >= 1
     assert ready + gained("grammar_cache_hits_total") == 2
+    assert gained("grammar_requests_total") == 3
     assert gained("grammar_compiles_total", outcome="invalid") == 1
     assert Scrape(server)("requests_waiting_grammar") == 0
 

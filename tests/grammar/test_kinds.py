@@ -261,3 +261,27 @@ def test_the_size_of_a_grammar_follows_its_content(each):
     words = [f"{number**7:x}" for number in range(1000, 1500)]
     few, many = (each.grammar("choice", words[:count]).size for count in (5, 500))
     assert many > 10 * few and many > sum(map(len, words))
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "skips"),
+    [
+        ("regex", "a+ b", True),
+        ("regex", "a*", True),
+        ("regex", "[a ]+", False),
+        ("choice", ["a", " a"], False),
+        ("choice", [" "], False),
+        ("json_schema", {"type": "integer"}, True),
+        ("ebnf", 'root ::= "a" root | "1"', True),
+        ("ebnf", 'root ::= " "? "a"', False),
+        ("ebnf", "start: /a+/", True),
+    ],
+)
+def test_a_text_may_start_with_a_space_only_if_dropping_it_leaves_a_match(each, kind, body, skips):
+    texts = ["".join(text) for size in range(5) for text in itertools.product("ab1 ", repeat=size)]
+    if "start:" in body and each.backend == "xgrammar":
+        pytest.skip("Lark is llguidance's")
+    plain = each.accepted(each.grammar(kind, body), texts)
+    source, grammar = each.choose(kind, body, starts_text=True)
+    expected = [text for text in texts if text.removeprefix(" " * skips) in plain]
+    assert (source.skips_space, each.accepted(grammar, texts)) == (skips, expected)

@@ -12,6 +12,7 @@ import pytest
 import regex
 from grammar_walks import schema_errors
 
+from stretto.grammar.schema.document import ASSERTIONS
 from stretto.grammar.validation import validate
 from stretto.protocol.errors import RequestError
 from stretto.protocol.options import Constraint
@@ -272,3 +273,18 @@ def test_validation_reads_no_other_document(tmp_path):
     schema = {"$ref": (tmp_path / "any.json").as_uri()}
     with pytest.raises(RequestError, match="can't be checked"):
         validate(Constraint("json_schema", json.dumps(schema), lenient=True), "1")
+
+
+def test_a_null_keyword_is_absent_unless_null_is_its_value(auto):
+    nulls = dict.fromkeys(ASSERTIONS - {"const"})
+    properties = {"const": nulls | {"type": "integer", "minimum": 3}, "maximum": {"const": None}}
+    schema = nulls | {"type": "object", "properties": properties}
+    good = ['{"const":99,"maximum":null}', "{}"]
+    bad = ['{"const":2}', '{"maximum":1}']
+    assert auto.accepted(auto.grammar("json_schema", schema), good + bad) == good
+    constraint = Constraint("json_schema", json.dumps(schema), lenient=True)
+    for text in good:
+        validate(constraint, text)
+    for text in bad:
+        with pytest.raises(RequestError, match="fails the keyword"):
+            validate(constraint, text)

@@ -3,6 +3,7 @@
 import pytest
 from fake_engine import engine_config
 
+from stretto.deploy.monitoring.exposition import Totals
 from stretto.protocol.consensus import Status
 from stretto.protocol.errors import Failure, Fault
 from stretto.protocol.grammars import (
@@ -26,6 +27,7 @@ from stretto.scheduler.admission.grammars import Claim, GrammarCache
 class Rig:
     def __init__(self):
         self.now, self.sent, self.proposed, self.evicted = 0.0, [], [], []
+        self.meter = Meter(0)
         self.pool = CompilerPool(
             10, lambda *sent: self.sent.append(sent), "me", "boss", lambda: self.now
         )
@@ -34,7 +36,7 @@ class Rig:
             self.pool,
             lambda *p: self.proposed.append(p),
             self.evicted.append,
-            Meter(0),
+            self.meter,
             lambda: self.now,
         )
         self.compiler, self.cpu = "0", 0.0
@@ -244,3 +246,16 @@ def test_a_grammar_released_as_it_is_admitted_counts_once(rig):
     rig.cache.claim(Constraint("regex", "a"), claim)
     rig.compile(size=grammars.UNUSED_BYTES)
     assert not rig.evicted
+
+
+def test_sglangs_grammar_total_counts_every_request_so_hits_never_exceed_it(rig):
+    rig.ask("a")
+    rig.compile()
+    for _ in range(5):
+        rig.ask("a")
+    totals = Totals(settings := engine_config(metrics_compat="sglang"))
+    totals.add(rig.meter.take())
+    lines = totals.render(settings).decode().splitlines()
+    values = {line.partition("{")[0]: line.rpartition(" ")[2] for line in lines}
+    assert values["sglang:num_grammar_total"] == "6.0"
+    assert values["sglang:num_grammar_cache_hit_total"] == "5.0"

@@ -44,8 +44,9 @@ class SequenceDetokenizer:
         self._utf8 = Utf8Decoder(vocabulary.errors if vocabulary else "replace")
         self._table = vocabulary and vocabulary.without(self._hidden_ids(vocabulary, eos_ids))
         # SentencePiece's leading space stays if the text continues the prompt, or if a grammar
-        # has matched it. Tool calls and their JSON are valid without it.
-        keeps_space = options.continues_prompt or (sequence.constraint and not options.tool_format)
+        # may have matched it as text. Tool calls and their JSON are valid without it.
+        matched = sequence.constraint and not (options.skips_space or options.tool_format)
+        keeps_space = options.continues_prompt or matched
         self._trims = bool(vocabulary and vocabulary.trims_first_token and not keeps_space)
 
     def next_delta(self) -> Delta | None:
@@ -107,7 +108,9 @@ class SequenceDetokenizer:
         if not (self._table and self._vocabulary):
             return [b""] * len(token_ids)
         pieces = list(map(self._table.__getitem__, token_ids))
-        if self._trims:
+        if self._trims and self.sequence.text.skips_space:  # exactly what the grammar skipped
+            pieces[:1] = [piece.removeprefix(b" ") for piece in pieces[:1]]
+        elif self._trims:
             self._vocabulary.trim_first(token_ids, pieces)
         return pieces
 

@@ -2,12 +2,11 @@
 
 import codecs
 import functools
-import json
 
 import msgspec
 from tokenizers import Tokenizer
 
-from ...protocol.token_bytes import TokenBytes
+from ..tokenizer import token_bytes
 
 # Byte-fallback tokenizers decode each invalid byte as one U+FFFD. Python's "replace" writes one
 # for each incomplete character.
@@ -34,7 +33,7 @@ class DecodingVocabulary:
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self._tokenizer = tokenizer
-        reader = TokenBytes(tokenizer.decoder and json.loads(tokenizer.decoder.__getstate__()))
+        reader = token_bytes(tokenizer)
         self.pieces = [reader.of_piece(tokenizer.id_to_token(i) or "") for i in range(size)]
         added = tokenizer.get_added_tokens_decoder()
         for i, token in added.items():
@@ -42,7 +41,7 @@ class DecodingVocabulary:
                 self.pieces[i] = reader.of_added(token.content)
         self.errors = _EACH_BYTE if "ByteFallback" in reader.kinds else "replace"
         self.texts = [piece.decode(errors=self.errors) for piece in self.pieces]
-        self.trims_first_token = reader.kinds[-1] in ("Strip", "Metaspace")
+        self.trims_first_token = reader.drops_first_space
         self.special_ids = frozenset(i for i, token in added.items() if token.special and i < size)
         self.added_start: list[int] = tokenizer.encode("").ids[:1]  # BOS, if the tokenizer adds one
         # Cached for each instance.

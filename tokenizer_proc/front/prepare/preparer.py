@@ -76,6 +76,8 @@ class RequestPreparer:
                 request.input, constraint, request.field_names.input
             )
             constraint, text = self.encoder.formats.reply_options(plan, prompt, text)
+            if constraint and self.encoder.drops_first_space and not text.continues_prompt:
+                constraint = replace(constraint, starts_text=True)
             prompts = [prompt]
         else:
             prompts = request.input

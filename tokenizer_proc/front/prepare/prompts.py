@@ -10,7 +10,7 @@ from ....protocol.errors import RequestError
 from ....protocol.model import ModelInfo
 from ....protocol.options import Constraint
 from ....protocol.settings import Settings
-from ...tokenizer import load_tokenizer
+from ...tokenizer import load_tokenizer, token_bytes
 from ..request import Conversation, Prompt
 from .chat_formats import ChatFormats, ChatPlan
 from .templates import ChatTemplate, template_message
@@ -31,6 +31,9 @@ class PromptEncoder:
         self.tokenizer_vocab_size = model.tokenizer_vocab_size
         skip = settings.skip_tokenizer_init
         self._tokenizer = None if skip else load_tokenizer(model.tokenizer_folder)
+        self.drops_first_space = bool(
+            self._tokenizer and token_bytes(self._tokenizer).drops_first_space
+        )
         self.template = ChatTemplate(model.tokenizer_folder, settings.chat_template)
         self.formats = ChatFormats(settings, self.template)
 
