@@ -148,6 +148,20 @@ def schema(size):
 
 
 @kind
+def regex_for_each_prompt(size):
+    count = size.of(8192)
+    return generate([{"regex": f"a{i}"} for i in range(count)], count, endless=True)
+
+
+@kind
+def options_for_each_prompt(size):
+    params = {"stop": [f"<{i}>" for i in range(128)], "stop_token_ids": size.ids(128)}
+    logprobs = {"return_logprob": True, "top_logprobs_num": 64}
+    ids = [size.ids(256 - i % 2) for i in range(size.of(8192))]
+    return generate([params] * len(ids), len(ids), endless=True, token_ids_logprob=ids, **logprobs)
+
+
+@kind
 def refused_schema(size):
     return request(COMPLETIONS, 400, prompt="Hi", json_schema={"enum": [1.5] * size.of(VALUES)})
 

@@ -98,14 +98,18 @@ class Usage(threading.Thread):
         self.cpu = self.sample()[0] - self.cpu
 
 
+def queued(load):
+    return load["waiting"] + load["waiting_grammar"]
+
+
 def await_queued(client):
-    while not client.server_info()["load"]["waiting"]:
+    while not queued(client.server_info()["load"]):
         time.sleep(0.2)
     time.sleep(ENDLESS_SECONDS)
 
 
 def await_idle(client, running=0):
-    while (load := client.server_info()["load"])["waiting"] or load["running"] > running:
+    while queued(load := client.server_info()["load"]) or load["running"] > running:
         time.sleep(0.05)
 
 

@@ -53,6 +53,7 @@ class Submit(Message, frozen=True):
     sequences: list[Sequence]  # without repeats: see sharing.py
     route: ReplyAddresses
     replayed: bool = False  # accepted before a crash, so a full queue doesn't refuse them
+    continued: bool = False  # a further part of the front's last one: accepted only if that was
 
 
 class Scheduled(Message, frozen=True):

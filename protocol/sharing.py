@@ -3,7 +3,7 @@
 The receiver's sequences then share those objects too, as the sender's did.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter, is_
 
 import numpy as np
@@ -11,6 +11,8 @@ from msgspec.structs import replace
 
 from .options import Sampling, TextOptions
 from .sequences import Opening, Sequence
+
+PART_SEQUENCES = 2048
 
 _PROMPT, _OPTIONS, _LOGPROBS = 1, 2, 4  # the bits of `Sequence.repeats`
 
@@ -29,6 +31,17 @@ _options_of = attrgetter(
     *_OWN, *(f"text.{name}" for name in _TEXT), *(f"sampling.{name}" for name in _SAMPLING)
 )
 _NO_OPTIONS = _options_of(_EMPTY)
+
+
+def in_parts(sequences: list[Sequence]) -> Iterator[list[Sequence]]:
+    """Split a long submission into messages, between which a scheduler can run a step."""
+    start = 0
+    while start < len(sequences):
+        end = start + PART_SEQUENCES
+        if end < len(sequences) and (beam := sequences[end].beam) and beam.rank:
+            end += beam.width - beam.rank  # a search stays whole
+        yield sequences[start:end]
+        start = end
 
 
 def without_repeats(sequences: Iterable[Sequence]) -> list[Sequence]:

@@ -4,10 +4,22 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
-from ..protocol.sequences import Committed, Ending, Logprobs, Opening, PromptScores, SamplerOutput
+from ..protocol.options import Sampling
+from ..protocol.sequences import (
+    Committed,
+    Ending,
+    Logprobs,
+    Opening,
+    PromptScores,
+    SamplerOutput,
+    Sequence,
+)
 from ..protocol.sharing import map_sequences, without_repeats
 from .request import Request
+
+_NO_SAMPLING = Sampling(max_tokens=0)
 
 
 @dataclass
@@ -69,7 +81,7 @@ class Outbox:
     def end(self, request: Request, ending: Ending) -> None:
         message = self._pending[request.sequence.front]
         if not request.opened:
-            message.openings.append(Opening(request.sequence, 0))
+            message.openings.append(Opening(_without_output_options(request.sequence), 0))
         message.endings.append(ending)
 
     def take(self, scheduler: int = 0) -> list[tuple[int, Committed]]:
@@ -80,3 +92,14 @@ class Outbox:
         return [
             (front, Committed(**vars(message), scheduler=scheduler)) for front, message in messages
         ]
+
+
+def _without_output_options(sequence: Sequence) -> Sequence:
+    """For one that never ran. Thousands may end at once, so what they can't need is left out."""
+    shows_prompt = sequence.text.echo or (sequence.logprobs and sequence.logprobs.prompt_start)
+    return replace(
+        sequence,
+        prompt_ids=sequence.prompt_ids if shows_prompt else sequence.prompt_ids[:0],
+        sampling=_NO_SAMPLING,
+        text=replace(sequence.text, stop=()),
+    )

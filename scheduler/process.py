@@ -72,6 +72,7 @@ class SchedulerProcess:
         )
         self._requests: dict[int, Request] = {}  # by sequence id
         self._routes: dict[int, ReplyAddresses] = {}  # by front
+        self._found_queue_full: dict[str, bool] = {}  # by front: at its last submission
         self._arrivals = itertools.count()
         self._report_withheld = False  # the workers need one more step before they report
         self._reported_healthy = False
@@ -208,7 +209,10 @@ class SchedulerProcess:
         if submit.route.front in self._mailbox.gone:
             return
         limit = self._settings.max_queued_requests
-        full = not submit.replayed and len(self._requests) - self._settings.max_num_seqs >= limit
+        if not submit.continued:
+            queued = len(self._requests) - self._settings.max_num_seqs
+            self._found_queue_full[submit.route.front] = not submit.replayed and queued >= limit
+        full = self._found_queue_full[submit.route.front]
         requests = [
             Request(sequence, next(self._arrivals), time.monotonic())
             for sequence in with_repeats(submit.sequences)

@@ -26,6 +26,9 @@ Reason = Literal["stop", "length", "abort", "error"]
 # Beside decoding rows, a step takes no further prompt once it has AMPLE_TOKENS of prefill: that
 # keeps a GPU busy, and more would delay the streams. With over FEW_PROMPTS waiting, it takes more.
 AMPLE_TOKENS, FEW_PROMPTS = 512, 4
+# A cache hit costs no prefill, but its row must still be set up, here and on the workers. So a step
+# also takes no further prompt once the `_setup_cost` of its prompts comes to this.
+MAX_SETUP_COST = 2**19
 
 
 @dataclass
@@ -115,7 +118,8 @@ class Scheduler:
             if beam.search and beam.row is not None and not beam.ended:
                 advance_beam(beam, report.drawn.take(np.array([index])), self.running, self.waiting)
                 if not beam.search.live:
-                    self.end(beam.search.lead, "stop")
+                    refusal = beam.search.refusal()
+                    self.end(beam.search.lead, "error" if refusal else "stop", refusal)
 
     def end(self, request: Request, reason: Reason, failure: Failure | None = None) -> None:
         """Every request ends here, whether it runs or waits. A beam search ends as a whole."""
@@ -189,7 +193,7 @@ class Scheduler:
 
     def _schedule_chunks(self, num_decoding: int, now: float) -> list[Chunk]:
         chunks: list[Chunk] = []
-        tokens, budget = 0, self._token_budget - num_decoding
+        tokens, setup, budget = 0, 0, self._token_budget - num_decoding
         while tokens < budget and (request := self._next_to_prefill(now)):
             chunk = self._schedule_chunk(request, budget - tokens)
             if chunk is None:  # there are no pages for its window layers
@@ -201,6 +205,8 @@ class Scheduler:
             if self.running.prefilling and self.running.prefilling[0] is request:
                 break  # a request has one chunk a step
             tokens += chunk.count
+            if (setup := setup + _setup_cost(request)) >= MAX_SETUP_COST:
+                break
             if num_decoding and tokens >= AMPLE_TOKENS and len(self.waiting) <= FEW_PROMPTS:
                 break
         return chunks
@@ -287,3 +293,10 @@ class Scheduler:
         self.running.remove(request)
         if not request.is_idle_beam:  # its children will be queued instead
             self.waiting.push(request)
+
+
+def _setup_cost(request: Request) -> int:
+    """The host's work to give it a row, in tokens. Two entries of a logit bias count as one."""
+    sampling = request.sequence.sampling
+    lists = (sampling.logit_bias, sampling.allowed_token_ids, sampling.bad_words)
+    return len(request.token_ids) + sum(map(len, lists)) // 16

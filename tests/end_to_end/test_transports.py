@@ -78,6 +78,17 @@ def test_a_full_queue_says_when_to_try_again(info, client):
     wait_until(lambda: not client.server_info()["load"]["running"])
 
 
+def test_a_request_that_is_submitted_in_parts_is_accepted_whole(info, client):
+    wait_until(lambda: not client.server_info()["load"]["running"])
+    options = {"prompt": ["a"] * 3, "n": 1024, "max_tokens": 8000, "ignore_eos": True}
+    with http.stream(
+        "POST", info["url"] + COMPLETIONS, json=options | {"stream": True}, headers=BEARER
+    ) as response:
+        assert response.status_code == 200
+        wait_until(lambda: client.server_info()["load"]["waiting"] > 3000)
+    wait_until(lambda: not client.server_info()["load"]["running"])
+
+
 def test_without_a_grammar_backend_constraints_are_refused(info, client):
     tools = {"tools": [{"function": {"name": "f"}}], "tool_choice": "required"}
     for options in ({"regex": "a"}, tools):

@@ -10,9 +10,10 @@ import pytest
 from fake_engine import FAKE_EOS, FAKE_MODEL, FAKE_VOCAB, engine_config, make_sequence
 from msgspec.structs import replace
 
+from stretto.protocol.mailbox import encode
 from stretto.protocol.metrics import Meter
 from stretto.protocol.model import CacheSpec, ModelSpec
-from stretto.protocol.options import Beam, LogprobOptions
+from stretto.protocol.options import Beam, LogprobOptions, pack_bias
 from stretto.protocol.sequences import Logprobs, SamplerOutput
 from stretto.protocol.steps import StepReport
 from stretto.scheduler.beam_search import BeamSearch
@@ -331,6 +332,25 @@ def test_a_few_prompts_take_turns_beside_a_stream(monkeypatch, streams, prompts,
     for n in range(prompts):
         simulation.submit([n + 2] * 5, 20)
     assert [len(simulation.scheduler.schedule(0).chunks) for _ in expected] == expected
+
+
+def test_a_step_sets_up_only_so_many_rows_with_large_options():
+    simulation = Simulation(max_num_seqs=64, max_num_batched_tokens=64, kv_cache_tokens=800)
+    sampling = {"logit_bias": pack_bias(dict.fromkeys(range(2**17), 1.0))}
+    for _ in range(40):
+        simulation.submit([1], 20, sampling)
+    assert [len(simulation.scheduler.schedule(0).new_requests) for _ in range(5)] == [8] * 5
+    ((_, opened),) = simulation.scheduler.outbox.take()
+    assert len(opened.openings) == 40 and len(encode(opened)) < 1.1 * len(sampling["logit_bias"])
+
+
+@pytest.mark.parametrize(("limit", "reason"), [(2 * 5 * 4, "length"), (2 * 5 * 4 - 1, "error")])
+def test_a_search_delivers_only_so_many_logprobs(monkeypatch, limit, reason):
+    monkeypatch.setattr("stretto.scheduler.beam_search.MAX_LOGPROBS_AT_ONCE", limit)
+    simulation = Simulation()
+    simulation.search(2, 1.0, [1], 5, {"ignore_eos": True}, logprobs=LogprobOptions(top=3))
+    simulation.finish()
+    assert [ending.reason for ending in simulation.endings.values()] == [reason] * 2
 
 
 def test_prompts_and_outputs_are_reused_only_under_the_same_salt():

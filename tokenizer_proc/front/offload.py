@@ -70,7 +70,8 @@ class Offloader:
         body.request_id, body.ignored = outcome.body.request_id, outcome.body.ignored
         if outcome.failure:
             raise RequestError.of(outcome.failure)
-        return reader.decode(result)
+        # The decoder calls Python for each prompt's array, so other threads get the GIL meanwhile.
+        return await asyncio.to_thread(reader.decode, result)
 
     def close(self) -> None:
         while self._idle:

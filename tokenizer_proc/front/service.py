@@ -1,5 +1,7 @@
 """The core of the front: what every handler needs to read a body and start a `Generation`."""
 
+import asyncio
+import functools
 import itertools
 import random
 
@@ -11,6 +13,8 @@ from .offload import HelperSetup, Offloader
 from .prepare.choices import PreparedRequest
 from .prepare.preparer import RequestPreparer
 from .prepare.prompts import PromptEncoder
+
+INLINE_CHOICES = 1024  # more are made on a thread
 
 
 class Service:
@@ -32,5 +36,7 @@ class Service:
         seed = self.settings.seed
         self._seeds = random.Random(None if seed is None else f"{seed}/{engine.rank}")
 
-    def start(self, prepared: PreparedRequest) -> Generation:
-        return self.engine.submit(prepared.choices(next(self._request_numbers), self._seeds))
+    async def start(self, prepared: PreparedRequest) -> Generation:
+        expand = functools.partial(prepared.choices, next(self._request_numbers), self._seeds)
+        few = sum(prepared.counts) <= INLINE_CHOICES
+        return self.engine.submit(expand() if few else await asyncio.to_thread(expand))

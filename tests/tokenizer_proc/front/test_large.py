@@ -137,6 +137,16 @@ def test_choices_share_one_copy_of_their_prompt_and_options(front, kind):
     assert response.result(20).status_code == 200
 
 
+def test_a_long_submission_comes_in_parts_that_keep_each_search_whole(front):
+    body = {"prompt": ["a"] * 150, "n": 30, "use_beam_search": True}
+    response = front.call(http.post, front.url + COMPLETIONS, json=body)
+    parts = [front.expect(Submit) for _ in range(3)]
+    sizes = [(len(part.sequences), part.continued) for part in parts]
+    assert sizes == [(2070, False), (2070, True), (360, True)]
+    front.send(Deltas([Delta(s.id, [5], finish=LENGTH) for part in parts for s in part.sequences]))
+    assert [choice["index"] for choice in response.result(20).json()["choices"]] == [*range(4500)]
+
+
 def test_a_prompt_may_have_only_so_many_logprobs(start_front):
     front = start_front(max_model_len=32768)
     options = {"prompt_logprobs": 64, "logprob_token_ids": list(range(256))}

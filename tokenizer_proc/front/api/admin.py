@@ -54,7 +54,7 @@ async def health_generate(call: HttpCall) -> web.Response:
         sampling=SamplingOptions(max_tokens=1, temperature=0, seed=0),
         priority=-(2**31),  # ahead of every waiting request
     )
-    with call.service.start(call.service.preparer.prepare([probe])) as generation:
+    with await call.service.start(call.service.preparer.prepare([probe])) as generation:
         await _with_timeout(20, generation.results())
     return call.reply()
 

@@ -85,7 +85,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
 
 async def chat_completions(call: HttpCall) -> web.StreamResponse:
     prepared, options = await call.read(_read)
-    with call.service.start(prepared) as generation:
+    with await call.service.start(prepared) as generation:
         return await _ChatReply(call.service, options, generation).send(call)
 
 

@@ -40,7 +40,7 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
 
 async def completions(call: HttpCall) -> web.StreamResponse:
     prepared, options = await call.read(_read)
-    with call.service.start(prepared) as generation:
+    with await call.service.start(prepared) as generation:
         return await _CompletionReply(call.service, options, generation).send(call)
 
 

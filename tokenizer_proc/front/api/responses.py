@@ -135,7 +135,7 @@ class _ResponseOptions(Struct):
 
 async def responses(call: HttpCall) -> web.StreamResponse:
     prepared, options = await call.read(_read)
-    with call.service.start(prepared) as generation:
+    with await call.service.start(prepared) as generation:
         call.unenforced = generation.unenforced
         reply = _ResponsesReply(call.service, options, generation)
         if options.stream:

@@ -72,7 +72,7 @@ class SdkApi:
     async def _generate(self, call: ZmqCall, reader: BodyReader[_Read]) -> None:
         async with call.client_lock:
             prepared, options = await call.read(reader)
-            generation = self._service.start(prepared)
+            generation = await self._service.start(prepared)
         self._generations.add(generation)
         try:
             with generation:

@@ -110,7 +110,7 @@ class _GenerateOptions(Struct):
 async def generate(call: HttpCall) -> web.StreamResponse:
     started = time.monotonic()
     prepared, options = await call.read(_read_generate)
-    with call.service.start(prepared) as generation:
+    with await call.service.start(prepared) as generation:
         as_list = options.is_batch or len(generation.choices) > 1
         if options.stream:
             return await call.stream(_events(generation, started, as_list, options.incremental))

@@ -38,10 +38,10 @@ from ....protocol.sequences import (
     Submit,
     join_segments,
 )
-from ....protocol.sharing import without_repeats
+from ....protocol.sharing import in_parts, without_repeats
 from ....protocol.weights import Drained
 from .generation import Choice, Generation
-from .router import Router
+from .router import ReplicaRouter
 from .rpc import RpcClient
 from .suspects import Suspects
 
@@ -64,7 +64,7 @@ class EngineClient:
         self._live: dict[int, Choice] = {}  # unfinished choices, by sequence id
         # Live choices that are held back, or wait for a replica or the detokenizer, in order.
         self._unsent: dict[Choice, None] = {}
-        self._router = Router()
+        self._router = ReplicaRouter()
         replicas = [None, *range(directory.engine.settings.data_parallel_size)]
         self.meters = {replica: Meter(replica) for replica in replicas}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -210,7 +210,7 @@ class EngineClient:
             )
             self._live[choice.sequence.id] = choice
             if may_send and (self._draining is None or choice.generation in self._draining):
-                choice.scheduler = self._router.choose(choice.sequence, schedulers)
+                choice.scheduler = self._router.choose(choice.sequence, schedulers, len(choices))
                 choice.replica = choice.scheduler.replica
                 self._router.load[choice.scheduler.id] += 1
                 batches[choice.scheduler].append(choice.sequence)
@@ -219,8 +219,9 @@ class EngineClient:
         for scheduler, sequences in batches.items():
             assert self.detokenizer
             route = ReplyAddresses(self._mailbox.address, self.detokenizer.address)
-            submit = Submit(without_repeats(sequences), route, replayed)
-            self._mailbox.send(scheduler.address, submit)
+            for i, part in enumerate(in_parts(sequences)):
+                submit = Submit(without_repeats(part), route, replayed, continued=i > 0)
+                self._mailbox.send(scheduler.address, submit)
 
     def _unregister(self, choice: Choice) -> None:
         self._live.pop(choice.sequence.id, None)

@@ -15,7 +15,7 @@ _MAX_KEYS = 1 << 17  # the least recently used are forgotten
 _MAX_IMBALANCE = 4
 
 
-class Router:
+class ReplicaRouter:
     """Knows only what this front has sent. It identifies a replica by its scheduler's id."""
 
     def __init__(self) -> None:
