@@ -42,9 +42,7 @@ class RankWeights:
         else:
             # The first weights may be in another folder on each node.
             folder = weights.folder if weights.serial else self._config.model.folder
-            self._loader.check(folder)
-            self._before_copy(1 << 34)
-            self._loader.load(folder)
+            self._loader.load(folder, self._before_copy)
         self._serial = weights.serial
 
     def _before_copy(self, size: int) -> None:

@@ -24,6 +24,7 @@ class Replica:
             (folder / name).mkdir()
             save_file({"w": torch.full((4,), float(value))}, folder / name / "model.safetensors")
         self.orders, self.told, self.values, self.ranks = [], [], torch.zeros(2, 4), []
+        self.received = []
         settings, model = engine_config(), SimpleNamespace(folder=self.old.folder)
         shared = {"weights": self.old, "settings": settings, "model": model, "supervisor": ""}
         self.process_config = SimpleNamespace(id=9, replica=0, **shared)
@@ -45,6 +46,7 @@ class Replica:
         self.told.append(message)
 
     def receive(self, message):
+        self.received.append(message)
         is_progress = isinstance(message, LoadProgress)
         (self.workers.note_progress if is_progress else self.workers.note_loaded)(message)
 
@@ -92,6 +94,7 @@ def test_each_rank_is_watched_and_a_large_tensor_gets_more_time(replica, monkeyp
     clock = SimpleNamespace(now=start, monotonic=lambda: clock.now)
     monkeypatch.setattr(workers, "time", clock)
     replica.ranks[0].load(replica.new)
+    assert replica.received == [LoadProgress(0, 16), WeightsLoaded(0, 1)]
     for _ in range(3):
         replica.receive(LoadProgress(1, 10**9))
         clock.now += 114

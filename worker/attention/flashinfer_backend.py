@@ -17,6 +17,7 @@ from ...protocol.steps import Chunk
 from ..cuda_graphs import CudaGraphs
 from ..forward_batch import QKV
 from ..kv_cache import AttentionSpec, LayerCache
+from ..requirements import flashinfer_checks, require
 from ..rows import RowTables
 from ..transfer import pinned, to_device
 from .backend import AttentionPlan
@@ -95,6 +96,7 @@ class _FlashInferPlan(AttentionPlan):
 
 class FlashInferPrefill:
     def __init__(self, spec: AttentionSpec, tables: RowTables, dtype: torch.dtype) -> None:
+        require(flashinfer_checks())
         try:
             import flashinfer
         except ImportError as error:

@@ -99,11 +99,15 @@ class WeightLoader:
             )
         return unread
 
-    def load(self, folder: str) -> list[str]:
-        """Read this rank's part of each tensor. Returns what `check` does."""
+    def load(self, folder: str, before_copy: Callable[[int], None] = lambda _: None) -> list[str]:
+        """Read this rank's part of each tensor, and give its size to `before_copy` first.
+
+        Returns what `check` does.
+        """
         unused = self.check(folder)
         with open_tensors(Path(folder), self._renames) as stored:
             for source in self._sources(stored):
+                before_copy(source.target.nbytes)
                 source.copy_from(stored[source.name])
         return unused
 
