@@ -38,7 +38,6 @@ class Sequence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     cache_salt: str = ""
     # Set only if a delta was delivered, and with it any prompt text and logprobs.
     resumed: Resumed | None = None
-    quarantined: bool = False  # it is suspected of crashing the replica, so it runs alone
     repeats: int = 0  # within a message only: the parts that sharing.py has left out
 
 

@@ -18,7 +18,6 @@ class Request:
     def __init__(self, sequence: Sequence, arrival: int, now: float = 0.0) -> None:
         self.sequence = sequence
         self.order = (sequence.priority, arrival)
-        self.quarantined = sequence.quarantined  # see quarantine.py
         self.queued_at = now  # when it began to wait for its grammar, and then for a row
         self.last_token_at = now
         self.prompt_len = len(sequence.prompt_ids)
@@ -40,13 +39,12 @@ class Request:
             self.unscored = min(sequence.logprobs.prompt_start, self.prompt_len)
 
     def __lt__(self, other: "Request") -> bool:
-        return (not self.quarantined, self.order) < (not other.quarantined, other.order)
+        return self.order < other.order
 
     def child_beam(self, token_id: int) -> "Request":
         """A copy that is one token longer. This request must hold no row."""
         beam = copy.copy(self)
         beam.token_ids = np.append(self.token_ids, np.int32(token_id))
-        beam.quarantined = False
         return beam
 
     @property

@@ -30,7 +30,6 @@ class RequestTable:
         self.generation = np.zeros(rows, np.int64)
         self.sequence_id = np.zeros(rows, np.int64)
         self.front = np.zeros(rows, np.int32)
-        self._stalled_since = np.full(rows, np.inf)  # since when its steps have given no token
         self._last_token_at = np.zeros(rows)  # before the first token, when it arrived
         self._awaits_first_token = np.zeros(rows, bool)
         # By token id: how many rows it might stop. Few tokens then need a look at a `StopRule`.
@@ -55,7 +54,6 @@ class RequestTable:
         self.is_beam[row] = request.search is not None
         self.sequence_id[row] = sequence.id
         self.front[row] = sequence.front
-        self._stalled_since[row] = np.inf
         self._last_token_at[row] = request.last_token_at
         self._awaits_first_token[row] = length == request.prompt_len
         self.stop_id_users[list(sequence.sampling.stop_token_ids)] += 1
@@ -95,15 +93,3 @@ class RequestTable:
         if np.count_nonzero(first):
             self._awaits_first_token[rows] = False
         return waits, first
-
-    def track_stalls(
-        self, rows: np.ndarray, counts: np.ndarray, now: float, timeout: float
-    ) -> list[int]:
-        """These rows got so many tokens. Returns those that have had none for over `timeout`."""
-        if np.count_nonzero(counts) == len(counts):
-            self._stalled_since[rows] = np.inf
-            return []
-        since = np.where(counts > 0, np.inf, np.minimum(self._stalled_since[rows], now))
-        self._stalled_since[rows] = since
-        stalled: list[int] = rows[since < now - timeout].tolist()
-        return stalled

@@ -17,7 +17,6 @@ from .beam_search import advance_beam
 from .cache.manager import Prefix
 from .outbox import Outbox
 from .output_processor import OutputProcessor
-from .quarantine import Quarantine
 from .request import Request, WaitingQueue
 from .running import RunningBatch
 
@@ -54,7 +53,6 @@ class Scheduler:
         self.running = RunningBatch(config, model, spec)
         self.table, self.cache = self.running.table, self.running.cache
         self.waiting = WaitingQueue()
-        self.quarantine = Quarantine(self.running)
         self.outbox = Outbox()
         self.output_processor = OutputProcessor(self.table, self.outbox, meter)
         self.in_flight: deque[InFlightStep] = deque()
@@ -63,14 +61,12 @@ class Scheduler:
         self._on_end = on_end
         self._last_report_at = 0.0
         self._token_budget = config.max_num_batched_tokens
-        self._mask_timeout = config.grammar_compile_timeout
         self._switches_rope = spec.rope_switch_length is not None
 
     def schedule(self, now: float) -> Step:
         """Decoding rows go first, and prefill chunks fill the rest of the token budget."""
         self.cache.start_step()
-        if not self.quarantine.holds_the_batch():
-            self._preempt_for_priority()
+        self._preempt_for_priority()
         decode_rows, draft_limits = self._schedule_decoding()
         chunks = self._schedule_chunks(len(decode_rows), now)
         step = self.running.changes.build(decode_rows, chunks, None if chunks else draft_limits)
@@ -113,7 +109,6 @@ class Scheduler:
         for row, failure in report.failures.items():
             if same_request[row] and row in table.requests:
                 self.end(table.requests[row], "error", failure)
-        self._fail_stalled(rows, counts[live], now)
         for beam, index in beams:
             if beam.search and beam.row is not None and not beam.ended:
                 advance_beam(beam, report.drawn.take(np.array([index])), self.running, self.waiting)
@@ -150,13 +145,13 @@ class Scheduler:
         """Make room for the first waiting request, at the cost of less urgent ones."""
         running, requests = self.running, self.table.requests.values()
         while (request := self.waiting.first()) and request is not running.blocked_head:
-            if not requests or self._find_room(request) is not None:
+            if not requests or running.find_room(request) is not None:
                 return
             last = max(requests)
             # An idle beam may be waiting for this very request, so it must not keep it out.
             if idle := [beam for beam in requests if beam.is_idle_beam and not beam < request]:
                 running.remove(max(idle))
-            elif request.quarantined or last.sequence.priority > request.sequence.priority:
+            elif last.sequence.priority > request.sequence.priority:
                 self._preempt(last)
             else:
                 running.blocked_head = request
@@ -217,18 +212,14 @@ class Scheduler:
             request
             and request is not self.running.blocked_head
             and not (prefilling and prefilling[0] < request)
-            and (prefix := self._find_room(request))
+            and (prefix := self.running.find_room(request))
         ):
             self._admit(request, prefix, now)
         return prefilling[0] if prefilling else None
 
-    def _find_room(self, request: Request) -> Prefix | None:
-        return self.running.find_room(request) if self.quarantine.admits(request) else None
-
     def _admit(self, request: Request, prefix: Prefix, now: float) -> None:
         self.waiting.pop()
         self.running.add(request, prefix)
-        self.quarantine.note_added(request)
         if not request.opened:
             hits = min(prefix.length, request.prompt_len)
             self.outbox.open(request, hits)
@@ -276,13 +267,6 @@ class Scheduler:
             self.running.speculation.note_other_step()
         else:
             self.running.speculation.learn(done.rows, report.counts, report.drafted, seconds)
-
-    def _fail_stalled(self, rows: np.ndarray, counts: np.ndarray, now: float) -> None:
-        """A row commits nothing while its grammar's mask is late. After a timeout, it fails."""
-        for row in self.table.track_stalls(rows, counts, now, self._mask_timeout):
-            if request := self.table.requests.get(row):
-                message = f"the grammar took over {self._mask_timeout:g} s to allow a single token"
-                self.end(request, "error", Failure(400, message))
 
     def _preempt(self, request: Request) -> None:
         self._requeue(request)

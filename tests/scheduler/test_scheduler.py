@@ -245,7 +245,6 @@ def submit_random(simulation, rng, stems):
         {"ignore_eos": rng.random() < 0.5, "stop_token_ids": rng.choice([(), (7,), (7, 9)])},
         priority=rng.choice([0, 0, 0, -1, 3]),
         front=rng.randrange(2),
-        quarantined=rng.random() < 0.05,
         cache_salt=rng.choice(["", "", "pepper"]),
         logprobs=rng.choice([None, None, LogprobOptions(prompt_start=rng.randint(1, 20))]),
     )
@@ -278,10 +277,13 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
             scheduler.end(rng.choice(live), "abort")
         if rng.random() < 0.01:
             pool.flush()
+        if rng.random() < 0.02:  # as while a suspect has the replica to itself
+            scheduler.waiting.hold_back(rng.choice([0, 0, len(simulation.requests)]))
         simulation.tick()
         runs = [run for row in scheduler.cache._rows.values() for run in row.runs]
         held = {page for run in runs for block in run.blocks for page in block.pages}
         assert len(held) + pool.available == pool.size
+    scheduler.waiting.hold_back(0)
     simulation.finish()
 
     for i, request in enumerate(simulation.requests):
@@ -416,12 +418,13 @@ def test_beams_share_their_pages():
     assert 10 + 4 <= most <= 10 + 4 * 3  # the prompt once, and each beam's own output
 
 
-def test_a_row_that_sits_out_every_step_fails_at_its_deadline():
-    simulation = Simulation(lambda most: 0, grammar_compile_timeout=5)
-    simulation.submit([1], 5)
-    for simulation.now in (0, 2, 4.9):
+def test_a_pause_between_a_rows_late_masks_does_not_fail_it():
+    """Only a worker can tell a slow mask from a pause, by its CPU time."""
+    counts = iter([0, 0, 0])
+    simulation = Simulation(lambda most: next(counts, 1), grammar_compile_timeout=5)
+    request = simulation.submit([1], 5)
+    for simulation.now in (0, 60, 120):
         simulation.tick()
-    assert not simulation.endings
-    simulation.now = 5.1
-    simulation.tick()
-    assert "over 5 s" in simulation.endings[0].failure.message
+    simulation.finish()
+    outcome = simulation.outputs[0], simulation.endings[0].reason
+    assert outcome == expected_output(request.sequence)
