@@ -41,7 +41,7 @@ def count_recoveries_with(counter: Callable[[Recovered], None]) -> None:
 def recovered(
     kind: Recovery, message: str, error: BaseException | None = None, **fields: Any
 ) -> None:
-    level = logging.ERROR if error else logging.WARNING
+    level = logging.ERROR if kind == "internal_error" else logging.WARNING
     log.log(level, message, exc_info=error, extra={"fields": {"recovery": kind, **fields}})
     for counter in _counters:
         counter(Recovered(kind))

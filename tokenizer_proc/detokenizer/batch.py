@@ -1,10 +1,10 @@
 """Detokenizes each step's tokens, for all open sequences."""
 
-import logging
 import time
 from collections import deque
 
 from ...protocol.errors import Failure
+from ...protocol.recoveries import recovered
 from ...protocol.sequences import Committed, Delta, Finish, Sequence
 from ...protocol.sharing import map_sequences, with_repeats
 from .sequence import SequenceDetokenizer
@@ -12,8 +12,6 @@ from .tokens import output_tokens
 from .vocabulary import DecodingVocabulary
 
 TURN_SECONDS = 0.02  # for new tokens, and as much again for the backlog
-
-log = logging.getLogger(__name__)
 
 
 class BatchDetokenizer:
@@ -135,6 +133,6 @@ class BatchDetokenizer:
 
 
 def _failed(sequence_id: int, error: Exception) -> Delta:
-    log.exception("A reply could not be decoded")
+    recovered("internal_error", "A reply could not be decoded", error)
     failure = Failure(500, f"The reply could not be decoded ({type(error).__name__}).")
     return Delta(sequence_id, finish=Finish("error", failure=failure))

@@ -69,6 +69,8 @@ class Offloader:
             outcome, result = await self._read_in_helper(reader.name, body)
         body.request_id, body.ignored = outcome.body.request_id, outcome.body.ignored
         if outcome.failure:
+            if outcome.failure.status == 500:  # a helper logs its traceback, but keeps no counts
+                recovered("internal_error", "A front's helper raised", request_id=body.request_id)
             raise RequestError.of(outcome.failure)
         # The decoder calls Python for each prompt's array, so other threads get the GIL meanwhile.
         return await asyncio.to_thread(reader.decode, result)

@@ -1,6 +1,5 @@
 """Loads the observers, and runs them around the sampler."""
 
-import logging
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 
 from ...protocol.errors import Failure, StartError
+from ...protocol.recoveries import recovered
 from ...protocol.steps import NewRequest
 from ..cuda_graphs import CudaGraphs
 from ..sampling import Batch
@@ -23,7 +23,6 @@ from .contract import Commit, DeviceOutput, HostOutput, Observer
 
 ENTRY_POINT_GROUP = "stretto.observers"
 
-logger = logging.getLogger(__name__)
 
 # An observer's graphs of `before_grammar` and `after_sample` for one batch size, or None if it
 # skips that size.
@@ -91,7 +90,7 @@ class ObserverCall:
             yield
         except Exception as error:
             name = self.observer.name
-            logger.exception("The observer %r failed", name)
+            recovered("internal_error", f"The observer {name!r} failed", error)
             self.failure = Failure(500, f"The observer {name!r} failed: {error!r}", "observers")
             self.state = self.output = None
 
@@ -197,8 +196,8 @@ class ObserverRunner:
             for observer in self._by_sequence.pop(sequence_id, ()):
                 try:
                     observer.on_end(sequence_id)
-                except Exception:  # there is no request left to fail
-                    logger.exception("The observer %r failed in on_end", observer.name)
+                except Exception as error:  # there is no request left to fail
+                    recovered("internal_error", f"The observer {observer.name!r} failed", error)
 
     def for_step(self, rows: np.ndarray) -> StepObservers | None:
         """The observers that these table rows ask for, or None if there are none."""

@@ -108,3 +108,12 @@ def test_beams_are_delivered_together_or_not_at_all(byte_level, one_slice_a_turn
             detokenizer.abandon({4})
     assert len(finished) > 5
     assert list(filter(None, finished)) == ([] if scheduler_dies else [[5, 6, 7]])
+
+
+def test_a_reply_that_cannot_be_decoded_is_logged_as_a_recovery(byte_level, monkeypatch, caplog):
+    detokenizer = batch.BatchDetokenizer(byte_level.vocabulary, ())
+    monkeypatch.setattr(batch.SequenceDetokenizer, "next_delta", lambda _: 1 / 0)
+    commit(detokenizer, [make_sequence(0, [A], 1)], [0], ended=[0])
+    (delta,), _ = detokenizer.collect()
+    assert delta.finish.failure.status == 500
+    assert [record.fields for record in caplog.records] == [{"recovery": "internal_error"}]

@@ -79,6 +79,13 @@ def test_a_helper_that_died_is_replaced(front, caplog):
     assert "helper died" in caplog.text
 
 
+def test_a_bug_in_a_reader_is_a_recovery_whose_line_quotes_no_prompt(front, monkeypatch, caplog):
+    monkeypatch.setattr(prompts.PromptEncoder, "encode", lambda _, text, *more: int(text))
+    assert "ValueError" in refusal(front.url, COMPLETIONS, 500, prompt="Snowdrift")["message"]
+    (record,) = [record for record in caplog.records if record.levelname == "ERROR"]
+    assert record.fields["recovery"] == "internal_error" and "Snowdrift" not in str(vars(record))
+
+
 def test_a_client_that_leaves_frees_its_thread_or_helper(start_front, monkeypatch):
     monkeypatch.setattr(templates, "MAX_RENDER_SECONDS", 1000)
     front, rendering = start_front(chat_template=QUADRATIC), set()

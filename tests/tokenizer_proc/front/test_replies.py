@@ -213,17 +213,17 @@ def test_malformed_zmq_frames_get_an_error(dealer, frames, call_id):
 
 def test_the_sdk_drops_what_it_no_longer_wants(front):
     with Client(front.endpoint) as client:
-        with pytest.raises(RequestTimeoutError):
-            client.generate("a", timeout=1)
-        (sequence,) = front.expect(Submit).sequences
-        assert front.expect(Drop).sequence_ids == [sequence.id]
-
         stream = client.stream("a")
         first = front.call(next, stream)
         (sequence,) = front.expect(Submit).sequences
         front.send(Deltas([Delta(sequence.id, [5], "x")]))
         assert first.result(20).text == "x"
         stream.close()
+        assert front.expect(Drop).sequence_ids == [sequence.id]
+
+        with pytest.raises(RequestTimeoutError):  # it is connected by now, so this is sent
+            client.generate("a", timeout=1)
+        (sequence,) = front.expect(Submit).sequences
         assert front.expect(Drop).sequence_ids == [sequence.id]
 
 

@@ -80,7 +80,7 @@ def test_the_end_is_told_once_to_the_observers_that_were_asked(rig):
 
 
 @pytest.mark.parametrize("fault", ["is_active", "consume", "too few", "not JSON", "too big"])
-def test_a_faulty_observer_fails_only_the_rows_that_asked(rig, fault, monkeypatch):
+def test_a_faulty_observer_fails_only_the_rows_that_asked(rig, fault, monkeypatch, caplog):
     monkeypatch.setattr(Faulty, "fault", fault)
     asked = [("recorder", "faulty"), ("recorder",), ()]
     logprobs = LogprobOptions(top=1)
@@ -91,6 +91,7 @@ def test_a_faulty_observer_fails_only_the_rows_that_asked(rig, fault, monkeypatc
     assert list(collected.failures) == [5]
     assert collected.failures[5].status == 500
     assert "'faulty'" in collected.failures[5].message
+    assert [record.fields for record in caplog.records] == [{"recovery": "internal_error"}]
     assert collected.counts.tolist() == [0, 1, 1]
     assert collected.drawn.logprobs.top_ids.tolist() == [[11], [12]]
     assert collected.drawn.observations == {"recorder": [11, None]}

@@ -7,6 +7,7 @@ from typing import Any
 from ....protocol.errors import Failure, RequestError
 from ....protocol.logs import event
 from ....protocol.metrics import METRICS
+from ....protocol.recoveries import recovered
 from ..engine.client import EngineClient
 
 _ERROR_TYPES = {
@@ -15,7 +16,6 @@ _ERROR_TYPES = {
     429: "RateLimitError",
     503: "ServiceUnavailableError",
 }
-_log = logging.getLogger(__name__)
 
 
 def failure_of(error: Exception) -> Failure:
@@ -23,7 +23,8 @@ def failure_of(error: Exception) -> Failure:
     if isinstance(error, RequestError):
         return error.failure
     # The exception's message is left out, because it may quote a prompt.
-    _log.error("%s in\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    where = "".join(traceback.format_tb(error.__traceback__))
+    recovered("internal_error", f"A request raised {type(error).__name__}", traceback=where)
     return Failure(500, f"The server met an internal error ({type(error).__name__}).")
 
 
