@@ -64,6 +64,11 @@ def _with_host_defaults(settings: Settings) -> Settings:
         allowed and Path(allowed).is_dir()
     ):
         raise StartError(f"--allow-weight-updates: {allowed!r} is not a folder")
+    cors_options = settings.allowed_methods, settings.allowed_headers, settings.allow_credentials
+    if any(cors_options) and not settings.allowed_origins:
+        raise StartError(
+            "--allowed-methods, --allowed-headers and --allow-credentials need --allowed-origins"
+        )
     cores = usable_cores()
     quarter = min(cores // 4, 4)
     return replace(

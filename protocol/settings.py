@@ -38,10 +38,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         ),
     ] = None
     served_model_name: Annotated[
-        str | None, flag("Model id that clients use. Default: the model as given.")
+        str | None,
+        flag("Model id that clients use; further ones are aliases. Default: the model as given."),
     ] = None
+    served_model_alias: Annotated[
+        tuple[str, ...], flag("Another model id that clients may use. Repeatable.")
+    ] = ()
     chat_template: Annotated[
         str | None, flag("Jinja chat template, or a file that holds one. Default: the model's.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None,
+        flag("JSON object of the template's variables, for requests that don't set them."),
     ] = None
     skip_tokenizer_init: Annotated[bool, flag("Take and return token ids only.")] = False
 
@@ -58,6 +66,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     api_key: Annotated[
         Any, flag("Key that clients must send. Default: $STRETTO_API_KEY, or else none.")
     ] = None
+    allowed_origins: Annotated[
+        list[str] | None,
+        flag('JSON list of the origins whose pages may call, or ["*"]. Default: no CORS.'),
+    ] = None
+    allowed_methods: Annotated[
+        list[str] | None, flag("JSON list of the methods that those pages may use. Default: all.")
+    ] = None
+    allowed_headers: Annotated[
+        list[str] | None, flag("JSON list of the headers that those pages may send. Default: all.")
+    ] = None
+    allow_credentials: Annotated[bool, flag("Let those pages send cookies.")] = False
     api_server_count: Annotated[
         Positive | None,
         flag(
@@ -71,6 +90,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         flag("Type of weights and KV. A GPU takes bfloat16 or float16, a CPU float32."),
     ] = "auto"
+    kv_cache_dtype: Annotated[Literal["auto"], flag("Type of the KV: that of --dtype.")] = "auto"
     enforce_eager: Annotated[bool, flag("Use no CUDA graphs.", "disable-cuda-graph")] = False
     deterministic: Annotated[
         bool,
@@ -251,6 +271,11 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
     def resolve(cls, settings: Settings, **resolved: Any) -> "EngineConfig":
         name: dict[str, Any] = {"served_model_name": settings.served_model_name or settings.model}
         return cls(**msgspec.structs.asdict(settings) | name | resolved)
+
+    @property
+    def model_names(self) -> list[str]:
+        """Every id that a request's `model` may have. Replies and metrics use the first."""
+        return list(dict.fromkeys([self.served_model_name, *self.served_model_alias]))
 
     @property
     def table_rows(self) -> int:

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", type=Path, metavar="IN.jsonl", help="Requests: custom_id, method, url, body.")
     add("output", type=Path, metavar="OUT.jsonl", help="Records. Run again to resume.")
-    add_server(parser, "--url", default=None)
+    add_server(parser, default=None)
     add(
         "--concurrency",
         type=positive(int),
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="When a request without an answer is sent again. Default: 3600.",
     )
-    add_flags(parser)
+    add_flags(parser, other_positionals=True)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -39,7 +39,7 @@ car city name team idea body face door art war party air""".split()  # noqa: SIM
 
 
 def add_arguments(parser: CommandParser) -> None:
-    add_server(parser, "url")
+    add_server(parser, positional=True)
     load = parser.exclusive_group()
     load("--concurrency", type=_list(int), metavar="N,…", help="Open requests. Default: 8.")
     load("--rate", type=_list(float), metavar="R,…", help="Poisson arrivals a second.")

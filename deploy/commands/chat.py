@@ -21,7 +21,7 @@ _notes = Console(
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_server(parser, "--url")
+    add_server(parser)
     add = parser.add_argument
     add("--model", help="Default: the first that the server lists.")
     add("--system", "--system-prompt", metavar="TEXT", help="System message.")

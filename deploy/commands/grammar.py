@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Default: by the file's extension.",
     )
     add("--disable-any-whitespace", action="store_true", help="Compact JSON only.")
-    add_server(parser, "--url")
+    add_server(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -42,17 +42,22 @@ def server_url(text: str) -> str:
     return url
 
 
+class _StoreUrl(argparse.Action):
+    def __call__(self, _: Any, arguments: argparse.Namespace, url: Any, __: Any = None) -> None:
+        if url:
+            arguments.url = url
+
+
 def add_server(
-    parser: argparse.ArgumentParser, name: str, default: str | None = DEFAULT_URL
+    parser: argparse.ArgumentParser, default: str | None = DEFAULT_URL, positional: bool = False
 ) -> None:
-    parser.add_argument(
-        name,
-        type=server_url,
-        default=default,
-        nargs=None if name.startswith("-") else "?",
-        metavar="URL",
-        help="A running server." + (f" Default: {default}." if default else ""),
-    )
+    """Add --url and --api-key. With `positional`, the URL may also come without its flag."""
+    about = "A running server." + (f" Default: {default}." if default else "")
+    parser.add_argument("--url", type=server_url, default=default, metavar="URL", help=about)
+    if positional:
+        parser.add_argument(
+            "bare_url", type=server_url, nargs="?", action=_StoreUrl, metavar="URL", help="Same."
+        )
     parser.add_argument("--api-key", metavar="KEY", help="Default: $STRETTO_API_KEY.")
 
 

@@ -24,7 +24,7 @@ _WINDOW_SECONDS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_server(parser, "url")
+    add_server(parser, positional=True)
     parser.add_argument("--once", action="store_true", help="Print one frame and exit.")
     parser.add_argument(
         "--interval",

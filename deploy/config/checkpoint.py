@@ -43,9 +43,21 @@ def read_checkpoint(settings: Settings) -> ModelInfo:
     if settings.tokenizer not in (None, settings.model):
         tokenizer_folder = _locate(str(settings.tokenizer), None)
     model = describe(folder, settings, tokenizer_folder)
-    if not is_folder and settings.load_format != "dummy":
-        download(settings.model, settings.revision, WEIGHTS)
+    if settings.load_format != "dummy":
+        if not is_folder:
+            folder = download(settings.model, settings.revision, WEIGHTS)
+        _require_safetensors(folder, settings.model)
     return model
+
+
+def _require_safetensors(folder: Path, name: str) -> None:
+    if not any(folder.glob("*.safetensors")):
+        raise StartError(
+            f"{name} has no safetensors files, and Stretto reads no other weights. Convert .bin "
+            "files with transformers: "
+            f"AutoModelForCausalLM.from_pretrained({name!r}).save_pretrained(NEW_FOLDER), and the "
+            "same with AutoTokenizer"
+        )
 
 
 def describe(folder: Path, settings: Settings, tokenizer_folder: Path | None = None) -> ModelInfo:

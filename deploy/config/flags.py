@@ -6,6 +6,7 @@ import difflib
 import io
 import re
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,6 @@ ALWAYS_ON = (
 # Flags of vLLM and SGLang that are refused, each with what to do instead.
 NOT_TAKEN = {
     "quantization q": "Weights must be unquantised.",
-    "kv-cache-dtype": "The KV cache has the type of --dtype.",
     "enable-lora lora-modules lora-paths": "There is no LoRA: merge the adapter into the weights.",
     "pipeline-parallel-size pp pp-size": "Use --tensor-parallel-size, which can span nodes.",
     "ep-size expert-parallel-size": "Use --enable-expert-parallel, which spans all the ranks.",
@@ -45,6 +45,9 @@ NOT_TAKEN = {
     "disable-decode-cuda-graph disable-prefill-cuda-graph": "Use --enforce-eager.",
 }
 
+_TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
+_MULTIPLIERS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+
 
 class Flag:
     def __init__(self, field: inspect.Field) -> None:
@@ -58,6 +61,7 @@ class Flag:
         kinds = self.type.types if isinstance(self.type, inspect.UnionType) else [self.type]
         literals = (kind for kind in kinds if isinstance(kind, inspect.LiteralType))
         self.choices = [str(value) for kind in literals for value in kind.values]
+        self.takes_json = isinstance(kinds[0], inspect.DictType | inspect.ListType)
 
     def spellings(self) -> list[str]:
         """vLLM's users write -tp, and SGLang's --tp."""
@@ -70,7 +74,8 @@ FLAGS = [Flag(field) for field in _STRUCT.fields]
 _BY_NAME = {name: flag for flag in FLAGS for name in flag.names}
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, other_positionals: bool = False) -> None:
+    """With `other_positionals`, no flag takes several words, since it would swallow those."""
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="Same as --model.")
     parser.add_argument("--config", metavar="FILE", help="YAML file of these flags; flags win.")
     for flag in FLAGS:
@@ -82,6 +87,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         else:
             options["metavar"] = flag.setting.rpartition("_")[2].upper()
             options["action"] = "append" if flag.default == () else "store"
+        if flag.setting == "served_model_name" and not other_positionals:
+            options["nargs"] = "+"
         if flag.default not in (None, (), False):
             options["help"] += f" Default: {flag.default}."
         parser.add_argument(*flag.spellings(), dest=flag.setting, default=None, **options)
@@ -111,13 +118,18 @@ def settings_from_flags(arguments: argparse.Namespace) -> Settings:
         if given["model"]:
             raise StartError("the model is given twice: as MODEL and by --model")
         given["model"] = arguments.positional_model
+    names = given["served_model_name"]
+    # In `--served-model-name NAME MODEL`, the flag has taken the model for a second name.
+    may_end_in_model = isinstance(names, list) and len(names) > 1 and not given["model"]
+    if may_end_in_model and ("/" in names[-1] or Path(names[-1]).is_dir()):
+        given["served_model_name"], given["model"] = names[:-1], names[-1]
     from_file = _canonical(_read_config(Path(arguments.config))) if arguments.config else {}
     return settings_from(from_file | _canonical(given))
 
 
 def settings_from(values: Mapping[str, Any]) -> Settings:
     """Keys are flags or their aliases, with dashes or underscores. None means "not given"."""
-    values = _canonical(values)
+    values = _in_own_spelling(_canonical(values))
     try:
         return msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
@@ -127,6 +139,26 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
         if flag.choices:
             problem = f"expected one of {', '.join(flag.choices)}"
         raise StartError(f"--{flag.names[0]} can't be {values[name]!r}: {problem}") from None
+
+
+def _in_own_spelling(values: dict[str, Any]) -> dict[str, Any]:
+    """Translate what vLLM's flags take: JSON, counts such as 32k, and several model names."""
+    values = dict(values)
+    for flag in FLAGS:
+        if flag.takes_json and isinstance(text := values.get(flag.setting), str):
+            try:
+                values[flag.setting] = msgspec.json.decode(text)
+            except msgspec.DecodeError as error:
+                raise StartError(f"--{flag.names[0]} takes JSON: {error}") from None
+    for name in _TOKEN_COUNTS:
+        if short := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kmgKMG])", str(values.get(name))):
+            values[name] = int(Decimal(short[1]) * _MULTIPLIERS[short[2]])
+    if values.get("max_model_len") in (-1, "-1", "auto"):  # as long as fits, which is the default
+        del values["max_model_len"]
+    if (names := values.get("served_model_name")) and isinstance(names, list | tuple):
+        values["served_model_name"], *aliases = names
+        values["served_model_alias"] = [*aliases, *values.get("served_model_alias", ())]
+    return values
 
 
 def _canonical(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -149,3 +149,11 @@ def test_a_tokenizer_from_another_folder_serves_chats_and_grammars(
     chat, options = [{"role": "user", "content": "Hi"}], {"regex": "[a-z ]{12}", "temperature": 0}
     with launch(tmp_path, tokenizer=tiny_model, device="cpu", grammar_compilers=1) as client:
         assert client.chat(chat, **options).text == tiny_server.chat(chat, **options).text
+
+
+def test_bin_weights_are_refused_before_any_process_starts(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(StartError, match=r"Convert \.bin files"):
+        read_checkpoint(Settings(model=str(folder)))
+    assert read_checkpoint(Settings(model=str(folder), load_format="dummy"))

@@ -229,3 +229,19 @@ def test_top_shows_each_replica_over_the_window():
     assert "replica 1 up 3 0 5 25% 0 0" in lines
     assert "replica 1 0 0.0 0.0 150 - - 75%" in lines
     assert "replica 1 - 75/100 - 1750/2485*" in lines
+
+
+def test_every_command_that_asks_a_server_takes_url():
+    own = {"batch": "--served-model-name a in out", "grammar": "check k.json"}
+    for name in COMMANDS.keys() - {"serve"}:
+        arguments, _ = parse([name, *own.get(name, "").split(), "--url", "localhost:1"])
+        assert arguments.url == "http://localhost:1", name
+    for name in ("top", "bench"):
+        assert parse([name, "localhost:2"])[0].url == "http://localhost:2"
+        assert parse([name])[0].url == "http://127.0.0.1:8000"
+
+
+def test_top_and_doctor_reach_the_server_of_url(stretto, tiny_url):
+    status, output, _ = stretto(f"top --once --interval 0.1 --url {tiny_url}")
+    assert status == 0 and f"tiny at {tiny_url}" in output
+    assert re.search(f"ok +Server +{tiny_url} serves", stretto(f"doctor --url {tiny_url}")[1])

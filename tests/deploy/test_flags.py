@@ -77,3 +77,47 @@ def test_a_syntax_error_names_its_line_without_quoting_a_secret(tmp_path):
 def test_keywords_are_checked_too():
     with pytest.raises(StartError, match="--gpu-memory-utilization can't be nan"):
         settings_from({"gpu_memory_utilization": float("nan")})
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--kv-cache-dtype auto", {}),
+        ("--max-model-len 4k", {"max_model_len": 4000}),
+        ("--max-model-len 4K", {"max_model_len": 4096}),
+        ("--max-num-batched-tokens 32.3k", {"max_num_batched_tokens": 32300}),
+        ("--max-model-len -1", {}),
+        ("--max-model-len auto", {}),
+        ("--served-model-name a b", {"served_model_name": "a", "served_model_alias": ("b",)}),
+        (
+            "m --served-model-name a org/b",
+            {"model": "m", "served_model_name": "a", "served_model_alias": ("org/b",)},
+        ),
+        ("--served-model-name a org/m", {"model": "org/m", "served_model_name": "a"}),
+        ('--default-chat-template-kwargs {"a":1}', {"default_chat_template_kwargs": {"a": 1}}),
+        ('--allowed-origins ["*"]', {"allowed_origins": ["*"]}),
+    ],
+)
+def test_vllms_spellings_of_values(words, expected):
+    assert parse(*words.split()) == Settings(**expected)
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("--kv-cache-dtype fp8", "expected one of auto"),
+        ("--max-model-len -2", "--max-model-len can't be"),
+        ("--allowed-origins *", "--allowed-origins takes JSON"),
+        ("--default-chat-template-kwargs []", "Expected `object"),
+    ],
+)
+def test_values_that_cannot_be_honoured(words, complaint):
+    with pytest.raises(StartError, match=complaint):
+        parse(*words.split())
+
+
+def test_an_automatic_length_overrides_the_config_file(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("max-model-len: 2k\nserved-model-name: [a, b]")
+    names = {"served_model_name": "a", "served_model_alias": ("b",)}
+    assert parse("--config", str(config)) == Settings(max_model_len=2000, **names)
+    assert parse("--config", str(config), "--max-model-len", "-1") == Settings(**names)

@@ -49,7 +49,7 @@ def test_tokenizer_routes_agree_with_transformers(tiny_url, tiny_model):
     reply = post(tiny_url, "/tokenize", prompt=text, return_token_strs=True)
     assert reply["tokens"] == tokenizer(text).input_ids
     assert reply["token_strs"] == tokenizer.tokenize(text)
-    assert post(tiny_url, "/detokenize", tokens=reply["tokens"]) == {"prompt": text}
+    assert post(tiny_url, "/detokenize", tokens=reply["tokens"])["prompt"] == text
     assert "49151" in refusal(tiny_url, "/detokenize", tokens=[-1])["message"]
 
     expected = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
@@ -138,3 +138,10 @@ def test_token_ids_only_on_two_fronts(tiny_model, tiny_server):
     for (choice,) in (reply["choices"] for reply in replies):
         assert (choice["token_ids"], choice["text"]) == (expected, "")
         assert choice["logprobs"]["tokens"] == [f"token_id:{i}" for i in expected]
+
+
+def test_server_info_has_sglangs_paths_and_names(tiny_url):
+    for path in ("/server_info", "/get_server_info"):
+        info = http.get(tiny_url + path).json()
+        assert (info["tp_size"], info["pp_size"], info["max_running_requests"]) == (1, 1, 8)
+        assert (info["served_model_name"], info["context_length"]) == ("tiny", 8192)

@@ -5,9 +5,9 @@ import hashlib
 from . import TOOL_FORMATS
 
 
-def call_id(request_id: str, choice: int, index: int, tool_format: str | None) -> str:
-    """Return a tool call's id. It is a hash, so it stays the same if the request is resumed."""
-    key = f"{request_id}/{choice}/{index}"
+def call_id(nonce: str, choice: int, index: int, tool_format: str | None) -> str:
+    """Return a call's id, from a `nonce` that no other reply has, and that survives resumption."""
+    key = f"{nonce}/{choice}/{index}"
     if tool_format and TOOL_FORMATS[tool_format].short_ids:
         return short_call_id(key)
     return f"call_{_hex_digest(key)}"

@@ -43,7 +43,7 @@ class ConversationToolCall(Struct):
 
 
 class ConversationMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: str  # system, developer, user, assistant, tool, or one of the template's own
     parts: list[str] = []  # the text parts of its content
     name: str | None = None
     reasoning: str | None = None
@@ -57,6 +57,7 @@ class Conversation(Struct, kw_only=True):
     messages: list[ConversationMessage]
     tools: list[Tool] | None = None
     tool_choice: ToolChoice | None = None
+    allowed_tools: list[str] | None = None  # all tools are shown, but a grammar allows only these
     parallel_tool_calls: bool = True
     validate_arguments: bool = False  # check at the end what a tool's grammar can't enforce
     documents: list[dict[str, Any]] | None = None

@@ -73,6 +73,9 @@ def model_info(generation_defaults=None):
 
 class Front:
     def __init__(self, features=FEATURES, defaults=None, **settings):
+        model = model_info(defaults)
+        settings = engine_config(**{"max_model_len": model.context} | settings)
+        encoder, keys = PromptEncoder(settings, model), Keys(settings)
         self._folder = tempfile.TemporaryDirectory()
         self._callers = ThreadPoolExecutor(4)
         self._engine = Mailbox(f"ipc://{self._folder.name}/engine", FromFront)
@@ -82,8 +85,6 @@ class Front:
         sdk_socket = zmq_server.bind("tcp://127.0.0.1:*")
         self.endpoint = sdk_socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
-        model = model_info(defaults)
-        settings = engine_config(**{"max_model_len": model.context} | settings)
         address, fd = self._engine.address, listener.detach()
         process_config = ProcessConfig(
             role="front",
@@ -103,7 +104,6 @@ class Front:
         self.directory = directory = Directory(
             peers, EngineInfo(settings, features, ("entropy",)), self.url
         )
-        encoder, keys = PromptEncoder(settings, model), Keys(settings)
         serving = process.serve(self._mailbox, directory, encoder, keys, sdk_socket)
         self._thread = threading.Thread(target=uvloop.run, args=[serving], daemon=True)
         self._thread.start()

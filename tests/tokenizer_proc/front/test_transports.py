@@ -28,7 +28,8 @@ READY = b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
 
 def test_the_key_guards_all_but_probes_and_metrics(start_front):
     front = start_front(api_key=KEY)
-    assert {route.path for route in ROUTES if route.keyless} == {"/health", "/live", "/metrics"}
+    keyless = {route.path for route in ROUTES if route.keyless}
+    assert keyless == {"/health", "/ping", "/live", "/metrics"}
     protected = [(m, r.path) for r in ROUTES if not r.keyless for m in r.methods.split()]
     for method, path in [
         *protected,
@@ -163,7 +164,8 @@ def test_the_openapi_document_is_valid_and_true(front):
         source = inspect.getsource(route.handler)
         if named := re.search(r"call\.read\((\w+)\)", source):
             source = inspect.getsource(route.handler.__globals__[named[1]].read)
-        assert f"read(raw, {route.body.__name__})" in source if route.body else not named
+        if route.path != "/invocations":  # it takes the bodies of two other routes
+            assert f"read(raw, {route.body.__name__}" in source if route.body else not named
 
     def fits(value, part):
         schema = part["content"]["application/json"]["schema"] | {
@@ -174,7 +176,7 @@ def test_the_openapi_document_is_valid_and_true(front):
     chat = document["paths"][CHAT]["post"]
     good = {"messages": HELLO, "top_p": 0.5, "logit_bias": {"5": 1}, "stop": ["a"]}
     assert fits(good, chat["requestBody"])
-    for bad in ({"top_p": 2}, {"n": 0}, {"messages": [{"role": "pope"}]}, {"stop": [""]}):
+    for bad in ({"top_p": 2}, {"n": 0}, {"messages": [{"role": "a pope"}]}, {"stop": [""]}):
         response = http.post(front.url + CHAT, json=good | bad)
         assert response.status_code == 400 and not fits(good | bad, chat["requestBody"])
         assert fits(response.json(), chat["responses"]["default"])
@@ -188,7 +190,7 @@ def test_a_refusal_carries_the_request_id_of_the_body(front):
 @pytest.mark.parametrize(
     ("path", "body", "words"),
     [
-        (CHAT, {"messages": [{"role": "pope"}]}, "`messages[0].role`: expected one of 'assistant'"),
+        (CHAT, {"messages": HELLO, "tool_choice": {"type": "a"}}, "'function', 'allowed_tools'"),
         (CHAT, {"messages": HELLO, "tool_choice": "any"}, "'auto', 'none', 'required'"),
         (COMPLETIONS, {"prompt": "a", "logprobs_mode": "raw"}, "'masked', 'model'"),
         ("/generate", {"text": []}, "`text` must not be empty"),

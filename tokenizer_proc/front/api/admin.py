@@ -23,6 +23,24 @@ from ..transport.http_server import HttpCall, Route
 
 Value = TypeVar("Value")
 
+# What SGLang's clients read at the top level of /server_info, and our setting for each.
+_SGLANG_SETTINGS = {
+    "model_path": "model",
+    "served_model_name": "served_model_name",
+    "host": "host",
+    "port": "port",
+    "device": "device",
+    "dtype": "dtype",
+    "tp_size": "tensor_parallel_size",
+    "dp_size": "data_parallel_size",
+    "context_length": "max_model_len",
+    "max_running_requests": "max_num_seqs",
+    "max_total_num_tokens": "kv_cache_tokens",
+    "chunked_prefill_size": "max_num_batched_tokens",
+    "page_size": "block_size",
+    "skip_tokenizer_init": "skip_tokenizer_init",
+}
+
 
 class UpdateWeightsRequest(Struct, kw_only=True):
     model_path: Annotated[str, Meta(min_length=1, max_length=4096)]
@@ -69,7 +87,9 @@ async def version(call: HttpCall) -> web.Response:
 
 
 async def server_info(call: HttpCall) -> web.Response:
-    return call.json(await describe_server(call.service))
+    settings = call.service.settings
+    flat = {theirs: getattr(settings, ours) for theirs, ours in _SGLANG_SETTINGS.items()}
+    return call.json(flat | {"pp_size": 1} | await describe_server(call.service))
 
 
 async def reset_prefix_cache(call: HttpCall) -> web.Response:
@@ -149,6 +169,7 @@ ROUTES = [
     Route("GET", "/metrics", metrics, "Get metrics in Prometheus's format", keyless=True),
     Route("GET", "/version", version, "Get the server's version"),
     Route("GET", "/server_info", server_info, "Get the settings, processes and load"),
+    Route("GET", "/get_server_info", server_info, "Get the same, at SGLang's older path"),
     Route("POST", "/reset_prefix_cache", reset_prefix_cache, "Forget cached prefixes"),
     Route("GET POST", "/flush_cache", flush_cache, "Forget cached prefixes"),
     Route(

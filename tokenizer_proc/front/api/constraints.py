@@ -15,7 +15,7 @@ ANY_OBJECT = {"type": "object"}
 
 
 class NamedSchema(Struct, kw_only=True):
-    schema: dict[str, Any] | bool
+    schema: dict[str, Any] | bool | None = None  # without one, any object
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # ignored, because a schema is always enforced
@@ -116,7 +116,8 @@ def _from_response_format(wanted: ResponseFormat | None) -> tuple[str | None, An
     if wanted.type == "json_schema":
         if wanted.json_schema is None:
             raise RequestError("`response_format.json_schema` is missing.", "response_format")
-        kind, value, used = "json_schema", wanted.json_schema.schema, {"json_schema"}
+        schema = wanted.json_schema.schema
+        kind, value, used = "json_schema", ANY_OBJECT if schema is None else schema, {"json_schema"}
     elif wanted.type == "structural_tag":
         kind, value, used = "structural_tag", parts, set(parts) - {"json_schema"}
     else:

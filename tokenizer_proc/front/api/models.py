@@ -12,17 +12,18 @@ _STARTED = int(time.time())
 
 
 async def list_models(call: HttpCall) -> web.Response:
-    return call.json({"object": "list", "data": [_model_card(call.service)]})
+    cards = [_model_card(call.service, name) for name in call.service.settings.model_names]
+    return call.json({"object": "list", "data": cards})
 
 
 async def retrieve_model(call: HttpCall) -> web.Response:
-    call.service.preparer.check_model(call.request.match_info["id"])
-    return call.json(_model_card(call.service))
+    call.service.preparer.check_model(name := call.request.match_info["id"])
+    return call.json(_model_card(call.service, name))
 
 
-def _model_card(service: Service) -> dict[str, Any]:
+def _model_card(service: Service, name: str) -> dict[str, Any]:
     return {
-        "id": service.model_name,
+        "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "stretto",

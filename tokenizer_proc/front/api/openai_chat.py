@@ -16,9 +16,10 @@ from ..request import (
     ConversationMessage,
     ConversationToolCall,
     FieldNames,
+    Function,
     GenerationRequest,
+    NamedTool,
     Tool,
-    ToolChoice,
 )
 from ..transport import validation
 from ..transport.http_server import HttpCall, Route
@@ -37,12 +38,15 @@ from .openai_common import (
 )
 from .replies import logprob_column, tool_call_id
 
+MAX_ECHOED_CHARS = 2**24  # over all choices
+
 _FIELD_NAMES = FieldNames(input="messages")
 
 
 class TextPart(Struct, kw_only=True):
     type: str
     text: str | None = None
+    refusal: str | None = None
 
 
 class CalledFunction(Struct, kw_only=True):
@@ -57,8 +61,9 @@ class PastToolCall(Struct, kw_only=True):
 
 
 class ChatMessage(Struct, kw_only=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Annotated[str, Meta(pattern=r"^[\w.-]+$(?!\n)", max_length=64)]
     content: str | list[TextPart] | None = None
+    refusal: str | None = None
     name: str | None = None
     tool_calls: list[PastToolCall] = []
     tool_call_id: str | None = None
@@ -66,11 +71,24 @@ class ChatMessage(Struct, kw_only=True):
     reasoning_content: str | None = None
 
 
+class ChosenFunction(Struct, tag="function", kw_only=True):
+    function: Function
+
+
+class AllowedFunctions(Struct, kw_only=True):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ChosenFunction]
+
+
+class AllowedChoice(Struct, tag="allowed_tools", kw_only=True):
+    allowed_tools: AllowedFunctions
+
+
 @generation_options
 class ChatRequest(OpenAIRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=65536)]
     tools: list[Tool] | None = None
-    tool_choice: ToolChoice | None = None
+    tool_choice: Literal["none", "auto", "required"] | ChosenFunction | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     documents: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -79,23 +97,42 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     add_special_tokens: bool = False
     reasoning_effort: str | None = None
     include_reasoning: bool = True
+    echo: bool = False  # the reply starts with the last message, if that is the assistant's
     logprobs: bool = False
     top_logprobs: Count | None = None
 
 
 async def chat_completions(call: HttpCall) -> web.StreamResponse:
-    prepared, options = await call.read(_read)
+    return await answer(call, *await call.read(_read))
+
+
+async def answer(
+    call: HttpCall, prepared: PreparedRequest, options: ReplyOptions
+) -> web.StreamResponse:
     with await call.service.start(prepared) as generation:
         return await _ChatReply(call.service, options, generation).send(call)
 
 
 @BodyReader
 def _read(raw: RawBody, preparer: RequestPreparer) -> tuple[PreparedRequest, ReplyOptions]:
-    body = validation.read(raw, ChatRequest)
+    return prepare(validation.read(raw, ChatRequest), raw.request_id, preparer)
+
+
+def prepare(
+    body: ChatRequest, request_id: str, preparer: RequestPreparer
+) -> tuple[PreparedRequest, ReplyOptions]:
     check_stream_options(body)
     preparer.check_model(body.model)
+    return preparer.prepare([to_request(body, request_id)]), chat_reply_options(body)
+
+
+def chat_reply_options(body: ChatRequest) -> ReplyOptions:
     options = reply_options(body, body.include_reasoning)
-    return preparer.prepare([to_request(body, raw.request_id)]), options
+    if body.echo and body.messages[-1].role == "assistant":
+        options.echoed = "\n".join(to_message(body.messages[-1]).parts)
+        if len(options.echoed) * body.n > MAX_ECHOED_CHARS:
+            raise RequestError(f"`echo` may repeat {MAX_ECHOED_CHARS} characters in all.", "echo")
+    return options
 
 
 def to_request(body: ChatRequest, request_id: str) -> GenerationRequest:
@@ -114,10 +151,15 @@ def to_conversation(body: ChatRequest) -> Conversation:
             "`continue_final_message` and `add_generation_prompt` exclude each other.",
             "continue_final_message",
         )
+    given, allowed = body.tool_choice, None
+    if isinstance(given, AllowedChoice):
+        allowed = [tool.function.name for tool in given.allowed_tools.tools]
+        given = given.allowed_tools.mode
     return Conversation(
         messages=list(map(to_message, body.messages)),
         tools=body.tools,
-        tool_choice=body.tool_choice,
+        tool_choice=NamedTool(given.function) if isinstance(given, ChosenFunction) else given,
+        allowed_tools=allowed,
         parallel_tool_calls=body.parallel_tool_calls,
         validate_arguments=validates(body),
         documents=body.documents,
@@ -129,7 +171,7 @@ def to_conversation(body: ChatRequest) -> Conversation:
 
 
 def to_message(message: ChatMessage) -> ConversationMessage:
-    content = message.content
+    content = message.refusal if message.content is None else message.content
     if content is None and message.role != "assistant":
         raise RequestError(f"A {message.role} message needs `content`.", "messages")
     return ConversationMessage(
@@ -147,6 +189,8 @@ def _to_tool_call(call: PastToolCall) -> ConversationToolCall:
 
 
 def _text_of(part: TextPart) -> str:
+    if part.type == "refusal" and part.refusal is not None:
+        return part.refusal
     if part.type != "text" or part.text is None:
         raise RequestError(
             f'Content parts must be {{"type": "text", "text": ...}}; got type {part.type[:64]!r}.',
@@ -159,6 +203,7 @@ class _ChatReply(OpenAIReply):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    _opened = False  # the stream's first chunk has been made
 
     def whole(self, results: list[tuple[Choice, Delta]]) -> Json:
         entries = (self._whole_choice(choice, delta) for choice, delta in results)
@@ -169,7 +214,8 @@ class _ChatReply(OpenAIReply):
         return super().usage() | {"completion_tokens_details": details}
 
     def _whole_choice(self, choice: Choice, delta: Delta) -> Json:
-        message = {"role": "assistant", "content": delta.text or (None if delta.tool_calls else "")}
+        text = self.options.echoed + delta.text
+        message = {"role": "assistant", "content": text or (None if delta.tool_calls else "")}
         message |= self._reasoning_and_calls(choice, delta)
         return self._choice(choice, delta, "message", message)
 
@@ -178,12 +224,24 @@ class _ChatReply(OpenAIReply):
         if delta.text or not message:
             message["content"] = delta.text
         chunk: Json = {"choices": [self._choice(choice, delta, "delta", message)]}
-        if choice.index == 0 and (first or delta.logprobs):
-            chunk |= self.prompt_fields(choice, delta, first)
-        if not first:
-            return [chunk]
-        role_only = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-        return [{"choices": [self.entry(choice, Delta(0), role_only)]}, chunk]
+        if choice.index == 0 and delta.logprobs:
+            chunk |= self.prompt_fields(choice, delta, False)
+        return [self._role_chunk(choice), chunk] if first else [chunk]
+
+    def _role_chunk(self, choice: Choice) -> Json:
+        """Open a choice. The chunk has no token yet, so its `usage` counts none."""
+        opening = {"delta": {"role": "assistant", "content": self.options.echoed}, "logprobs": None}
+        chunk: Json = {"choices": [self.entry(choice, Delta(0), opening)]}
+        if not self._opened:
+            self._opened = True
+            chunk |= self.prompt_fields(choice, Delta(0), True)
+        if self.usage_in_every_chunk:
+            chunk["usage"] = self.usage() | {
+                "completion_tokens": 0,
+                "total_tokens": self.generation.prompt_tokens,
+                "completion_tokens_details": {"reasoning_tokens": 0},
+            }
+        return chunk
 
     def _choice(self, choice: Choice, delta: Delta, key: str, message: Json) -> Json:
         with_logprobs = "chat" in choice.sequence.text.dialects

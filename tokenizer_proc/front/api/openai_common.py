@@ -64,6 +64,7 @@ class ReplyOptions(Struct):
     stream_options: StreamOptions
     return_token_ids: bool
     include_reasoning: bool
+    echoed: str = ""  # chat only: the text that each choice's content starts with
 
 
 def reply_options(body: OpenAIRequest, include_reasoning: bool = False) -> ReplyOptions:
@@ -158,6 +159,8 @@ class OpenAIReply:
         self.options = options
         self.generation = generation
         self.with_token_ids = options.return_token_ids or service.settings.skip_tokenizer_init
+        usage = options.stream_options
+        self.usage_in_every_chunk = usage.include_usage and usage.continuous_usage_stats
         self.head: Json = {
             "id": self.id_prefix + generation.request_id,
             "object": self.chunk_object if options.stream else self.whole_object,
@@ -196,14 +199,14 @@ class OpenAIReply:
         if delta.finish:
             entry["finish_reason"] = choice.finish_reason(delta)
             entry["stop_reason"] = stop_reason(delta, self.service.model)
-        if self.with_token_ids:
-            entry["token_ids"] = delta.token_ids
+        entry["token_ids"] = delta.token_ids if self.with_token_ids else None
         if choice.sequence.observers:
             entry["observations"] = choice.observations(delta)
         return entry
 
     def prompt_fields(self, choice: Choice, delta: Delta, first: bool) -> Json:
-        fields: Json = {}
+        """As in vLLM, what wasn't asked for is null, since clients read it as an attribute."""
+        fields: Json = {"prompt_token_ids": None, "prompt_logprobs": None} if first else {}
         if first and self.options.return_token_ids:
             fields["prompt_token_ids"] = choice.sequence.prompt_ids
         if "prompt_logprobs" in delta.logprobs:
@@ -212,17 +215,16 @@ class OpenAIReply:
 
     async def _events(self) -> AsyncIterator[Iterable[bytes]]:
         generation, head = self.generation, self.head
-        options = self.options.stream_options
         started: set[Choice] = set()
         async for updates in generation.updates():
-            tail = {"usage": self.usage()} if options.continuous_usage_stats else {}
+            tail = {"usage": self.usage()} if self.usage_in_every_chunk else {}
             head["weight_version"] = generation.weight_version
             events = []
             for choice, delta in updates:
                 for chunk in self.chunks(choice, delta, choice not in started):
-                    events.append({**head, **chunk, **tail})
+                    events.append({**head, **tail, **chunk})
                 started.add(choice)
             done = not generation.running and not generation.failure
-            if done and options.include_usage:
+            if done and self.options.stream_options.include_usage:
                 events.append(head | {"choices": [], "usage": self.usage()})
             yield sse_events(events, done)

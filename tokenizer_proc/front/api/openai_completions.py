@@ -39,17 +39,27 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
 
 
 async def completions(call: HttpCall) -> web.StreamResponse:
-    prepared, options = await call.read(_read)
+    return await answer(call, *await call.read(_read))
+
+
+async def answer(
+    call: HttpCall, prepared: PreparedRequest, options: ReplyOptions
+) -> web.StreamResponse:
     with await call.service.start(prepared) as generation:
         return await _CompletionReply(call.service, options, generation).send(call)
 
 
 @BodyReader
 def _read(raw: RawBody, preparer: RequestPreparer) -> tuple[PreparedRequest, ReplyOptions]:
-    body = validation.read(raw, CompletionRequest)
+    return prepare(validation.read(raw, CompletionRequest), raw.request_id, preparer)
+
+
+def prepare(
+    body: CompletionRequest, request_id: str, preparer: RequestPreparer
+) -> tuple[PreparedRequest, ReplyOptions]:
     check_stream_options(body)
     preparer.check_model(body.model)
-    return preparer.prepare([to_request(body, raw.request_id)]), reply_options(body)
+    return preparer.prepare([to_request(body, request_id)]), reply_options(body)
 
 
 def to_request(body: CompletionRequest, request_id: str) -> GenerationRequest:

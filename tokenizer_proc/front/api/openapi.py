@@ -18,11 +18,11 @@ def document(routes: list[Route], key_required: bool) -> Json:
     kinds = list(dict.fromkeys(route.body for route in routes if route.body))
     references, schemas = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
     bodies = dict(zip(kinds, references, strict=True))
-    paths = {}
+    paths: dict[str, Json] = {}
     for route in routes:
         operation = _operation(route, bodies[route.body] if route.body else None, key_required)
         path = route.path.replace(":.+}", "}")
-        paths[path] = dict.fromkeys(route.methods.lower().split(), operation)
+        paths.setdefault(path, {}).update(dict.fromkeys(route.methods.lower().split(), operation))
     return {
         "openapi": "3.1.0",
         "info": {"title": "Stretto", "version": VERSION, "description": _ABOUT},

@@ -20,5 +20,5 @@ def stop_reason(delta: Delta, model: ModelInfo) -> str | int | None:
 
 
 def tool_call_id(choice: Choice, call: Segment) -> str:
-    sequence = choice.sequence
-    return call_id(sequence.request_id, choice.index, call.index, sequence.text.tool_format)
+    nonce, tool_format = choice.generation.nonce, choice.sequence.text.tool_format
+    return call_id(nonce, choice.index, call.index, tool_format)

@@ -14,6 +14,7 @@ from . import (
     openai_completions,
     openapi,
     responses,
+    sagemaker,
     sglang,
     tokenization,
 )
@@ -33,6 +34,7 @@ ROUTES: list[Route] = [
     *openai_chat.ROUTES,
     *responses.ROUTES,
     *sglang.ROUTES,
+    *sagemaker.ROUTES,
     *models.ROUTES,
     *tokenization.ROUTES,
     *grammars.ROUTES,

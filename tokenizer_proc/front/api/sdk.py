@@ -21,7 +21,7 @@ from ..transport import json_body, validation
 from ..transport.validation import RequestId
 from ..transport.zmq_server import ZmqCall
 from . import admin, openai_chat, openai_completions, sglang
-from .openai_chat import ChatRequest
+from .openai_chat import ChatRequest, chat_reply_options
 from .openai_common import ReplyOptions, reply_options
 from .openai_completions import CompletionRequest
 from .replies import stop_reason, tool_call_id
@@ -103,7 +103,7 @@ class SdkApi:
         result = {
             "request_id": sequence.request_id,
             "index": choice.index,
-            "text": delta.text,
+            "text": options.echoed + delta.text if first else delta.text,
             "token_ids": delta.token_ids,
             "finish_reason": choice.finish_reason(delta),
             "stop_reason": stop_reason(delta, self._service.model),
@@ -160,14 +160,16 @@ def _read(
     openai = _parse_strictly(fields, kind)
     body = _GenerationBody(openai, _parse_strictly(logprobs, SglangLogprobFields))
     preparer.check_model(openai.model)
-    options = reply_options(openai, isinstance(openai, ChatRequest) and openai.include_reasoning)
+    options = (
+        chat_reply_options(openai) if isinstance(openai, ChatRequest) else reply_options(openai)
+    )
     return preparer.prepare([_to_request(body, raw.request_id)]), options
 
 
 def _parse_strictly(fields: dict[str, Any], kind: type[validation.Body]) -> validation.Body:
     """Refuse unknown options. HTTP names them in a header, which the SDK's replies don't have."""
     body, ignored = validation.parse(fields, kind)
-    if unknown := [name for name in ignored if "." not in name]:
+    if unknown := [n for n in ignored if "." not in n and n not in validation.WITHOUT_EFFECT]:
         raise RequestError(f"Unknown option `{unknown[0]}`.", unknown[0])
     return body
 

@@ -1,6 +1,6 @@
-"""/tokenize, /detokenize and /tokenizer_info, as in vLLM."""
+"""/tokenize, /detokenize and /tokenizer_info, as in vLLM and SGLang."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
@@ -13,6 +13,7 @@ from ..prepare.prompts import PromptEncoder
 from ..transport import validation
 from ..transport.http_server import HttpCall, Route
 from .constraints import constraint_of
+from .fields import MAX_PROMPTS, split_prompts
 from .openai_chat import ChatMessage, ChatRequest, to_conversation
 
 MAX_TOKENIZED = 2**20
@@ -21,7 +22,7 @@ MAX_TOKENIZED = 2**20
 class TokenizeRequest(ChatRequest, kw_only=True):
     """A prompt, or a whole chat request, whose prompt is then exactly what chat would use."""
 
-    prompt: str | None = None
+    prompt: str | Annotated[list[str], Meta(max_length=MAX_PROMPTS)] | None = None
     messages: list[ChatMessage] = []
     # By default, true for a prompt and false for messages.
     add_special_tokens: bool | None = None  # type: ignore[assignment]
@@ -30,7 +31,8 @@ class TokenizeRequest(ChatRequest, kw_only=True):
 
 class DetokenizeRequest(Struct, kw_only=True):
     model: str | None = None
-    tokens: Annotated[list[int], Meta(max_length=2**20)]
+    tokens: Annotated[list[int | list[int]], Meta(max_length=MAX_TOKENIZED)]
+    skip_special_tokens: bool | None = None
 
 
 async def tokenize(call: HttpCall) -> web.Response:
@@ -43,28 +45,37 @@ def _tokenize(raw: RawBody, preparer: RequestPreparer) -> bytes:
     preparer.check_model(body.model)
     if (body.prompt is None) != bool(body.messages):
         raise RequestError("Give exactly one of `prompt` and `messages`.", "prompt")
-    tokens = _encode(body, preparer.encoder)
+    batch = _encode(body, preparer.encoder)
     token_str = preparer.encoder.require_tokenizer("prompt").id_to_token
-    reply = {
-        "count": len(tokens),
-        "max_model_len": preparer.settings.max_model_len,
-        "tokens": tokens,
-        "token_strs": list(map(token_str, tokens)) if body.return_token_strs else None,
-    }
-    return msgspec.json.encode(reply)
+    columns: dict[str, list[Any]] = {"count": list(map(len, batch)), "tokens": batch}
+    if body.return_token_strs:
+        columns["token_strs"] = [list(map(token_str, tokens)) for tokens in batch]
+    reply = {"max_model_len": preparer.settings.max_model_len, "token_strs": None}
+    return msgspec.json.encode(reply | _unbatched(columns, isinstance(body.prompt, list)))
 
 
-def _encode(body: TokenizeRequest, encoder: PromptEncoder) -> list[int]:
+def _unbatched(columns: dict[str, list[Any]], is_batch: bool) -> dict[str, Any]:
+    return columns if is_batch else {name: values[0] for name, values in columns.items()}
+
+
+def _encode(body: TokenizeRequest, encoder: PromptEncoder) -> list[list[int]]:
     if body.prompt is None:
-        constraint = constraint_of(body)
-        text, _ = encoder.render_chat(to_conversation(body), constraint, "messages")
-        special = body.add_special_tokens is True
-    else:
-        text, special = body.prompt, body.add_special_tokens is not False
-    tokens = encoder.encode_up_to(MAX_TOKENIZED, text, "prompt", special)
-    if len(tokens) > MAX_TOKENIZED:
-        raise RequestError(f"The text has more than {MAX_TOKENIZED} tokens.", "prompt")
-    return tokens
+        text, _ = encoder.render_chat(to_conversation(body), constraint_of(body), "messages")
+        return encode_texts([text], encoder, "prompt", body.add_special_tokens is True)
+    texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    return encode_texts(texts, encoder, "prompt", body.add_special_tokens is not False)
+
+
+def encode_texts(
+    texts: list[str], encoder: PromptEncoder, field: str, special: bool
+) -> list[list[int]]:
+    """Tokenize texts that need not fit the context."""
+    batch, room = [], MAX_TOKENIZED
+    for text in texts:
+        batch.append(encoder.encode_up_to(room, text, field, special))
+        if (room := room - len(batch[-1])) < 0:
+            raise RequestError(f"The text has more than {MAX_TOKENIZED} tokens.", field)
+    return batch
 
 
 async def detokenize(call: HttpCall) -> web.Response:
@@ -76,10 +87,22 @@ def _detokenize(raw: RawBody, preparer: RequestPreparer) -> bytes:
     body = validation.read(raw, DetokenizeRequest)
     preparer.check_model(body.model)
     tokenizer = preparer.encoder.require_tokenizer("tokens")
-    preparer.encoder.check_ids(body.tokens, "tokens")
+    batch: list[Any] = split_prompts(body.tokens, "tokens") if body.tokens else [[]]
+    if sum(map(len, batch)) > MAX_TOKENIZED:
+        raise RequestError(f"`tokens` has more than {MAX_TOKENIZED} tokens.", "tokens")
+    for tokens in batch:
+        preparer.encoder.check_ids(tokens, "tokens")
+    # vLLM's `prompt` keeps special tokens by default, and SGLang's `text` skips them.
+    skips = {
+        "prompt": body.skip_special_tokens is True,
+        "text": body.skip_special_tokens is not False,
+    }
     # Only the batch method releases the GIL.
-    (text,) = tokenizer.decode_batch([body.tokens], skip_special_tokens=False)
-    return msgspec.json.encode({"prompt": text})
+    columns = {
+        name: tokenizer.decode_batch(batch, skip_special_tokens=skips[name]) for name in skips
+    }
+    is_batch = bool(body.tokens) and isinstance(body.tokens[0], list)
+    return msgspec.json.encode(_unbatched(columns, is_batch))
 
 
 async def tokenizer_info(call: HttpCall) -> web.Response:
@@ -96,5 +119,7 @@ async def tokenizer_info(call: HttpCall) -> web.Response:
 ROUTES = [
     Route("POST", "/tokenize", tokenize, "Turn a text or a chat into tokens", TokenizeRequest),
     Route("POST", "/detokenize", detokenize, "Turn tokens into text", DetokenizeRequest),
+    Route("POST", "/v1/tokenize", tokenize, "SGLang's name for /tokenize", TokenizeRequest),
+    Route("POST", "/v1/detokenize", detokenize, "SGLang's name for /detokenize", DetokenizeRequest),
     Route("GET", "/tokenizer_info", tokenizer_info, "Get special tokens and the chat template"),
 ]

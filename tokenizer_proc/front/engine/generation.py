@@ -1,7 +1,9 @@
 """A running request: its choices, and the output that has arrived for each."""
 
 import asyncio
+import functools
 import itertools
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Self
@@ -87,6 +89,11 @@ class Generation:
         self._updated: list[Choice] = []  # the choices that have unread deltas
         self._held_bytes = 0
         self._waiter: asyncio.Future[None] | None = None
+
+    @functools.cached_property
+    def nonce(self) -> str:
+        """For the ids within a reply. The request id won't do, since a caller may reuse it."""
+        return secrets.token_hex(12)
 
     @property
     def cached_tokens(self) -> int:

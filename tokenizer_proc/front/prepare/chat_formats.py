@@ -58,6 +58,8 @@ class ChatFormats:
         choice, tool_format = conversation.tool_choice or "auto", self.tools
         functions = [tool.function for tool in conversation.tools or ()]
         callable_functions = _callable_functions(functions, choice, tool_format)
+        if restricted := conversation.allowed_tools is not None and choice != "none":
+            callable_functions = _only(callable_functions, conversation.allowed_tools or [], choice)
         shown = [
             {"type": "function", "function": msgspec.to_builtins(replace(function, strict=None))}
             for function in (functions if callable_functions else ())
@@ -88,6 +90,7 @@ class ChatFormats:
             constraint,
             forced=choice != "auto",
             parallel=conversation.parallel_tool_calls and not isinstance(choice, NamedTool),
+            restricted=restricted,
             validate=conversation.validate_arguments,
         )
         return replace(
@@ -227,3 +230,14 @@ def _callable_functions(
     if choice == "required" and not functions:
         raise RequestError('tool_choice "required" needs at least one tool.', "tool_choice")
     return [] if choice == "none" else functions
+
+
+def _only(functions: list[Function], names: list[str], choice: ToolChoice) -> list[Function]:
+    by_name = {function.name: function for function in functions}
+    if unknown := set(names) - by_name.keys():
+        raise RequestError(
+            f"tool_choice allows {min(unknown)[:128]!r}, which is not in tools.", "tool_choice"
+        )
+    if choice == "required" and not names:
+        raise RequestError("tool_choice requires a call, and allows no tool.", "tool_choice")
+    return [by_name[name] for name in dict.fromkeys(names)]

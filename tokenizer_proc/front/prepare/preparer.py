@@ -32,6 +32,7 @@ class RequestPreparer:
 
     def __init__(self, engine: EngineInfo, model: ModelInfo, encoder: PromptEncoder) -> None:
         self.settings = engine.settings
+        self._model_names = engine.settings.model_names
         self._observers = engine.observers
         self._eos_ids = frozenset(model.eos_ids)
         self.encoder = encoder
@@ -43,11 +44,10 @@ class RequestPreparer:
         )
 
     def check_model(self, name: str | None) -> None:
-        if name and name != (served := self.settings.served_model_name):
+        if name and name not in self._model_names:
+            served = ", ".join(map(repr, self._model_names))
             raise RequestError(
-                f"The model {name[:200]!r} does not exist. This server has {served!r}.",
-                "model",
-                404,
+                f"The model {name[:200]!r} does not exist. This server has {served}.", "model", 404
             )
 
     def prepare(self, requests: Iterable[GenerationRequest]) -> PreparedRequest:

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from ....protocol.errors import RequestError
+from ....protocol.errors import RequestError, StartError
 from ....protocol.model import ModelInfo
 from ....protocol.options import Constraint
 from ....protocol.settings import Settings
 from ...tokenizer import load_tokenizer, token_bytes
 from ..request import Conversation, Prompt
 from .chat_formats import ChatFormats, ChatPlan
+from .roles import TemplateRoles
 from .templates import ChatTemplate, template_message
 
 MAX_TEXT_CHARS = 2**24  # of a text that is not to be truncated
@@ -36,6 +37,10 @@ class PromptEncoder:
         )
         self.template = ChatTemplate(model.tokenizer_folder, settings.chat_template)
         self.formats = ChatFormats(settings, self.template)
+        self._roles = TemplateRoles(self.template)
+        self.default_variables = settings.default_chat_template_kwargs or {}
+        if reserved := _RESERVED_VARIABLES & self.default_variables.keys():
+            raise StartError(f"--default-chat-template-kwargs can't set {min(reserved)}")
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         """Return the tokenizer. If the server has none, refuse the field that needs it."""
@@ -124,11 +129,10 @@ class PromptEncoder:
         """Return the prompt's text, and the plan for enforcing and parsing tool calls."""
         self.require_tokenizer(field)
         messages = list(map(template_message, conversation.messages))
+        self._roles.check(messages, field)
         plan = self.formats.plan(messages, conversation, constraint)
-        variables, continued = (
-            _template_variables(conversation),
-            conversation.continue_final_message,
-        )
+        variables = self.default_variables | _template_variables(conversation)
+        continued = conversation.continue_final_message
         prompt = self.template.render(
             plan.messages, plan.template_tools, variables, continued, field
         )
@@ -140,10 +144,9 @@ def _template_variables(conversation: Conversation) -> dict[str, Any]:
         raise RequestError(
             f"`chat_template_kwargs` can't set {min(reserved)}.", "chat_template_kwargs"
         )
-    variables: dict[str, Any] = {
-        "add_generation_prompt": conversation.add_generation_prompt,
-        "documents": conversation.documents,
-    }
+    variables: dict[str, Any] = {"add_generation_prompt": conversation.add_generation_prompt}
+    if conversation.documents is not None:
+        variables["documents"] = conversation.documents
     if effort := conversation.reasoning_effort:
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     return variables | conversation.chat_template_kwargs

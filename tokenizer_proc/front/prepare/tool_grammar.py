@@ -24,12 +24,13 @@ def tool_constraint(
     forced: bool,
     parallel: bool,
     validate: bool,
+    restricted: bool = False,
 ) -> Constraint | None:
     """Return the constraint on the whole reply, or None if nothing needs enforcing.
 
     `forced` means that the reply must call a tool. `answer` is the request's own constraint,
     which applies if the reply calls none. With `validate`, what can't be enforced is checked once
-    the reply has ended.
+    the reply has ended. `restricted` rules out other tools even if nothing else needs a grammar.
     """
     if answer and not forced and answer.kind != "json_schema":
         raise RequestError(
@@ -37,7 +38,8 @@ def tool_constraint(
             'Drop the constraint, or send tool_choice "none".',
             "tools",
         )
-    if not (forced or answer or not parallel or any(function.strict for function in functions)):
+    strict = any(function.strict for function in functions)
+    if not (forced or answer or restricted or strict or not parallel):
         return None
 
     calls = []

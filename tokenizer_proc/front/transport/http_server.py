@@ -18,6 +18,7 @@ from ....protocol.sdk import MAX_BODY_BYTES
 from ..bodies import BodyReader, RawBody, Value
 from ..service import Service
 from . import STALL_SECONDS, json_reply
+from .cors import enable_cors
 from .errors import error_body, failure_of, record_refusal
 
 SSE_DONE = b"data: [DONE]\n\n"
@@ -189,6 +190,8 @@ class Route(NamedTuple):
 
 def application(routes: list[Route], service: Service) -> web.Application:
     app = web.Application(client_max_size=MAX_BODY_BYTES)
+    if service.settings.allowed_origins:
+        enable_cors(app, service.settings)
     fallback = Route("*", "/{path:.*}", functools.partial(_refuse_unrouted, routes), "")
     for route in [*routes, fallback]:
         for method in route.methods.split():

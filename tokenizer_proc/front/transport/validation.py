@@ -33,9 +33,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "verbosity": ("medium",),
     "function_call": ("none",),
-    **dict.fromkeys(
-        ("spaces_between_special_tokens", "separate_reasoning", "stream_reasoning"), (True,)
-    ),
+    "spaces_between_special_tokens": (False,),
+    **dict.fromkeys(("separate_reasoning", "stream_reasoning"), (True,)),
     **dict.fromkeys(
         """
         audio audio_data chat_template custom_logit_processor custom_params
@@ -49,6 +48,22 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         (False, "", [], {}),
     ),
 }
+
+# With any other value, these are only named as ignored. The peers' default for this one is true,
+# and their tokenizers from tokenizer.json add no spaces either.
+WITHOUT_EFFECT = {"spaces_between_special_tokens"}
+
+_Kinds = dict[str | int | None, type[msgspec.Struct]]  # by their tag in `type`; None if untagged
+
+
+class Tolerance(NamedTuple):
+    """What a dialect ignores and names, where the others refuse."""
+
+    any_field: bool = False  # every unknown field, even a likely typo
+    left_out: dict[str, str] = {}  # by a list's path, such as "tools.": a regex of item types
+
+
+STRICT = Tolerance()
 
 _generation_structs: set[type[msgspec.Struct]] = set()
 _generation_fields: set[str] = set()
@@ -65,8 +80,8 @@ def generation_options(kind: type[Body]) -> type[Body]:
     return kind
 
 
-def read(raw: RawBody, kind: type[Body]) -> Body:
-    body, raw.ignored = parse(decode(raw), kind)
+def read(raw: RawBody, kind: type[Body], tolerance: Tolerance = STRICT) -> Body:
+    body, raw.ignored = parse(decode(raw), kind, tolerance)
     return body
 
 
@@ -79,12 +94,14 @@ def decode(raw: RawBody) -> dict[str, Any]:
     return fields
 
 
-def parse(fields: dict[str, Any], kind: type[Body]) -> tuple[Body, list[str]]:
+def parse(
+    fields: dict[str, Any], kind: type[Body], tolerance: Tolerance = STRICT
+) -> tuple[Body, list[str]]:
     """Return the struct, and the names of the fields that were ignored."""
-    ignored: set[str] = set()
-    known = _known_fields(fields, kind, "", ignored)
+    sorter = _Sorter(tolerance)
+    known = sorter.known(fields, {None: kind}, "")
     try:
-        return msgspec.convert(known, kind, str_keys=True), sorted(ignored)
+        return msgspec.convert(known, kind, str_keys=True), sorted(sorter.ignored)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at ")
         found = re.search(r"\$\.([\w.\[\]]+)", place) or re.search(r"field `(\w+)`", problem)
@@ -113,29 +130,65 @@ def _allowed_values(info: msgspec.inspect.Type, path: list[str]) -> list[Any]:
     return []
 
 
-def _known_fields(value: Any, kind: type[msgspec.Struct], path: str, ignored: set[str]) -> Any:
-    """Keep the non-null fields that `kind` has, at every level. Add the rest to `ignored`."""
-    if isinstance(value, list):
-        return [_known_fields(item, kind, path, ignored) for item in value]
-    if not isinstance(value, dict):
-        return value
-    layout = _struct_fields(kind)
-    known = {}
-    for name, given in value.items():
-        if given is None:
-            continue
-        if name in layout.fields:
-            inner = layout.fields[name]
-            known[name] = _known_fields(given, inner, f"{path}{name}.", ignored) if inner else given
-        elif given not in UNSUPPORTED.get(name, ()) and (field := path + name[:64]) not in ignored:
-            _refuse_unless_harmless(name[:64], field, kind)
-            ignored.add(field)
-            if len(ignored) > MAX_IGNORED:
-                raise RequestError(f"The body has more than {MAX_IGNORED} unknown fields.", field)
-    return known
+class _Sorter:
+    """Sorts a body's fields, at every level, into those that its struct has and the others."""
+
+    def __init__(self, tolerance: Tolerance) -> None:
+        self._tolerance = tolerance
+        self.ignored: set[str] = set()
+
+    def known(self, value: Any, kinds: _Kinds, path: str) -> Any:
+        """Return `value` without its nulls, its unknown fields and its left-out items."""
+        if isinstance(value, list):
+            kept = (item for item in value if not self._leaves_out(item, kinds, path))
+            return [self.known(item, kinds, path) for item in kept]
+        if not isinstance(value, dict):
+            return value
+        kind = _kind_of(value, kinds, path)
+        fields, known = _struct_fields(kind).fields, {}
+        for name, given in value.items():
+            if given is None:
+                continue
+            if name in fields:
+                inner = fields[name]
+                known[name] = self.known(given, inner, f"{path}{name}.") if inner else given
+            elif given not in UNSUPPORTED.get(name, ()):
+                field = path + name[:64]
+                if field not in self.ignored and not self._tolerance.any_field:
+                    _refuse_unless_harmless(name[:64], field, kind)
+                self._ignore(field)
+        if None not in kinds:
+            known["type"] = kind.__struct_config__.tag
+        return known
+
+    def _leaves_out(self, item: Any, kinds: _Kinds, path: str) -> bool:
+        pattern = self._tolerance.left_out.get(path)
+        if not (pattern and isinstance(item, dict) and isinstance(tag := item.get("type"), str)):
+            return False
+        if left_out := tag not in kinds and len(tag) <= 64 and bool(re.fullmatch(pattern, tag)):
+            self._ignore(path + tag)
+        return left_out
+
+    def _ignore(self, field: str) -> None:
+        if len(self.ignored) < MAX_IGNORED:
+            self.ignored.add(field)
+        elif field not in self.ignored and not self._tolerance.any_field:
+            raise RequestError(f"The body has more than {MAX_IGNORED} unknown fields.", field)
+
+
+def _kind_of(value: dict[str, Any], kinds: _Kinds, path: str) -> type[msgspec.Struct]:
+    """Pick a union's struct by `type`. An object without one is of the union's first."""
+    if None in kinds or (tag := value.get("type")) is None:
+        return next(iter(kinds.values()))
+    if not (isinstance(tag, str) and tag in kinds):
+        choices, field = ", ".join(map(repr, kinds)), f"{path}type"
+        raise RequestError(f"Invalid `{field}`: expected one of {choices}, not {tag!r:.80}.", field)
+    return kinds[tag]
 
 
 def _refuse_unless_harmless(name: str, field: str, kind: type[msgspec.Struct]) -> None:
+    if name in WITHOUT_EFFECT:
+        return
     if name in UNSUPPORTED:
         raise RequestError(f"`{field}` is not supported, and would change the output.", field)
     if meant := _intended_field(name, kind):
@@ -147,7 +200,7 @@ def _refuse_unless_harmless(name: str, field: str, kind: type[msgspec.Struct]) -
 
 
 class _StructFields(NamedTuple):
-    fields: dict[str, type[msgspec.Struct] | None]  # each field's nested struct, if it has one
+    fields: dict[str, _Kinds]  # the structs that each field may hold
     typo_keys: dict[str, str]  # from each of a field's `_typo_keys` to the field
 
 
@@ -155,24 +208,24 @@ class _StructFields(NamedTuple):
 def _struct_fields(kind: type[msgspec.Struct]) -> _StructFields:
     info = msgspec.inspect.type_info(kind)
     assert isinstance(info, msgspec.inspect.StructType)
-    fields = {info.tag_field: None} if info.tag_field else {}
+    fields: dict[str, _Kinds] = {info.tag_field: {}} if info.tag_field else {}
     held = {field.encode_name: _structs_in(field.type) for field in info.fields}
     return _StructFields(
-        fields | {name: kinds.pop() if len(kinds) == 1 else None for name, kinds in held.items()},
+        fields | held,
         {key: name for name in held for key in _typo_keys(name)}
         | {_normalized(name): name for name in held},
     )
 
 
-def _structs_in(info: msgspec.inspect.Type) -> set[type[msgspec.Struct]]:
+def _structs_in(info: msgspec.inspect.Type) -> _Kinds:
     match info:
         case msgspec.inspect.StructType():
-            return {info.cls}
+            return {info.tag: info.cls}
         case msgspec.inspect.ListType():
             return _structs_in(info.item_type)
         case msgspec.inspect.UnionType():
-            return {kind for member in info.types for kind in _structs_in(member)}
-    return set()
+            return {tag: kind for each in info.types for tag, kind in _structs_in(each).items()}
+    return {}
 
 
 def _normalized(name: str) -> str:
