@@ -241,10 +241,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Positive, flag("Timeouts after which a grammar stays refused.")
     ] = 2
     tool_call_parser: Annotated[
-        str, flag("Format of tool calls: auto (from the chat template), hermes, llama3 or mistral.")
+        str, flag("Format of tool calls, such as hermes. auto reads the chat template.")
     ] = "auto"
     reasoning_parser: Annotated[
-        str | None, flag("Format of the model's thinking, such as qwen3. Default: none.")
+        str | None,
+        flag("Format of thinking, such as qwen3. auto reads the chat template. Default: none."),
     ] = None
 
     @property

@@ -19,6 +19,8 @@ from .overrides import with_overrides
 DESCRIPTIONS = ["*.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
 WEIGHTS = ["model*.safetensors"]
 
+_HARMONY_EOS = ("<|return|>", "<|call|>")  # both end a reply, even if the config lists only one
+
 # generation_config.json's name for each request option that it may set a default for.
 _DEFAULTS = {
     "temperature": "temperature",
@@ -138,13 +140,16 @@ def _as_ids(config: dict[str, Any]) -> list[int]:
 
 
 def _read_vocabulary(folder: Path, settings: Settings) -> tuple[int | None, list[int]]:
-    """The tokenizer's size and its EOS id, as far as they are known."""
+    """The tokenizer's size and its EOS ids, as far as they are known."""
     if settings.skip_tokenizer_init and not (folder / "tokenizer.json").exists():
         return None, []
     ids = TokenIds(folder).by_piece
     eos = _read_json(folder / "tokenizer_config.json", required=False).get("eos_token")
     eos_id = eos and ids.get(eos["content"] if isinstance(eos, dict) else eos)
-    return max(ids.values(), default=-1) + 1, [eos_id] if isinstance(eos_id, int) else []
+    eos_ids = [eos_id] if isinstance(eos_id, int) else []
+    if ids.keys() >= set(_HARMONY_EOS):
+        eos_ids += [ids[name] for name in _HARMONY_EOS]
+    return max(ids.values(), default=-1) + 1, eos_ids
 
 
 def _generation_defaults(generation: dict[str, Any]) -> dict[str, float]:

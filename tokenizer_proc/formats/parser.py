@@ -31,8 +31,12 @@ class OutputParser:
             reader.ended = True
             reader.truncated = finish.reason != "stop" or isinstance(finish.matched, str)
         next(self._steps, None)
-        segments = join_segments(reply.take_segments())
-        delta.text += "".join([each.text for each in segments if each.kind == "text"])
-        if len(segments) > 1 or (segments and segments[0].kind != "text"):
-            delta.segments = segments
-        delta.reasoning_tokens, reply.reasoning_tokens = reply.reasoning_tokens, 0
+        segments, reply.segments = reply.segments, []
+        if len(segments) == 1 and segments[0].kind == "text":
+            delta.text += segments[0].text
+        elif segments:
+            delta.segments = join_segments(segments)
+            for segment in delta.segments:
+                if segment.kind == "text":
+                    delta.text += segment.text
+            delta.reasoning_tokens, reply.reasoning_tokens = reply.reasoning_tokens, 0

@@ -95,16 +95,21 @@ class TextReader:
 
         With `drop_cut`, the start of a marker is not emitted if the text is truncated within it.
         """
-        while True:
-            found = _finder(markers, self.ended and not (drop_cut and self.truncated)).search(
-                self._window, self._index
-            )
-            if text := self._take((found.start() if found else len(self._window)) - self._index):
-                sink(text)
+        finder = _finder(markers, False)
+        while True:  # this runs for nearly every token, so it calls little
+            if self.ended and not (drop_cut and self.truncated):
+                finder = _finder(markers, True)
+            start, window = self._index, self._window
+            found = finder.search(window, start)
+            self._index = end = found.start() if found else len(window)
+            if end > start:
+                sink(window[start:end])
             if found and found[0] in markers:
                 return found[0]
-            if not (yield from self._more()):
+            if self.ended:
+                self.starved = True
                 return None
+            yield
 
     def emit_json(self, sink: Sink, stop: str | None = None) -> Parsing[bool]:
         """Emit the JSON string or container that starts here, and return whether it was closed.

@@ -41,11 +41,7 @@ class ReplyWriter(CallWriter):
         self.answering = False
         self.has_text = False
         self._counted_tokens = 0
-        self._segments: list[Segment] = []
-
-    def take_segments(self) -> list[Segment]:
-        segments, self._segments = self._segments, []
-        return segments
+        self.segments: list[Segment] = []  # since the last delta
 
     def expect_answer(self, possible: bool) -> None:
         """Say whether the text from here on may turn out to be the answer."""
@@ -58,25 +54,30 @@ class ReplyWriter(CallWriter):
 
     def add_text(self, text: str) -> None:
         """Add the text that ends at the reader's position. The client already has its prefill."""
-        if text := text[max(len(self.options.prefill) - self.reader.position + len(text), 0) :]:
+        if prefill := self.options.prefill:
+            text = text[max(len(prefill) - self.reader.position + len(text), 0) :]
+        if text:
             self.has_text = True
-            self._segments.append(Segment("text", text))
+            self.segments.append(Segment("text", text))
 
     def add_reasoning(self, text: str, end: int | None = None) -> None:
         """Add the thinking that ends at `end`, or else at the reader's position."""
         if not text:
             return
-        self._segments.append(Segment("reasoning", text))
+        self.segments.append(Segment("reasoning", text))
         end, starts = self.reader.position if end is None else end, self.token_starts
-        if starts:  # tokens that share one character's bytes have the same start
-            first = bisect_left(starts, starts[bisect_right(starts, end - len(text)) - 1])
-            last = bisect_left(starts, end)
-            self.reasoning_tokens += last - max(first, self._counted_tokens)
-            self._counted_tokens = last
+        first, last = self._counted_tokens, bisect_left(starts, end, self._counted_tokens)
+        if last - first > 1 and starts[first] < end - len(text):  # it follows some markup
+            # Tokens that share one character's bytes have the same start.
+            first = max(
+                first, bisect_left(starts, starts[bisect_right(starts, end - len(text)) - 1])
+            )
+        self.reasoning_tokens += last - first
+        self._counted_tokens = last
 
     def open_call(self, name: str) -> None:
-        self._segments.append(Segment("tool_call", "", len(self.calls), name))
+        self.segments.append(Segment("tool_call", "", len(self.calls), name))
         super().open_call(name)
 
     def add_arguments(self, text: str) -> None:
-        self._segments.append(Segment("tool_call", text, len(self.calls) - 1))
+        self.segments.append(Segment("tool_call", text, len(self.calls) - 1))

@@ -27,6 +27,8 @@ from stretto.tokenizer_proc.tokenizer import load_tokenizer
 EOS = 2  # in both tokenizers
 PADDING = 8
 MARKERS = ["<|python_tag|>", "[TOOL_CALLS]", "[THINK]", "[/THINK]"]
+MARKERS += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+MARKERS += ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
 
 
 def sentencepiece_tokenizer():

@@ -92,6 +92,26 @@ def test_only_the_formats_special_tokens_are_seen(sentencepiece):
 
 
 @pytest.mark.parametrize(
+    "name, output",
+    [
+        (
+            "gemma4",
+            '<|channel>thought\nHm.\n<channel|>ok[THINK]<|tool_call>call:f{a:<|"|>雪<|"|>}<tool_call|>',
+        ),
+        (
+            "harmony",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary"
+            "<|message|>ok[THINK]<|end|><|start|>assistant<|channel|>commentary to=functions.f "
+            '<|constrain|>json<|message|>{"a": "雪"}',
+        ),
+    ],
+)
+def test_markup_made_of_special_tokens(byte_level, name, output):
+    reply = byte_level.run(output + "<|im_end|>", "stop", tool_format=name, reasoning_format=name)
+    assert (reply.reasoning, reply.text, reply.calls) == ("Hm.", "ok", [["f", '{"a": "雪"}']])
+
+
+@pytest.mark.parametrize(
     "output, opened, reasoning, text",
     [
         ("<think>\nhm </thin\n</think>\n\nYes </think>", False, "\nhm </thin\n", "Yes </think>"),
