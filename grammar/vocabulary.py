@@ -26,8 +26,19 @@ class Vocabulary:
         # Empty for special tokens and for embedding padding: they never match text.
         self.tokens = [texts.get(token_id, b"") for token_id in range(model.vocab_size)]
         self.mask_words = -(-model.vocab_size // 32)
-        ends = np.isin(np.arange(32 * self.mask_words), self.eos_ids)
-        self.end_mask = np.packbits(ends, bitorder="little").view(np.int32)
+        self.end_mask = self.mask_of(self.eos_ids)
+        self.spelled = list(self.tokens)  # the same, but a marker has the bytes of its name
+        for name, token_id in self.markers.items():
+            self.spelled[token_id] = name.encode()
+        # The tokens that can only go on with a UTF-8 character.
+        self.continuation_ids = [
+            i for i, token in enumerate(self.tokens) if len(token) == 1 and token[0] >> 6 == 2
+        ]
+
+    def mask_of(self, token_ids: list[int] | np.ndarray) -> np.ndarray:
+        allowed = np.zeros(32 * self.mask_words, bool)
+        allowed[token_ids] = True
+        return np.packbits(allowed, bitorder="little").view(np.int32)
 
     def split(self, text: str) -> list[str | int]:
         """Split `text` into plain strings and the ids of the special tokens that it names."""
@@ -45,6 +56,11 @@ class Vocabulary:
             token_ids.append(self._ids[text[start:end]])
             start = end
         return token_ids
+
+    def encode_markup(self, text: str) -> list[int]:
+        """Like `encode`, but the name of a special token becomes that token."""
+        parts = ([p] if isinstance(p, int) else self.encode(p.encode()) for p in self.split(text))
+        return [token_id for part in parts for token_id in part]
 
     @functools.cached_property
     def _ids(self) -> dict[bytes, int]:

@@ -35,6 +35,18 @@ MAX_LOGPROBS_AT_ONCE = 2**22
 LogprobsMode = Literal["model", "masked", "tempered", "sampled"]
 
 
+class ThinkingLimit(msgspec.Struct, frozen=True, kw_only=True):
+    """After so many tokens of thinking, the sampler is left no choice but to write `closing`."""
+
+    tokens: int
+    start: str  # the marker that opens the thinking
+    label: str  # it may follow `start`, and is not counted
+    end: str
+    closing: str  # `end`, and the text that the format has around it
+    opened: bool  # the prompt ends inside the thinking
+    reopens: bool  # `start` opens the thinking anywhere in a reply, not only at its start
+
+
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tokens: int  # 0 only scores the prompt; prompt and output always fit the context
     seed: int = 0  # of the noise, in [0, 2**63); each choice of a request has its own
@@ -52,6 +64,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_tokens: int = 0
     ignore_eos: bool = False
     stop_token_ids: tuple[int, ...] = ()  # in addition to the model's EOS ids
+    thinking: ThinkingLimit | None = None
 
 
 BIAS = np.dtype([("id", np.int32), ("value", np.float32)])

@@ -70,7 +70,7 @@ class StepExecutor:
 
         rows = drafts.rows if drafts else step.sampled_rows()
         started = time.monotonic()
-        step_masks = self._constraints.masks.make(rows, drafts) if self._constraints else None
+        step_masks = self._constraints.make_masks(rows, drafts) if self._constraints else None
         mask_seconds = time.monotonic() - started if step_masks else 0.0
         if step_masks:
             self._runner.parallel.all_reduce_any(step_masks.masks.late)

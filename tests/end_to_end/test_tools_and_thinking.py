@@ -156,3 +156,35 @@ def test_thinking_is_continued_counted_and_not_stopped(client, saying):
     )
     for usage in (reply.usage, last.usage):
         assert usage.completion_tokens_details.reasoning_tokens == 2
+
+
+@pytest.mark.parametrize("budget", [0, 1, 7])
+@pytest.mark.parametrize("opening", ["", "<think>"])
+@pytest.mark.parametrize("constraint", [{}, {"json_schema": K}])
+def test_thinking_is_closed_at_its_budget(client, folder, budget, opening, constraint):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    start, end = map(tokenizer.token_to_id, MARKERS[:2])
+    snow, yes = (tokenizer.encode(word).ids[0] for word in ("Snow", "true"))
+    reply = client.chat.completions.create(
+        model="m",
+        messages=[{"role": "user", "content": "Hi"}],
+        temperature=0,
+        max_tokens=40,
+        extra_body={
+            "logit_bias": {snow: 9e8, yes: 100} | ({} if opening else {start: 1e9}),
+            "bad_words": ["<think><think>", "Snow<think>"],
+            "thinking_token_budget": budget,
+            "chat_template_kwargs": {"opening": opening},
+            "return_token_ids": True,
+            "disable_any_whitespace": True,
+            **constraint,
+        },
+    )
+    (choice,) = reply.choices
+    thought = [start] * (not opening) + [snow] * budget + [end]
+    assert choice.token_ids[: len(thought)] == thought
+    assert reply.usage.completion_tokens_details.reasoning_tokens == budget
+    assert (getattr(choice.message, "reasoning", None) or "") == "Snow" * budget
+    assert (
+        choice.message.content == '{"k":true}' if constraint else "Snow" in choice.message.content
+    )

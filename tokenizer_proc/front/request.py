@@ -89,6 +89,7 @@ class SamplingOptions(Struct, kw_only=True):
     stop_token_ids: list[int] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    thinking_token_budget: int | None = None  # None sets no limit
 
 
 class LogprobRequest(Struct, frozen=True):
@@ -109,6 +110,7 @@ class FieldNames(Struct, frozen=True, kw_only=True):
     top_logprobs: str = "top_logprobs"
     prompt_logprobs: str = "prompt_logprobs"
     logprob_token_ids: str = "logprob_token_ids"
+    thinking_token_budget: str = "thinking_token_budget"
 
 
 class GenerationRequest(Struct, kw_only=True):

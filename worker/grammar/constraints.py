@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from ...grammar.engines import Engines
@@ -11,7 +12,9 @@ from ...protocol.grammars import MaskFailed
 from ...protocol.settings import EngineConfig
 from ...protocol.steps import Step
 from ..host_tokens import HostTokenTable
-from .masks import MaskMaker
+from ..sampling.drafts import Drafts
+from .budgets import BudgetEnforcer
+from .masks import MaskMaker, StepMasks
 from .store import GrammarStore
 
 
@@ -40,6 +43,7 @@ class Constraints:
         self.store = GrammarStore(engines.compile, group, address, max(cores // 2, 4))
         model, timeout = process_config.model, settings.grammar_compile_timeout
         self.masks = MaskMaker(engines, model, host_tokens, threads, on_gpu, timeout, report)
+        self._budgets = BudgetEnforcer(self.masks, self.vocabulary, host_tokens)
 
     def update_rows(self, step: Step) -> None:
         for grammar_id in step.evicted_grammars:
@@ -48,3 +52,8 @@ class Constraints:
             (s, self.store[s.grammar_id]) for s in step.new_requests if s.grammar_id is not None
         ]
         self.masks.update_rows(step.removed_rows, new_requests)
+        self._budgets.update_rows(step.removed_rows, step.new_requests)
+
+    def make_masks(self, rows: np.ndarray, drafts: Drafts | None) -> StepMasks | None:
+        """Return None if no logit row has a mask. All ranks agree on that."""
+        return self._budgets.narrow(rows, drafts, self.masks.make(rows, drafts))

@@ -44,6 +44,17 @@ class StepMasks:
     satisfied: np.ndarray  # bool, for each logit row: its grammar allows it to stop here
     failures: dict[int, Failure] = field(default_factory=dict)  # by row
 
+    def restrict(self, logit_row: int, allowed: np.ndarray) -> None:
+        """Allow only these tokens, unless the row's grammar allows none of them."""
+        lines, index = self.masks.bits.numpy(), self.masks.index
+        if self.masks.late[logit_row]:
+            return
+        if index[logit_row] < 0:
+            index[logit_row] = np.setdiff1d(np.arange(len(lines)), index)[0]
+            lines[index[logit_row]] = allowed
+        elif np.count_nonzero(both := lines[index[logit_row]] & allowed):
+            lines[index[logit_row]] = both
+
 
 class _LateRow(NamedTuple):
     """A row whose matcher is still with a late thread."""
@@ -163,6 +174,11 @@ class MaskMaker:
         ends = self._batched.lines[index, self._eos_word] >> self._eos_bit & 1
         masks = Masks(self._batched.bits, index, late=constrained & unmasked)
         return StepMasks(masks, unmasked | (ends != 0), failures)
+
+    def unmasked(self, count: int) -> StepMasks:
+        """In place of None from `make`, for a caller that has masks of its own to add."""
+        masks = Masks(self._batched.bits, np.full(count, -1, np.int32), np.zeros(count, bool))
+        return StepMasks(masks, np.ones(count, bool))
 
     def _finished(self, rows: np.ndarray) -> np.ndarray:
         host_tokens, lengths = self._host_tokens, self._host_tokens.lengths[rows]

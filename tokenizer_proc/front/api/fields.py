@@ -48,10 +48,12 @@ class SamplingFields(ConstraintFields, kw_only=True):
     include_stop_str_in_output: bool = False
     no_stop_trim: bool = False  # SGLang's name for the same
     skip_special_tokens: bool = True
+    thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1  # -1 sets no limit
 
 
 def sampling_options(body: SamplingFields, max_tokens: int | None) -> SamplingOptions:
     """Copy the sampling fields. `max_tokens` is given apart, since some APIs have two of them."""
+    budget = body.thinking_token_budget
     return SamplingOptions(
         max_tokens=max_tokens,
         n=body.n,
@@ -72,6 +74,7 @@ def sampling_options(body: SamplingFields, max_tokens: int | None) -> SamplingOp
         stop_token_ids=body.stop_token_ids,
         include_stop_str_in_output=body.include_stop_str_in_output or body.no_stop_trim,
         skip_special_tokens=body.skip_special_tokens,
+        thinking_token_budget=None if budget < 0 else budget,
     )
 
 

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ....protocol.errors import RequestError, StartError
-from ....protocol.options import Constraint, TextOptions
+from ....protocol.options import Constraint, TextOptions, ThinkingLimit
 from ....protocol.settings import Settings
 from ...formats import REASONING_PARSERS, THINK_FORMATS, TOOL_FORMATS, TOOL_PARSERS
 from ...formats.calls import ToolFormat
@@ -120,6 +120,26 @@ class ChatFormats:
             reasoning_format=think.name if think and thinks else None,
             starts_thinking=opened,
             prefill=prefill if plan.tool_format else "",
+        )
+
+    def thinking_limit(self, plan: ChatPlan, prompt: str, tokens: int) -> ThinkingLimit | None:
+        """Return None if the reply can't think. Without a parser, only an unconstrained one can."""
+        think = self.think or (None if plan.constraint else self.template_thinking)
+        if not think:
+            return None
+        thinks, opened, _ = _thinking_state(think, prompt, plan.prefill or "")
+        reopens = think.always and not plan.constraint
+        if not (thinks or reopens):
+            return None
+        closing = think.pad + think.end + think.gap
+        return ThinkingLimit(
+            tokens=tokens,
+            start=think.start,
+            label=think.label,
+            end=think.end,
+            closing=closing if plan.tool_format else closing + think.answer_start,
+            opened=opened,
+            reopens=reopens,
         )
 
     def _template_tools(self, shown: list[Json]) -> list[Json] | None:

@@ -18,6 +18,7 @@ from ....protocol.options import (
 from ....protocol.sequences import Sequence
 from ..request import Conversation, FieldNames, GenerationRequest, Prompt
 from .beams import as_beam_search
+from .budgets import check_thinking_budget
 from .choices import PreparedPrompt, PreparedRequest, collect_within_limits
 from .prompts import PromptEncoder
 from .sampling import SamplingResolver
@@ -70,6 +71,9 @@ class RequestPreparer:
         """Yield each prompt's sequence. A prompt is tokenized only when its turn comes."""
         logprobs = self._logprob_options(request)
         text, constraint = self._text_options(request), request.constraint
+        if (thinking_budget := request.sampling.thinking_token_budget) is not None:
+            check_thinking_budget(request, self.settings)
+            self._sampling.require("grammar", request.field_names.thinking_token_budget)
         prompts: list[Prompt]
         if isinstance(request.input, Conversation):
             prompt, plan = self.encoder.render_chat(
@@ -78,6 +82,9 @@ class RequestPreparer:
             constraint, text = self.encoder.formats.reply_options(plan, prompt, text)
             if constraint and self.encoder.drops_first_space and not text.continues_prompt:
                 constraint = replace(constraint, starts_text=True)
+            if thinking_budget is not None:
+                limit = self.encoder.formats.thinking_limit(plan, prompt, thinking_budget)
+                sampling = replace(sampling, thinking=limit)
             prompts = [prompt]
         else:
             prompts = request.input

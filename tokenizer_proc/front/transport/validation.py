@@ -42,7 +42,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         grammar guided_whitespace_pattern image_data input_embeds logits_processors lora_path
         lora_request max_output_tokens mirostat mm_processor_kwargs n_predict no_repeat_ngram_size
         prompt_embeds repeat_penalty repetition_detection return_hidden_states return_routed_experts
-        session_params stop_regex stop_sequences suffix thinking_token_budget top_a top_n_sigma
+        session_params stop_regex stop_sequences suffix top_a top_n_sigma
         use_beam_search video_data vllm_xargs web_search_options whitespace_pattern xtc_probability
         """.split(),  # noqa: SIM905
         (False, "", [], {}),
