@@ -273,7 +273,7 @@ def refused_response_items(size):
 
 @kind
 def tokenize(size):
-    return request("/tokenize", prompt=size.text(3_800_000), return_token_strs=True)
+    return request("/tokenize", prompt=" the" * size.of(2**20), return_token_strs=True)
 
 
 @kind

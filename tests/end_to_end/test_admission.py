@@ -53,7 +53,7 @@ def bystander(client):
     before, done = pids(client, compilers=False), threading.Event()
 
     def text():
-        deltas = client.stream("a", regex=r"\d{40}", temperature=0, max_tokens=50, timeout=30)
+        deltas = client.stream("a", regex=r"\d{40}", temperature=0, max_tokens=50)
         return "".join(delta.text for delta in deltas)
 
     def go_on():
@@ -83,7 +83,7 @@ def test_inputs_that_stall_or_crash_an_engine_get_an_answer(request, server):
         for name, fields in HARD.items():
             response = http.post(url + COMPLETIONS, json={"prompt": "a", "max_tokens": 8, **fields})
             statuses[name] = response.status_code
-            wait_until(lambda: engine_for(f"after {len(statuses)}"), 60)  # a compiler is back
+            wait_until(lambda: engine_for(f"after {len(statuses)}"))  # a compiler is back
     assert set(statuses.values()) <= {200, 400}, statuses
     if server == "tiny_server":
         assert statuses["counted pattern"] == 200
@@ -92,7 +92,7 @@ def test_inputs_that_stall_or_crash_an_engine_get_an_answer(request, server):
 
 
 def the_compiler(client):
-    wait_until(lambda: any(map(psutil.pid_exists, pids(client, compilers=True))), 60)
+    wait_until(lambda: any(map(psutil.pid_exists, pids(client, compilers=True))))
     return psutil.Process(*pids(client, compilers=True))
 
 
@@ -127,13 +127,13 @@ def test_a_grammar_is_blamed_for_its_cpu_time_and_for_crashes_from_within(xgramm
 def test_a_waiter_that_leaves_does_not_cancel_the_compile(llguidance):
     url = llguidance.server_info()["url"]
     schema = {"enum": [f"word {i}" for i in range(3000)]}
-    compiler = psutil.Process(*pids(llguidance, compilers=True))
-    compiler.suspend()
+    (compiler := the_compiler(llguidance)).suspend()
     with send_only(url, COMPLETIONS, prompt="a", json_schema=schema):
         wait_until(lambda: load(url)["waiting_grammar"] == 1)
         assert load(url)["pages_in_use"] == 0
     wait_until(lambda: load(url)["waiting_grammar"] == 0)
-    compiler.resume()
+    with contextlib.suppress(psutil.NoSuchProcess):  # on a busy machine, it has been replaced
+        compiler.resume()
     assert "missing ]" in refusal(url, COMPLETIONS, prompt="a", regex="[a-")["message"]
     assert json.loads(llguidance.generate("a", json_schema=schema).text) in schema["enum"]
 

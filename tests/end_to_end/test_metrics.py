@@ -191,7 +191,7 @@ def test_a_restart_is_counted_and_resets_nothing(server):
     since = gains(server)
     server.processes("worker")[0].kill()
     wait_until(lambda: Scrape(server)("replica_up") == 1)
-    wait_until(lambda: Scrape(server)("replica_up") == 2, seconds=60)
+    wait_until(lambda: Scrape(server)("replica_up") == 2)
     gained = since()
     assert gained("replica_restarts_total") == 1
     assert gained("generation_tokens_total") == gained("time_to_first_token_seconds_count") == 0

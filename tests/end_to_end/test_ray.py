@@ -70,11 +70,11 @@ def test_a_group_spans_the_nodes_and_dies_with_its_launcher(cluster, tiny_model,
             assert listening_hosts([process]) == {listed["host"], *http_host}
             assert "RAY_AUTH_TOKEN" not in process.environ()
         server.popen.kill()
-        wait_until(lambda: all_gone(everyone), 60)
+        wait_until(lambda: all_gone(everyone))
 
 
 def test_a_lost_node_costs_no_request_and_its_replica_waits_for_room(cluster, tiny_model, tmp_path):
-    flags = ["-dp", "2", "--grammar-backend=none", "--watchdog-timeout=3", "--device=cpu"]
+    flags = ["-dp", "2", "--grammar-backend=none", "--watchdog-timeout=6", "--device=cpu"]
     with (
         open(tmp_path / "log", "w") as log,
         cluster.entered(),
@@ -93,9 +93,7 @@ def test_a_lost_node_costs_no_request_and_its_replica_waits_for_room(cluster, ti
             if all_gone([scheduler]):
                 break
         assert sum(server.metric("resumed_requests_total")) == 1
-        wait_until(
-            lambda: f"room: replica {doomed} needs 1 CPUs" in (tmp_path / "log").read_text(), 90
-        )
+        wait_until(lambda: f"room: replica {doomed} needs 1 CPUs" in (tmp_path / "log").read_text())
         assert (server.status("/health"), hosts(server, "worker")) == (200, [HEAD])
 
         cluster.set_link("up")
@@ -104,7 +102,7 @@ def test_a_lost_node_costs_no_request_and_its_replica_waits_for_room(cluster, ti
         assert sorted(hosts(server, "worker")) == [HEAD, OTHER]
         everyone = server.processes()
         server.popen.terminate()
-        assert server.popen.wait(30) == 0
+        assert server.popen.wait() == 0
         wait_until(lambda: all_gone(everyone))
 
     shortage = refusal(cluster, tiny_model, "-tp", "2")

@@ -1,4 +1,4 @@
-"""Two replicas behind one door: routing, the loss of one, and new weights for both."""
+"""Two replicas behind one port: routing, the loss of one, and new weights for both."""
 
 import contextlib
 import json

@@ -14,7 +14,7 @@ from stretto.client import AsyncClient, BadRequestError, RequestTimeoutError
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 
 
-def test_the_doors_agree(tiny_server, tiny_url):
+def test_the_sdk_and_http_agree(tiny_server, tiny_url):
     options = {"seed": 1, "top_p": 0.9, "max_tokens": 6, "logit_bias": {7: 3.0}}
     (choice,) = post(tiny_url, COMPLETIONS, prompt="Snow", return_token_ids=True, **options)[
         "choices"

@@ -82,7 +82,7 @@ def ways():
 
 
 @pytest.mark.parametrize(("fields", "pattern"), list(ways()))
-def test_every_way_in_at_every_door(tiny_url, tiny_server, token, fields, pattern):
+def test_every_spelling_of_a_constraint_in_every_api(tiny_url, tiny_server, token, fields, pattern):
     fields = fields | {"logit_bias": {EOS: 100, token("{}"): 90}, "temperature": 1}
     chat = post(tiny_url, CHAT, messages=HELLO, max_tokens=99, **fields)
     params = fields | {"max_new_tokens": 99}

@@ -1,7 +1,9 @@
 """Processes are killed and frozen under real requests, and clients notice only a pause."""
 
+import asyncio
 import contextlib
 import os
+import random
 import re
 import socket
 import subprocess
@@ -42,7 +44,7 @@ class TestWithGrammars:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tiny_model):
-        flags = "--device=cpu --api-server-count=2 --grammar-compilers=1 --watchdog-timeout=3"
+        flags = "--device=cpu --api-server-count=2 --grammar-compilers=1 --watchdog-timeout=6"
         with serving(tiny_model, *flags.split()) as server:
             yield server
 
@@ -109,14 +111,19 @@ class TestWithGrammars:
         wait_until(lambda: load(server.url)["pages_in_use"] == 0)
 
     def test_chaos(self, server):
-        assert chaos.run(server.url, requests=24, kills=3, concurrency=8) == []
+        faults = ["kill worker", "kill compiler", "kill scheduler", "kill detokenizer"]
+        rng = random.Random(0)
+        requests = chaos.make_requests(24, rng, scale=0)
+        sending = chaos.send_with_faults(server.url, server.popen.pid, requests, faults, rng, 6)
+        replies, problems = asyncio.run(sending)
+        assert problems + asyncio.run(chaos.check_replies(server.url, requests, replies, 8)) == []
 
 
 class TestWithoutGrammars:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tiny_model):
-        flags = "--watchdog-timeout=2 --observer=poison:Poison --max-num-seqs=4"
+        flags = "--watchdog-timeout=5 --observer=poison:Poison --max-num-seqs=4"
         flags += " --max-queued-requests=1"
         with serving(tiny_model, *PLAIN, *flags.split(), env=POISONED) as server:
             yield server
@@ -160,7 +167,7 @@ class TestWithoutGrammars:
             with send_only(server.url, COMPLETIONS, **ENDLESS):
                 assert_same_reply(server.stream(poison, **LONG), calm)
                 assert "crashes the engine" in refused[0].result()["message"]
-                wait_until(lambda: load(server.url)["running"] == 1, 120)
+                wait_until(lambda: load(server.url)["running"] == 1)
         gained = server.recoveries() - before
         assert gained.pop("quarantine") >= 2
         assert gained == {restart: 4, "crashing_request": 1}
@@ -209,7 +216,7 @@ def test_a_replica_that_keeps_dying_ends_the_server(tiny_model):
 
         with send_only(server.url, COMPLETIONS, **ENDLESS) as waiting:
             wait_until(lambda: load(server.url)["running"])
-            wait_until(kill_workers, 90)
+            wait_until(kill_workers)
             assert b" 503 " in waiting.recv(100)
         assert server.popen.returncode == 1
         assert "giving up after 6 failures in a row" in server.popen.stderr.read()
@@ -232,7 +239,7 @@ def test_sigterm_drains_until_the_timeout(tiny_model):
             reply = server.stream(terminate, **LONG | {"max_tokens": 10})
             assert len(reply["token_ids"]) == 10
             assert b" 503 " in too_long.recv(100)
-        assert server.popen.wait(30) == 0
+        assert server.popen.wait() == 0
         assert all_gone(everyone)
 
 

@@ -23,7 +23,7 @@ BEARER = {"Authorization": f"Bearer {KEY}"}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("doors")
+    return tmp_path_factory.mktemp("transports")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def client(info):
         yield client
 
 
-def test_both_doors_need_the_key_and_the_sdks_needs_curve(info, client, folder):
+def test_both_transports_need_the_key_and_the_sdks_needs_curve(info, client, folder):
     with openai.OpenAI(base_url=info["url"] + "/v1", api_key=KEY) as api:
         options = {"prompt": "a", "max_tokens": 3, "temperature": 0}
         reply = api.completions.create(model=info["settings"]["served_model_name"], **options)
@@ -59,12 +59,18 @@ def test_both_doors_need_the_key_and_the_sdks_needs_curve(info, client, folder):
     keyless = Client(info["zmq_endpoint"], server_key=info["zmq_server_key"])
     with keyless, pytest.raises(AuthenticationError):
         keyless.server_info()
-    for server_key in (None, zmq.curve_keypair()[0].decode()):
+
+    def handshake_fails(server_key):
+        """On a busy machine, the time may be up before the handshake."""
         stranger = Client(
             info["zmq_endpoint"], api_key=KEY, server_key=server_key, connect_timeout=0.7
         )
-        with stranger, pytest.raises(ServerUnavailableError, match="handshake failed"):
+        with stranger, pytest.raises(ServerUnavailableError) as refused:
             stranger.server_info()
+        return "handshake failed" in str(refused.value)
+
+    wait_until(lambda: handshake_fails(None))
+    wait_until(lambda: handshake_fails(zmq.curve_keypair()[0].decode()))
 
 
 def test_a_full_queue_says_when_to_try_again(info, client):

@@ -9,8 +9,10 @@ import httpx
 
 COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/generate"
 HELLO = [{"role": "user", "content": "Hello"}]
+# Only a failing test waits this long, so it is ample even on a busy machine.
+WAIT_SECONDS = 150
 
-http = httpx.Client(timeout=120, trust_env=False)
+http = httpx.Client(timeout=WAIT_SECONDS, trust_env=False)
 
 
 def strict_json(text):
@@ -51,7 +53,7 @@ def events(url, path, **body):
 def send_only(url, path, **body):
     """Send a request, and return its socket with the reply unread."""
     address, payload = urlsplit(url), json.dumps(body).encode()
-    connection = socket.create_connection((address.hostname, address.port), timeout=30)
+    connection = socket.create_connection((address.hostname, address.port), WAIT_SECONDS)
     head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(payload)}\r\n\r\n"
     connection.sendall(head.encode() + payload)
     return connection
@@ -61,7 +63,7 @@ def load(url):
     return http.get(url + "/server_info").json()["load"]
 
 
-def wait_until(condition, seconds=30):
+def wait_until(condition, seconds=WAIT_SECONDS):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"

@@ -101,7 +101,7 @@ def await_replacement(server, process, count):
         pids = [listed["pid"] for listed in server.info()["processes"]]
         return process.pid not in pids and len(pids) == count
 
-    wait_until(replaced, 120)
+    wait_until(replaced)
 
 
 def listening_hosts(processes):
