@@ -179,7 +179,15 @@ class DecodeAttention:
     def __init__(self, tables: RowTables, spec: AttentionSpec, invariant: bool = False) -> None:
         heads, kv_heads, head_dim = spec.heads, spec.kv_heads, dim_block(spec)
         self._tables = tables
-        self._min_splits = 0 if invariant else max(self.PROGRAMS // kv_heads, 1)
+        self._kv_heads = kv_heads
+        tile = kv_tile(spec) if invariant else _SHORT_TILE
+        self._stages = 2 if invariant or head_dim > 128 else self.STAGES
+        self._layout = layout_of(tables, spec, invariant, tile)
+        self._group_block = triton.next_power_of_2(heads // kv_heads)
+        cells = max(tile, 2 * self._group_block) * head_dim  # what registers must hold
+        self._warps = self.WARPS * max(cells // (_SHORT_TILE * 128), 1)
+        programs = self.PROGRAMS * 128 // max(head_dim, 128)  # wide heads are slow to merge
+        self._min_splits = 0 if invariant else max(programs // kv_heads, 1)
         self._row_block = triton.next_power_of_2(tables.padding_row + 1)
         most = self._max_splits(tables.padding_row) + self._PLAN_BLOCK
         device = tables.device
@@ -189,12 +197,6 @@ class DecodeAttention:
             torch.empty(most, heads, dtype=torch.float32, device=device),
             torch.zeros(tables.padding_row, kv_heads, dtype=torch.int32, device=device),
         )
-        self._kv_heads = kv_heads
-        tile, self._stages = (kv_tile(spec), 2) if invariant else (_SHORT_TILE, self.STAGES)
-        self._layout = layout_of(tables, spec, invariant, tile)
-        self._group_block = triton.next_power_of_2(heads // kv_heads)
-        cells = max(tile, 2 * self._group_block) * head_dim  # what registers must hold
-        self._warps = self.WARPS * max(cells // (_SHORT_TILE * 128), 1)
 
     def plan(
         self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor | None = None

@@ -19,15 +19,18 @@ from .pdl import HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 from .routing import COUNT_STRIDE, ExpertLists
 
 _USE_TMA = HOPPER or not torch.cuda.is_available()
+_SORTED_ROWS = 4  # that a program copies
 
 
 class GroupedTiles(NamedTuple):
     rows: int  # choices of one expert
     lines: int  # of the weights; in a gated layer, half are the gate's
-    depth: int  # for MXFP4, a multiple of 128
+    depth: int  # for MXFP4, a chunk
     warps: int
     stages: int
     weights_left: bool = True  # as an operand: few tokens then fill a tensor core's 64 rows
+    tma_inputs: bool = False  # a gated layer's are first sorted for it
+    tma_words: bool = False
 
 
 @triton.jit
@@ -43,19 +46,36 @@ def _find_tile(counts, tile, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: t
     return expert, start, length, tl.sum(tl.where(before, count, 0))
 
 
-@triton.jit
-def _load_mxfp4(weights, scales, lines, start, DEPTH: tl.constexpr, STEP: tl.constexpr, dtype):
-    inner = tl.multiple_of(start // 8, STEP // 8) + tl.arange(0, STEP // 8)[None, :]
-    words = tl.load(mxfp4.row_of_words(weights, lines, DEPTH) + inner, inner < DEPTH // 8, other=0)
-    # Four scales in one load, since Triton prefetches nothing narrower.
-    scales = mxfp4.row_of_scales(scales, lines, DEPTH).to(tl.pointer_type(tl.int32))
-    four = tl.load(scales + start // 128 + tl.arange(0, STEP // 128)[None, :])
-    return mxfp4.decode(words, mxfp4.split_scales(four), dtype)
+@triton.jit(do_not_specialize=["list_stride"])
+def _sort_by_expert(
+    x,
+    out,
+    counts,
+    choices,
+    list_stride,
+    EXPERTS: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    """Copy each choice's token to its place, since TMA can't gather rows."""
+    pdl_wait()
+    pdl_launch_dependents()
+    expert, top, length, offset = _find_tile(counts, tl.program_id(0), EXPERTS, EXPERT_BLOCK, ROWS)
+    places = top + tl.arange(0, ROWS)[:, None]
+    tokens = tl.load(choices + expert * list_stride + places, places < length, other=0) // TOP_K
+    for start in tl.static_range(0, WIDTH, 1024):
+        columns = start + tl.arange(0, 1024)[None, :]
+        inside = (places < length) & (columns < WIDTH)
+        rows = tl.load(x + tokens.to(tl.int64) * WIDTH + columns, inside)
+        tl.store(out + (offset + places).to(tl.int64) * WIDTH + columns, rows, inside)
 
 
 @triton.jit(do_not_specialize=["list_stride"])
 def _grouped_gemm(
     x,
+    x_tiles,
     weights,
     weight_tiles,
     scales,
@@ -79,6 +99,7 @@ def _grouped_gemm(
     """With an activation, `x` has a row for each token and `out` is sorted by expert.
 
     Without one, `x` is sorted by expert and `out` has a row for each choice.
+    `x_tiles`, if given, replaces `x`, and is always sorted.
     """
     pdl_wait()
     pdl_launch_dependents()
@@ -104,16 +125,24 @@ def _grouped_gemm(
     for start in range(0, DEPTH, STEP):
         inner = start + tl.arange(0, STEP)[None, :]
         inside = (inner < DEPTH) | (DEPTH % STEP == 0)
-        inputs = tl.load(x + inner, inside, other=0.0)
-        if scales is not None:
-            block = _load_mxfp4(weights, scales, lines, start, DEPTH, STEP, inputs.dtype)
-        elif weight_tiles is None:
-            block = tl.load(weights + lines * DEPTH + inner, inside, other=0.0)
-        elif KIND is None:
-            block = weight_tiles.load([expert * WIDTH + left, start])
+        if x_tiles is None:
+            inputs = tl.load(x + inner, inside, other=0.0)
         else:
-            corner = [(expert * 2 * WIDTH + left) // 8, 0, 0, start]
-            block = weight_tiles.load(corner).reshape(LINES, STEP)
+            inputs = x_tiles.load([offset + top, start])
+        if weight_tiles is not None:
+            column = start if scales is None else start // 8
+            if KIND is None:
+                block = weight_tiles.load([expert * WIDTH + left, column])
+            else:
+                block = weight_tiles.load([(expert * 2 * WIDTH + left) // 8, 0, 0, column])
+                block = block.reshape(LINES, block.shape[3])
+        elif scales is None:
+            block = tl.load(weights + lines * DEPTH + inner, inside, other=0.0)
+        else:
+            block = mxfp4.load_words(weights, lines, start // STEP, True, DEPTH)
+        if scales is not None:
+            block_scales = mxfp4.load_scales(scales, lines, start // STEP, True, DEPTH)
+            block = mxfp4.decode(block, block_scales, inputs.dtype)
         total = tl.dot(block, inputs.T, total) if WEIGHTS_LEFT else tl.dot(inputs, block.T, total)
     if WEIGHTS_LEFT:
         total = total.T
@@ -157,29 +186,39 @@ def choose_grouped_tiles(rows_per_expert: float, gated: bool, is_mxfp4: bool) ->
     """Tiles are tall enough that most experts need one, so their weights are read once."""
     if not HOPPER:  # to fit 100 KB of shared memory
         return GroupedTiles(16 if rows_per_expert <= 8 else 64, 64, 128, 4, 2)
-    if rows_per_expert <= 8:
-        return GroupedTiles(16, 64, 128, 4, 4)
+    if is_mxfp4:  # decoding is the cost, and each tile of rows pays it anew
+        if rows_per_expert <= 8:
+            return GroupedTiles(16, 128, 128, 4, 3)
+        if rows_per_expert <= 20:
+            return GroupedTiles(32, 128, 128, 4, 3)
+        if rows_per_expert <= 48:
+            return GroupedTiles(64, 128, 128, 8, 3)
+        if rows_per_expert <= 192:
+            return GroupedTiles(128, 128, 128, 8, 2 if gated else 4, tma_inputs=gated)
+        return GroupedTiles(256, 128, 128, 8, 3, tma_inputs=True)
     if rows_per_expert <= 20:
-        return GroupedTiles(32, 64, 128, 4, 4)
+        rows = 16 if rows_per_expert <= 8 else 32
+        return GroupedTiles(rows, 128, 128, 8, 3) if gated else GroupedTiles(rows, 128, 64, 4, 3)
     if rows_per_expert <= 48:
-        return GroupedTiles(64, 128, 128 if is_mxfp4 else 64, 4, 3)
-    if is_mxfp4:
-        return GroupedTiles(128, 128, 128, 8, 4)
-    return GroupedTiles(128, 256, 64, 8, 4, weights_left=False)
+        return GroupedTiles(64, 128, 64, 4, 3)
+    return GroupedTiles(128, 256, 64, 8, 4, weights_left=False, tma_inputs=not gated)
 
 
 def _describe_tiles(weights: torch.Tensor, tiles: GroupedTiles, gated: bool) -> TensorDescriptor:
     """For TMA, which then interleaves a gated layer's lines as the kernel wants them."""
+    step = tiles.depth
+    if weights.dtype == torch.uint8:
+        weights, step = weights.view(torch.int32), step // 8
     (experts, lines, depth), flat = weights.shape, weights.flatten(0, 1)
     if not gated:
-        return TensorDescriptor.from_tensor(flat, [tiles.lines, tiles.depth])
+        return TensorDescriptor.from_tensor(flat, [tiles.lines, step])
     shape = [(experts * lines - lines // 2) // 8, 2, 8, depth]
     strides = [8 * depth, lines // 2 * depth, depth, 1]
-    return TensorDescriptor(flat, shape, strides, [tiles.lines // 16, 2, 8, tiles.depth])
+    return TensorDescriptor(flat, shape, strides, [tiles.lines // 16, 2, 8, step])
 
 
-# From here on, decoding MXFP4 once for each tile costs more than a pass to decode it all first.
-DEQUANTIZE_FROM = 384  # choices for each expert
+def _most_tiles(choices: int, experts: int, rows: int) -> int:
+    return min(choices, (choices + experts * (rows - 1)) // rows)
 
 
 def grouped_gemm(
@@ -189,33 +228,32 @@ def grouped_gemm(
     lists: ExpertLists,
     shape: tuple[int, int, int],  # tokens, top k, and the experts of all ranks
 ) -> torch.Tensor:
-    (tokens, top_k, all_experts), depth = shape, x.shape[1]
+    (tokens, top_k, all_experts), depth, gated = shape, x.shape[1], activation is not None
     weights, scales, bias = layer
-    choices, experts, width = (
-        tokens * top_k,
-        len(weights),
-        weights.shape[1] // (1 + bool(activation)),
-    )
-    if scales is not None and choices >= DEQUANTIZE_FROM * all_experts:
-        weights, scales = mxfp4.dequantize(weights, scales, x.dtype), None
-    tiles = choose_grouped_tiles(choices / all_experts, activation is not None, scales is not None)
-    weight_tiles = None
-    if _USE_TMA and scales is None and depth % 8 == width % 8 == 0:
-        weight_tiles = _describe_tiles(weights, tiles, activation is not None)
+    choices, experts, width = tokens * top_k, len(weights), weights.shape[1] // (1 + gated)
+    tiles = choose_grouped_tiles(choices / all_experts, gated, scales is not None)
+    routed = *lists, lists.choices.stride(0), experts, 1 << (experts - 1).bit_length(), top_k
+    x_tiles = weight_tiles = None
+    if _USE_TMA and depth % 8 == width % 8 == 0:
+        if scales is None or tiles.tma_words:
+            weight_tiles = _describe_tiles(weights, tiles, gated)
+        if tiles.tma_inputs:
+            if gated:
+                x, unsorted = x.new_empty(choices, depth), x
+                grid = (_most_tiles(choices, experts, _SORTED_ROWS),)
+                _sort_by_expert[grid](unsorted, x, *routed, depth, _SORTED_ROWS, **PDL_LAUNCH)
+            x_tiles = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.depth])
     out = x.new_empty(choices, width)
-    most_tiles = min(choices, (choices + experts * (tiles.rows - 1)) // tiles.rows)
-    _grouped_gemm[(most_tiles * -(-weights.shape[1] // tiles.lines),)](
+    across = -(-weights.shape[1] // tiles.lines)
+    _grouped_gemm[(_most_tiles(choices, experts, tiles.rows) * across,)](
         x,
+        x_tiles,
         weights,
         weight_tiles,
         scales,
         bias,
         out,
-        *lists,
-        lists.choices.stride(0),
-        experts,
-        1 << (experts - 1).bit_length(),
-        top_k,
+        *routed,
         width,
         depth,
         *constants(activation),

@@ -1,7 +1,9 @@
-"""Experts for a few tokens: a GEMV for each choice, with no sorting and no tensor cores.
+"""Experts for a few tokens: a GEMV for each choice, with no sorting.
 
 Unlike a dense GEMV, these can't load weights early, since the router says which.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,40 +15,54 @@ from .activation import activate
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 _WEIGHTS_PER_PROGRAM = 1 << 14
-# Inputs are scaled up by this, so that their products with `tiny_value`s are not subnormal.
-_MXFP4_SHIFT = tl.constexpr(2.0**100)
 
 
 @triton.jit
-def _products(x, weights, scales, lines, live, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
+def _products(x, weights, lines, live, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
     """The given `lines` of the weights times `x`, yet to be summed over axis 1."""
-    if scales is None:
-        inner = tl.arange(0, BLOCK)[None, :]
-        inside = live & (inner < DEPTH)
-        row = tl.load(x + inner, inside, other=0.0).to(tl.float32)
-        cells = weights + lines[:, None] * DEPTH + inner
-        products = tl.load(cells, inside, other=0.0, eviction_policy="evict_first") * row
-    else:  # BLOCK words of eight weights at a time
-        weights = mxfp4.row_of_words(weights, lines[:, None], DEPTH)
-        scales = mxfp4.row_of_scales(scales, lines[:, None], DEPTH)
-        products = tl.zeros((lines.shape[0], BLOCK), tl.float32)
-        for start in tl.static_range(0, DEPTH // 8, BLOCK):
-            at = start + tl.arange(0, BLOCK)
-            inside = live & ((at < DEPTH // 8) | (start + BLOCK <= DEPTH // 8))
-            words = tl.load(
-                weights + at[None, :], inside[None, :], other=0, eviction_policy="evict_first"
-            )
-            scale = tl.load(scales + at[None, :] // 4, inside[None, :], other=0)
-            sums = tl.zeros(words.shape, tl.float32)
-            for nibble in tl.static_range(8):
-                row = (
-                    tl.load(x + mxfp4.input_of(at, nibble), inside, other=0.0).to(tl.float32)
-                    * _MXFP4_SHIFT
-                )
-                sums = tl.fma(mxfp4.tiny_value(words, nibble), row[None, :], sums)
-            products = tl.fma(sums, mxfp4.scale_value(scale), products)
-        products *= 2.0**126 / _MXFP4_SHIFT
-    return products
+    inner = tl.arange(0, BLOCK)[None, :]
+    inside = live & (inner < DEPTH)
+    row = tl.load(x + inner, inside, other=0.0).to(tl.float32)
+    cells = weights + lines[:, None] * DEPTH + inner
+    return tl.load(cells, inside, other=0.0, eviction_policy="evict_first") * row
+
+
+@triton.jit
+def _mxfp4_sums(
+    x,
+    experts,
+    live,
+    weights,
+    scales,
+    lines,
+    LINES: tl.constexpr,  # of an expert
+    DEPTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
+    """[lines, experts]: the given `lines` of each of the `experts`, times its own row of `x`.
+
+    MXFP4 decodes cheaply only into a tensor core's operand. So a dot has a row for each line,
+    expert and split of K, and a column for each expert and split. Only matching cells are kept.
+    """
+    shape: tl.constexpr = lines.shape[0], experts.shape[0], SPLITS
+    PARTS: tl.constexpr = experts.shape[0] * SPLITS
+    row, column = tl.arange(0, lines.shape[0] * PARTS), tl.arange(0, max(PARTS, 16))
+    lines = experts[None, :, None] * LINES + lines[:, None, None]
+    lines = tl.broadcast_to(lines, shape).reshape(row.shape[0], 1)
+    live = tl.broadcast_to(live[None, :, None], shape).reshape(row.shape[0], 1)
+    x += (column // SPLITS * DEPTH)[:, None]
+    total = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
+    for done in range(0, tl.cdiv(DEPTH, mxfp4.CHUNK), SPLITS):
+        inner = (done + column % SPLITS)[:, None] * mxfp4.CHUNK + tl.arange(0, mxfp4.CHUNK)[None, :]
+        inputs = tl.load(x + inner, (column < TOP_K * SPLITS)[:, None] & (inner < DEPTH), other=0.0)
+        chunk = (done + row % SPLITS)[:, None]
+        inside = live & (chunk * mxfp4.CHUNK < DEPTH)
+        words = mxfp4.load_words(weights, lines, chunk, live, DEPTH)
+        block_scales = mxfp4.load_scales(scales, lines, chunk, inside, DEPTH)
+        total = tl.dot(mxfp4.decode(words, block_scales, inputs.dtype), inputs.T, total)
+    sums = tl.sum(tl.where(live & (column[None, :] == row[:, None] % PARTS), total, 0.0), 1)
+    return tl.sum(sums.reshape(shape), 2)
 
 
 @triton.jit
@@ -64,6 +80,7 @@ def _moe_gate_up_gemv(
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
     KIND: tl.constexpr,
     LIMIT: tl.constexpr,
 ):
@@ -75,11 +92,18 @@ def _moe_gate_up_gemv(
         return
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     halves = tl.arange(0, 2 * COLUMNS)  # each column's gate, and then its up
-    lines = (expert * 2 + halves % 2) * WIDTH + (tl.program_id(0) * COLUMNS + halves // 2) % WIDTH
-    row = x + choice // TOP_K * DEPTH
-    sums = tl.sum(_products(row, weights, scales, lines, True, DEPTH, BLOCK), 1)
+    lines = halves % 2 * WIDTH + (tl.program_id(0) * COLUMNS + halves // 2) % WIDTH
+    row, first_line = x + choice // TOP_K * DEPTH, expert * 2 * WIDTH
+    if scales is None:
+        products = _products(row, weights, first_line + lines, True, DEPTH, BLOCK)
+    else:
+        one = tl.full((1,), expert, tl.int64)
+        products = _mxfp4_sums(
+            row, one, one >= 0, weights, scales, lines, 2 * WIDTH, DEPTH, 1, SPLITS
+        )
+    sums = tl.sum(products, 1)
     if bias is not None:
-        sums += tl.load(bias + lines).to(tl.float32)
+        sums += tl.load(bias + first_line + lines).to(tl.float32)
     gate, up = tl.split(sums.reshape(COLUMNS, 2))
     tl.store(out + choice * WIDTH + columns, activate(gate, up, KIND, LIMIT), columns < WIDTH)
 
@@ -100,34 +124,57 @@ def _moe_down_gemv(
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    RANKS: tl.constexpr,  # TOP_K, rounded up to a power of two
 ):
     """A program takes all of a token's choices, so their weighted sum needs no other kernel."""
     pdl_launch_dependents()
     pdl_wait()
-    token = tl.program_id(1)
+    token, ranks = tl.program_id(1), tl.arange(0, RANKS)
+    x, ids, choice_weights = (
+        x + token * TOP_K * DEPTH,
+        ids + token * TOP_K,
+        choice_weights + token * TOP_K,
+    )
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    products, biases = 0.0, tl.zeros((COLUMNS,), tl.float32)
-    for rank in tl.static_range(TOP_K):
-        choice = token * TOP_K + rank
-        expert = tl.load(ids + choice).to(tl.int64) - FIRST
-        live = (expert >= 0) & (expert < LOCAL)
-        weight = tl.where(live, tl.load(choice_weights + choice), 0.0)
-        lines = expert * WIDTH + columns % WIDTH
-        products += weight * _products(
-            x + choice * DEPTH, weights, scales, lines, live, DEPTH, BLOCK
+    lines = columns % WIDTH
+    experts = tl.load(ids + ranks, ranks < TOP_K, other=-1).to(tl.int64) - FIRST
+    are_live = (experts >= 0) & (experts < LOCAL)
+    shares = tl.load(choice_weights + ranks, are_live, other=0.0)[None, :]
+    if scales is None:
+        products = 0.0
+        for rank in tl.static_range(TOP_K):
+            expert = tl.load(ids + rank).to(tl.int64) - FIRST
+            live = (expert >= 0) & (expert < LOCAL)
+            products += tl.where(live, tl.load(choice_weights + rank), 0.0) * _products(
+                x + rank * DEPTH, weights, expert * WIDTH + lines, live, DEPTH, BLOCK
+            )
+    else:
+        products = shares * _mxfp4_sums(
+            x, experts, are_live, weights, scales, lines, WIDTH, DEPTH, TOP_K, SPLITS
         )
-        if bias is not None:
-            biases += weight * tl.load(bias + lines, live, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, tl.sum(products, 1) + biases, columns < WIDTH)
+    sums = tl.sum(products, 1)
+    if bias is not None:
+        biases = tl.load(bias + experts[None, :] * WIDTH + lines[:, None], are_live[None, :], 0.0)
+        sums += tl.sum(shares * biases, 1)
+    tl.store(out + token * WIDTH + columns, sums, columns < WIDTH)
 
 
-def launch_shape(layer: ExpertWeights, depth: int, gated: bool, top_k: int) -> tuple[int, int, int]:
-    """A program's columns, block and warps."""
+class GemvTiles(NamedTuple):
+    columns: int
+    block: int  # for 16-bit weights: the depth, rounded up to a power of two
+    splits: int  # of K, for MXFP4
+    warps: int = 4
+    stages: int = 3
+
+
+def choose_gemv_tiles(layer: ExpertWeights, depth: int, gated: bool, top_k: int) -> GemvTiles:
+    lines = 2 if gated else 1 << (top_k - 1).bit_length()  # that a program reads for each column
     if layer.scales is not None:
-        return 8, 128, 4
+        return GemvTiles(max(16 // lines, 1), 0, 4)
     block = max(1 << (depth - 1).bit_length(), 32)
-    lines = 2 if gated else 1 << (top_k - 1).bit_length()  # that it reads for each column
-    return min(max(_WEIGHTS_PER_PROGRAM // (lines * block), 1), 16), block, 4
+    columns = min(max(_WEIGHTS_PER_PROGRAM // (lines * block), 1), 16)
+    return GemvTiles(columns, block, 0, 2 if block <= 1024 else 4)
 
 
 def experts_gemv(
@@ -136,8 +183,8 @@ def experts_gemv(
     (tokens, hidden), top_k, inner = x.shape, ids.shape[1], experts.inner_size
     shared = experts.local.start, len(experts.local), top_k
     activations, out = x.new_empty(tokens * top_k, inner), torch.empty_like(x)
-    columns, block, warps = launch_shape(experts.gate_up, hidden, True, top_k)
-    _moe_gate_up_gemv[-(-inner // columns), tokens * top_k](
+    tiles = choose_gemv_tiles(experts.gate_up, hidden, True, top_k)
+    _moe_gate_up_gemv[-(-inner // tiles.columns), tokens * top_k](
         x,
         ids,
         *experts.gate_up,
@@ -145,14 +192,14 @@ def experts_gemv(
         *shared,
         inner,
         hidden,
-        columns,
-        block,
+        *tiles[:3],
         *experts.activation,
-        num_warps=warps,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
         **PDL_LAUNCH,
     )
-    columns, block, warps = launch_shape(experts.down, inner, False, top_k)
-    _moe_down_gemv[-(-hidden // columns), tokens](
+    tiles = choose_gemv_tiles(experts.down, inner, False, top_k)
+    _moe_down_gemv[-(-hidden // tiles.columns), tokens](
         activations,
         ids,
         weights,
@@ -161,9 +208,10 @@ def experts_gemv(
         *shared,
         hidden,
         inner,
-        columns,
-        block,
-        num_warps=warps,
+        *tiles[:3],
+        1 << (top_k - 1).bit_length(),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
         **PDL_LAUNCH,
     )
     return out

@@ -109,7 +109,7 @@ def attend_over(state, query, cache, start, end, ends, layout, SLOT_STRIDE: tl.c
             stored = (slot * SLOT_STRIDE)[:, None] + tl.arange(0, acc.shape[1])
             value = tl.load(values + stored, inside[:, None], other=0.0)
         scores = tl.dot(query, tl.trans(key))
-        if layout.SCALE_BEFORE_CAP:
+        if layout.SCALE_BEFORE_CAP != 0:
             scores = tanh(scores * layout.SCALE_BEFORE_CAP)
         if ends is not None:
             visible = position[None, :] < ends[:, None]

@@ -88,12 +88,10 @@ def choose_prefill_tiles(spec: AttentionSpec) -> PrefillTiles:
         return PrefillTiles(64 if dim <= 128 else 32, 4, 2 if dim <= 256 else 1)
     if dim <= 128:
         return PrefillTiles(64, 4, 3)
+    if dim == 256:
+        return PrefillTiles(128, 8, 3)
     # A warp group's registers hold the outputs of 64 queries for at most 256 dimensions.
-    return (
-        PrefillTiles(128, 8, 2)
-        if dim == 256
-        else PrefillTiles(64, 4, 3, 1 + (spec.head_dim == dim))
-    )
+    return PrefillTiles(128, 8, 2, parts=2) if spec.head_dim == dim else PrefillTiles(64, 8, 2)
 
 
 class PrefillAttention:

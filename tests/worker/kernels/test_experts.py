@@ -90,9 +90,16 @@ def test_experts(randn, hidden, inner, activation, local, is_mxfp4, tokens, padd
     check(randn, experts, hidden, 2, tokens, padding=padding)
 
 
-def test_mxfp4_experts_that_are_decoded_ahead_of_a_large_step(randn, monkeypatch):
-    monkeypatch.setattr(moe_gemm, "DEQUANTIZE_FROM", 1)
-    check(randn, make_experts(randn, 96, 64, 3, CLAMPED, is_mxfp4=True), 96, 2, 6)
+@pytest.mark.parametrize("is_mxfp4", [False, True])
+def test_inputs_that_are_sorted_for_tma(randn, is_mxfp4, monkeypatch):
+    tiles = moe_gemm.GroupedTiles(16, 64, 128, 4, 2, tma_inputs=True, tma_words=True)
+    monkeypatch.setattr(moe_gemm, "choose_grouped_tiles", lambda *_: tiles)
+    experts = make_experts(randn, 96, 64, 3, CLAMPED, range(1, 3), is_mxfp4)
+    check(randn, experts, 96, 2, 30, padding=2)
+
+
+def test_a_few_tokens_choose_three_mxfp4_experts_on_two_ranks(randn):
+    check(randn, make_experts(randn, 64, 544, 4, CLAMPED, range(2, 4), is_mxfp4=True), 64, 3, 2)
 
 
 @pytest.mark.gpu
