@@ -29,8 +29,8 @@ class GroupedTiles(NamedTuple):
     warps: int
     stages: int
     weights_left: bool = True  # as an operand: few tokens then fill a tensor core's 64 rows
-    tma_inputs: bool = False  # a gated layer's are first sorted for it
-    tma_words: bool = False
+    sorts_inputs: bool = False  # of a gated layer, so that TMA can load them
+    tma_weights: bool = True
 
 
 @triton.jit
@@ -190,18 +190,22 @@ def choose_grouped_tiles(rows_per_expert: float, gated: bool, is_mxfp4: bool) ->
         if rows_per_expert <= 8:
             return GroupedTiles(16, 128, 128, 4, 3)
         if rows_per_expert <= 20:
-            return GroupedTiles(32, 128, 128, 4, 3)
+            return GroupedTiles(32, 128, 128, 4, 3, sorts_inputs=True)
         if rows_per_expert <= 48:
-            return GroupedTiles(64, 128, 128, 8, 3)
-        if rows_per_expert <= 192:
-            return GroupedTiles(128, 128, 128, 8, 2 if gated else 4, tma_inputs=gated)
-        return GroupedTiles(256, 128, 128, 8, 3, tma_inputs=True)
+            return GroupedTiles(64, 128, 128, 4, 3, sorts_inputs=True)
+        if rows_per_expert <= 512:
+            return GroupedTiles(128, 64, 128, 4, 3, sorts_inputs=True)
+        return GroupedTiles(256, 128, 128, 8, 3, sorts_inputs=True, tma_weights=False)
     if rows_per_expert <= 20:
         rows = 16 if rows_per_expert <= 8 else 32
         return GroupedTiles(rows, 128, 128, 8, 3) if gated else GroupedTiles(rows, 128, 64, 4, 3)
     if rows_per_expert <= 48:
         return GroupedTiles(64, 128, 64, 4, 3)
-    return GroupedTiles(128, 256, 64, 8, 4, weights_left=False, tma_inputs=not gated)
+    return (
+        GroupedTiles(128, 256, 64, 8, 4, weights_left=False)
+        if gated
+        else GroupedTiles(128, 128, 64, 4, 3, weights_left=False)
+    )
 
 
 def _describe_tiles(weights: torch.Tensor, tiles: GroupedTiles, gated: bool) -> TensorDescriptor:
@@ -235,13 +239,13 @@ def grouped_gemm(
     routed = *lists, lists.choices.stride(0), experts, 1 << (experts - 1).bit_length(), top_k
     x_tiles = weight_tiles = None
     if _USE_TMA and depth % 8 == width % 8 == 0:
-        if scales is None or tiles.tma_words:
+        if tiles.tma_weights:
             weight_tiles = _describe_tiles(weights, tiles, gated)
-        if tiles.tma_inputs:
-            if gated:
-                x, unsorted = x.new_empty(choices, depth), x
-                grid = (_most_tiles(choices, experts, _SORTED_ROWS),)
-                _sort_by_expert[grid](unsorted, x, *routed, depth, _SORTED_ROWS, **PDL_LAUNCH)
+        if gated and tiles.sorts_inputs:
+            x, unsorted = x.new_empty(choices, depth), x
+            grid = (_most_tiles(choices, experts, _SORTED_ROWS),)
+            _sort_by_expert[grid](unsorted, x, *routed, depth, _SORTED_ROWS, **PDL_LAUNCH)
+        if tiles.sorts_inputs or not gated:
             x_tiles = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.depth])
     out = x.new_empty(choices, width)
     across = -(-weights.shape[1] // tiles.lines)

@@ -165,13 +165,12 @@ class GemvTiles(NamedTuple):
     block: int  # for 16-bit weights: the depth, rounded up to a power of two
     splits: int  # of K, for MXFP4
     warps: int = 4
-    stages: int = 3
 
 
 def choose_gemv_tiles(layer: ExpertWeights, depth: int, gated: bool, top_k: int) -> GemvTiles:
     lines = 2 if gated else 1 << (top_k - 1).bit_length()  # that a program reads for each column
     if layer.scales is not None:
-        return GemvTiles(max(16 // lines, 1), 0, 4)
+        return GemvTiles(16 if gated else max(16 // lines, 1), 0, 4)
     block = max(1 << (depth - 1).bit_length(), 32)
     columns = min(max(_WEIGHTS_PER_PROGRAM // (lines * block), 1), 16)
     return GemvTiles(columns, block, 0, 2 if block <= 1024 else 4)
@@ -195,7 +194,6 @@ def experts_gemv(
         *tiles[:3],
         *experts.activation,
         num_warps=tiles.warps,
-        num_stages=tiles.stages,
         **PDL_LAUNCH,
     )
     tiles = choose_gemv_tiles(experts.down, inner, False, top_k)
@@ -211,7 +209,6 @@ def experts_gemv(
         *tiles[:3],
         1 << (top_k - 1).bit_length(),
         num_warps=tiles.warps,
-        num_stages=tiles.stages,
         **PDL_LAUNCH,
     )
     return out

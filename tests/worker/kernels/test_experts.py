@@ -92,7 +92,7 @@ def test_experts(randn, hidden, inner, activation, local, is_mxfp4, tokens, padd
 
 @pytest.mark.parametrize("is_mxfp4", [False, True])
 def test_inputs_that_are_sorted_for_tma(randn, is_mxfp4, monkeypatch):
-    tiles = moe_gemm.GroupedTiles(16, 64, 128, 4, 2, tma_inputs=True, tma_words=True)
+    tiles = moe_gemm.GroupedTiles(16, 64, 128, 4, 2, sorts_inputs=True, tma_weights=not is_mxfp4)
     monkeypatch.setattr(moe_gemm, "choose_grouped_tiles", lambda *_: tiles)
     experts = make_experts(randn, 96, 64, 3, CLAMPED, range(1, 3), is_mxfp4)
     check(randn, experts, 96, 2, 30, padding=2)
