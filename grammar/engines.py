@@ -168,7 +168,9 @@ class Engines:
                         prefill,
                         tuple(translation.unenforced)[:MAX_UNENFORCED],
                     )
-                    return grammar_source, self._check_first_masks(self.compile(grammar_source))
+                    grammar = self._check_first_masks(self.compile(grammar_source))
+                    completion = translation.completion(engine) if constraint.completes else None
+                    return replace(grammar_source, completion=completion), grammar
                 except EngineRefusal as refusal:
                     refusals[engine] = str(refusal)
                 except RecursionError:

@@ -7,7 +7,9 @@ from typing import Any
 import msgspec
 
 from ..protocol.errors import RequestError
+from ..protocol.grammars import CompletionSource
 from ..protocol.options import Constraint
+from .completion.lowering import completion_source
 from .ebnf import LAST_RESORT, PREFERRED, write_ebnf
 from .gbnf import parse_grammar
 from .lark import write_lark
@@ -55,6 +57,7 @@ class Translation:
         self.lenient = False  # a schema that may be relaxed
         self.could_be_lenient = False  # one that the request could have had validated instead
         self.unenforced: dict[str, None] = {}  # the pointers of what was left out
+        self._written: dict[int, Expr] = {}  # the rules of the last source
         self._must_think = must_think
         self._constraint = constraint
         self._vocabulary = vocabulary
@@ -67,13 +70,19 @@ class Translation:
         With `last_resort`, the compile may take longer, and an object's keys have a fixed order.
         """
         rules, places = self._parse(not last_resort, False)
+        self._written = rules
         # llguidance reads recursive GBNF a character at a time, so it is the worse choice.
         recursive = self._constraint.kind == "ebnf" and len(rules) > 1
         return write_ebnf(rules, places, LAST_RESORT if last_resort or recursive else PREFERRED)
 
     def lark(self) -> str:
         may_hold_gbnf = self._constraint.kind in ("ebnf", "structural_tag")
-        return write_lark(self._parse(True, may_hold_gbnf)[0])
+        self._written = self._parse(True, may_hold_gbnf)[0]
+        return write_lark(self._written)
+
+    def completion(self, engine: str) -> CompletionSource:
+        """For steering under the source that was written last, which is for `engine`."""
+        return completion_source(self._written, self._vocabulary, engine, self._constraint.prefill)
 
     def _parse_uncached(
         self, any_order: bool, greedy_lexer: bool
@@ -87,7 +96,7 @@ class Translation:
             for lenient in (False, True)
         ]
         schema = functools.partial(self._schema, builders, markers)
-        grammar = functools.partial(parse_grammar, rules=rules, greedy_lexer=greedy_lexer)
+        grammar = functools.partial(self._grammar, rules, greedy_lexer)
         tags = TagReader(rules, markers, schema, grammar)
         match constraint.kind:
             case "json_schema":
@@ -113,6 +122,14 @@ class Translation:
             body = seq(optional(Literal(" ")), body)
         self.unenforced |= builders[True].solver.unenforced
         return rules.trimmed(body), rules.places
+
+    def _grammar(self, rules: Rules, greedy_lexer: bool, source: str) -> Expr:
+        if self._constraint.completes:  # its recursion has no bound that is cheap to check
+            raise RequestError(
+                "`complete_within_budget` does not go with a GBNF or Lark grammar",
+                "complete_within_budget",
+            )
+        return parse_grammar(source, rules=rules, greedy_lexer=greedy_lexer)
 
     def _schema(
         self, builders: list[SchemaGrammarBuilder], markers: Markers, part: SchemaPart, pointer: str

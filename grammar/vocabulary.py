@@ -63,6 +63,25 @@ class Vocabulary:
         return [token_id for part in parts for token_id in part]
 
     @functools.cached_property
+    def spellings(self) -> frozenset[bytes]:
+        return frozenset(self.spelled)
+
+    @functools.cached_property
+    def packed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The bytes of `spelled` in one array, and each token's start and length in it."""
+        lengths = np.fromiter(map(len, self.spelled), np.uint16)
+        starts = lengths.cumsum(dtype=np.intp) - lengths
+        return np.frombuffer(b"".join(self.spelled), np.uint8), starts, lengths
+
+    @functools.cached_property
+    def brackets(self) -> tuple[np.ndarray, int]:
+        """How many of [ and { each token has, and the most that any has."""
+        data, starts, lengths = self.packed
+        before = np.append(0, np.isin(data, list(b"[{")).cumsum())
+        counts = before[starts + lengths] - before[starts]
+        return counts, int(counts.max())
+
+    @functools.cached_property
     def _ids(self) -> dict[bytes, int]:
         # Of two tokens with the same bytes, the later wins, since byte-fallback tokens come first
         # in a vocabulary.

@@ -10,6 +10,17 @@ from .options import Constraint
 from .sequences import Answer, Call
 
 
+class CompletionSource(msgspec.Struct, frozen=True):
+    """What the ranks need to steer an output to its end. See grammar/completion/."""
+
+    nodes: bytes  # the grammar over bytes, as msgpack
+    prefill: bytes
+    fewest_tokens: int  # of a whole output, with its EOS
+    # No completion has more bytes than `reserve`, plus so many for each [ or { before it.
+    reserve: int
+    reserve_per_bracket: int
+
+
 class GrammarSource(msgspec.Struct, frozen=True):
     """A constraint translated for one engine, so that every rank compiles the same thing."""
 
@@ -19,6 +30,7 @@ class GrammarSource(msgspec.Struct, frozen=True):
     prefill: str = ""  # as in `Constraint`
     unenforced: tuple[str, ...] = ()  # the pointers of what a lenient schema had to leave out
     skips_space: bool = False  # a leading space is allowed, and is never part of the text
+    completion: CompletionSource | None = None  # for `Constraint.completes`
 
 
 class CheckGrammar(Call, frozen=True):

@@ -70,6 +70,10 @@ METRICS = {
     ),
     "grammar_requests_total": Metric("counter", "Requests for a grammar: one for each sequence."),
     "grammar_cache_hits_total": Metric("counter", "Requests for a grammar that was ready."),
+    "steered_requests_total": Metric(
+        "counter", "Sequences for which `complete_within_budget` ruled out a token."
+    ),
+    "closed_thinking_total": Metric("counter", "Sequences whose thinking a budget closed."),
     "drafts_total": Metric("counter", "Drafts verified: one for each row and step."),
     "draft_tokens_total": Metric("counter", "Drafted tokens."),
     "accepted_draft_tokens_total": Metric("counter", "Drafted tokens that were accepted."),

@@ -38,7 +38,7 @@ LogprobsMode = Literal["model", "masked", "tempered", "sampled"]
 class ThinkingLimit(msgspec.Struct, frozen=True, kw_only=True):
     """After so many tokens of thinking, the sampler is left no choice but to write `closing`."""
 
-    tokens: int
+    tokens: int | None  # None, with `Constraint.completes`, takes a share of `max_tokens`
     start: str  # the marker that opens the thinking
     label: str  # it may follow `start`, and is not counted
     end: str
@@ -108,6 +108,7 @@ class Constraint(msgspec.Struct, frozen=True, omit_defaults=True):
     prefill: str = ""  # the start of the answer, which is already in the prompt
     # The output starts a text, of which SentencePiece drops a leading space. So it may have one.
     starts_text: bool = False
+    completes: bool = False  # steer the output to a valid end within `max_tokens`
 
 
 class Beam(msgspec.Struct, frozen=True):

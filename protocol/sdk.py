@@ -54,7 +54,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     text: str
     token_ids: list[int]
     finish_reason: Literal["stop", "length", "abort", "tool_calls"] | None
-    stop_reason: str | int | None  # the stop string or stop id; None for the model's main EOS
+    stop_reason: str | int | None  # a stop string, a stop id or "budget"; None for the main EOS
     prompt_tokens: int
     cached_tokens: int
     weight_version: str | None = None  # None if it never ran

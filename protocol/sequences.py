@@ -184,6 +184,7 @@ class Committed(Message, frozen=True):
     drawn: SamplerOutput
     endings: list[Ending]
     scheduler: int = 0  # its `Peer.id`
+    steered: list[int] = []  # sequence ids, as in `StepReport`
 
 
 class Segment(msgspec.Struct, frozen=True, array_like=True):
@@ -207,6 +208,7 @@ class Finish(msgspec.Struct, frozen=True):
     reason: Literal["stop", "length", "abort", "error"]
     matched: str | int | None = None  # the stop string or stop id, EOS included
     failure: Failure | None = None
+    steered: bool = False  # with "stop": some delta was `steered`. The front sets this.
 
 
 class Delta(msgspec.Struct, omit_defaults=True):
@@ -229,6 +231,7 @@ class Delta(msgspec.Struct, omit_defaults=True):
     cached_tokens: int | None = None  # in the first delta
     weight_version: str | None = None  # in the first, and in the first after a resumption
     unenforced: tuple[str, ...] = ()  # in the first, as in its `GrammarSource`
+    steered: bool = False  # `complete_within_budget` has ruled out a token
     finish: Finish | None = None  # in the last
     # It has only logprobs: the first ones of the next delta, which has too many for one message.
     # They count as delivered only with that delta.

@@ -240,6 +240,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     grammar_compile_max_retries: Annotated[
         Positive, flag("Timeouts after which a grammar stays refused.")
     ] = 2
+    complete_within_budget: Annotated[
+        bool, flag("By default, steer JSON and tool calls to a valid end within max_tokens.")
+    ] = False
     tool_call_parser: Annotated[
         str, flag("Format of tool calls, such as hermes. auto reads the chat template.")
     ] = "auto"

@@ -84,6 +84,8 @@ class StepReport(Message, frozen=True):
     checksum: int = 0
     mask_seconds: float = 0.0
     drafted: np.ndarray | None = None  # int32, for a step with `draft_limits`: each draft's length
+    steered: list[int] = []  # the rows from which `complete_within_budget` took its first token
+    closed_thinking: int = 0  # how many rows' thinking reached its limit
 
 
 class Checksum(Message, frozen=True):

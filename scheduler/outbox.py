@@ -29,6 +29,7 @@ class _PendingMessage:
     sequence_ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     drawn: SamplerOutput = field(default_factory=lambda: SamplerOutput(np.empty(0, np.int32)))
     endings: list[Ending] = field(default_factory=list)
+    steered: list[int] = field(default_factory=list)
 
 
 class Outbox:
@@ -50,6 +51,9 @@ class Outbox:
         self._pending[request.sequence.front].prompt_scores.append(
             PromptScores(request.sequence.id, scores)
         )
+
+    def note_steered(self, request: Request) -> None:
+        self._pending[request.sequence.front].steered.append(request.sequence.id)
 
     def add_tokens(
         self, drawn: SamplerOutput, sequence_ids: np.ndarray, fronts: np.ndarray

@@ -91,6 +91,12 @@ class Scheduler:
         table.add_pending_tokens(rows, -done.max_tokens[live])
         self._update_speculation(done, report, now)
         self._update_prompt_logprobs(done.step.chunks, report, same_request)
+        for row in report.steered:
+            if same_request[row]:
+                self.outbox.note_steered(table.requests[row])
+                self.meter.add("steered_requests_total")
+        if report.closed_thinking:
+            self.meter.add("closed_thinking_total", report.closed_thinking)
 
         sampled = live & (counts > 0)
         is_beam = sampled & table.is_beam[done.rows]

@@ -144,4 +144,9 @@ class StepExecutor:
         if pending.drafts:
             drafted = pending.drafts.per_run(pending.drafts.offsets > 0)
         seconds = launched.mask_seconds
-        return StepReport(collected.counts, drawn, scores, failures, checksum, seconds, drafted)
+        report = StepReport(collected.counts, drawn, scores, failures, checksum, seconds, drafted)
+        if step_masks and (step_masks.steered or step_masks.closed_thinking):
+            report = replace(
+                report, steered=step_masks.steered, closed_thinking=step_masks.closed_thinking
+            )
+        return report

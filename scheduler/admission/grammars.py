@@ -34,6 +34,7 @@ class GrammarEntry:
     size: int = 0
     unenforced: tuple[str, ...] = ()
     skips_space: bool = False
+    fewest_tokens: int = 0  # of an output, if it is to be completed within its budget
     ready: bool = False
     compile_started: float = 0.0
     compile_seconds: float = 0.0
@@ -164,6 +165,9 @@ class GrammarCache:
             grammar.engine, grammar.size = outcome.grammar_source.engine, outcome.size
             grammar.unenforced = outcome.grammar_source.unenforced
             grammar.skips_space = outcome.grammar_source.skips_space
+            if completion := outcome.grammar_source.completion:
+                grammar.fewest_tokens = completion.fewest_tokens
+                grammar.size += len(completion.nodes)
             grammar.compile_started = task.since
             self._undecided[grammar.id] = grammar
             allowance = self._hang_timeout + _RANK_SLOWDOWN * (self._clock() - task.since)

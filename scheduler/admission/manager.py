@@ -56,6 +56,14 @@ class GrammarManager:
             self._scheduler.meter.observe("grammar_wait_seconds", request.queued_at - arrived_at)
             if isinstance(outcome, Failure):
                 self._scheduler.end(request, "error", outcome)
+            elif (max_tokens := request.sequence.sampling.max_tokens) < outcome.fewest_tokens:
+                message = (
+                    f"No valid reply fits: the shortest takes {outcome.fewest_tokens} tokens with "
+                    f"its EOS, and the limit is {max_tokens}."
+                )
+                self._scheduler.end(
+                    request, "error", Failure(400, message, "complete_within_budget")
+                )
             else:
                 request.grammar_id, request.unenforced = outcome.id, outcome.unenforced
                 if outcome.skips_space:

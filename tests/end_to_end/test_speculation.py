@@ -25,6 +25,7 @@ SCHEMA = {
     "required": ["first_name", "is_a_customer"],
     "additionalProperties": False,
 }
+SERVER = {"device": "cpu", "chat_template": "{{ messages[0].content }}<think>"}
 FEW = [*range(500, 504)]  # so that a random model repeats itself
 CASES = [
     {"temperature": 0, "allowed_token_ids": FEW},
@@ -37,6 +38,8 @@ CASES = [
     {"regex": "the quick brown fox jumps over the lazy dog", "max_tokens": 5},
     {"regex": "one two three four( five)*", "stop": " five"},
     {"temperature": 0.3, "logprobs_mode": "sampled", "top_k": 5},
+    {"json_schema": SCHEMA, "complete_within_budget": True, "max_tokens": 18},
+    {"regex": "( [a-z]+ is the end)+!{9}", "complete_within_budget": True},
 ]
 
 
@@ -53,7 +56,12 @@ def models(tmp_path_factory):
 def replies(client):
     common = {"max_tokens": 40, "return_logprob": True, "top_logprobs_num": 2, "seed": 5}
     prompts = ["Count: one, two, three", '{"k":7}' * 5]
-    return [reply for case in CASES for reply in client.generate(prompts, **common | case)]
+    found = [reply for case in CASES for reply in client.generate(prompts, **common | case)]
+    assert found[-1].stop_reason == "budget"
+    thinking = common | {"thinking_token_budget": 6, "logit_bias": dict.fromkeys(FEW[:2], 50)}
+    thought = client.chat([{"role": "user", "content": "Hi"}], **thinking)
+    assert "</think>" in thought.text
+    return [*found, thought]
 
 
 def metric(client, name):
@@ -63,7 +71,7 @@ def metric(client, name):
 
 @pytest.fixture(scope="module")
 def plain(models):
-    with launch(models[0], device="cpu") as client:
+    with launch(models[0], **SERVER) as client:
         return replies(client)
 
 
@@ -80,7 +88,7 @@ def plain(models):
 def test_replies_are_the_same_with_and_without_drafts(models, plain, settings):
     draft = models[1] if "draft" in settings.get("speculative_algorithm", "") else None
     with launch(
-        models[0], device="cpu", draft_model=draft, speculative_adaptive=False, **settings
+        models[0], **SERVER, draft_model=draft, speculative_adaptive=False, **settings
     ) as client:
         drafted = replies(client)
         assert (
@@ -91,7 +99,7 @@ def test_replies_are_the_same_with_and_without_drafts(models, plain, settings):
         assert client.server_info()["load"]["pages_in_use"] == 0
     for ours, theirs in zip(drafted, plain, strict=True):
         assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
-        assert ours.finish_reason == theirs.finish_reason
+        assert (ours.finish_reason, ours.stop_reason) == (theirs.finish_reason, theirs.stop_reason)
         for name, values in theirs.observations.items():
             assert ours.observations[name] == pytest.approx(values, abs=1e-3)
         logprobs = ([entry[0] for entry in r.output_token_logprobs] for r in (ours, theirs))

@@ -13,6 +13,8 @@ import referencing
 import regex
 from tokenizers import Tokenizer
 
+from stretto.grammar.completion.costs import run
+from stretto.grammar.completion.steering import CostCache, Steering
 from stretto.protocol.model import ModelInfo
 
 ENDS = ("<|im_end|>", "<|endoftext|>", "</s>", "<|eot_id|>")
@@ -47,6 +49,7 @@ class Walk:
 class Walker:
     def __init__(self, engines, model):
         self.model = model
+        self.costs = CostCache(engines.vocabulary)
         self.filler = engines.filler(1)
         self.tokenizer = Tokenizer.from_file(str(Path(model.folder) / "tokenizer.json"))
         self.mask = np.zeros((1, -(-model.vocab_size // 32)), np.int32)
@@ -59,10 +62,30 @@ class Walker:
 
     def allowed(self, matcher):
         assert not self.filler.fill([matcher], self.mask), matcher.error()
-        return self._ids()
+        return self.ids_in_mask()
 
-    def _ids(self):
+    def ids_in_mask(self):
         return np.flatnonzero(np.unpackbits(self.mask.view(np.uint8), bitorder="little").view(bool))
+
+    def steered(self, source, grammar, seed, spare):
+        """A walk with so many tokens more than the shortest output. It has no wish to close."""
+        max_tokens = source.completion.fewest_tokens + spare
+        steering = Steering(source.completion, max_tokens, self.costs)
+        rng, matcher, tokens = np.random.default_rng(seed), grammar.matcher(), []
+        while len(tokens) < max_tokens and not matcher.ends:
+            self.allowed(matcher)
+            output = np.array(tokens, int)
+            if narrowed := run(steering.narrow(output, self.mask[0])):
+                assert not (narrowed.by_budget and steering.free_tokens(output))
+                self.mask[0] = narrowed.bits
+            ids = self.ids_in_mask()
+            for group, chance in ((~self.closing, 0.8), (self.awkward, 0.4), (self.single, 0.4)):
+                if rng.random() < chance and len(some := ids[group[ids]]):
+                    ids = some
+            tokens.append(int(rng.choice(ids)))
+            assert matcher.advance(tokens[-1:])
+        text = self.tokenizer.decode(tokens[: -1 if matcher.ends else None], False)
+        return Walk(text, bool(matcher.ends))
 
     def walk(self, grammar, seed, steps=400):
         """Favours the characters that JSON gives a meaning, and ever more those that close."""
@@ -71,7 +94,7 @@ class Walker:
             start = time.perf_counter()
             failed = self.filler.fill([matcher], self.mask)
             walk.mask_seconds.append(time.perf_counter() - start)
-            ids = self._ids()
+            ids = self.ids_in_mask()
             if failed or not len(ids):
                 walk.error = f"no token is allowed ({matcher.error()})"
                 break

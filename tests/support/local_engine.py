@@ -43,13 +43,13 @@ class LateMasks:
     """In place of the grammar engines: no token is masked, but now and then a mask is late."""
 
     def __init__(self, vocab_size):
-        self.masks, self.rng, self.late_rows = self, np.random.default_rng(0), 0
+        self.rng, self.late_rows = np.random.default_rng(0), 0
         self.bits = torch.zeros(1, -(-vocab_size // 32), dtype=torch.int32)
 
     def update_rows(self, step):
         pass
 
-    def make(self, rows, drafts):
+    def make_masks(self, rows, drafts):
         late = self.rng.random(len(rows)) < 0.3
         self.late_rows += late.sum()
         masks = Masks(self.bits, np.full(len(rows), -1, np.int32), late)

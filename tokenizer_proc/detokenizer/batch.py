@@ -59,6 +59,9 @@ class BatchDetokenizer:
                 sequence.pending.append(token)
                 if len(sequence.pending) >= sequence.tokens_per_delta:
                     due[sequence_id] = None
+        for sequence_id in committed.steered:
+            if sequence := sequences.get(sequence_id):
+                sequence.steered = True
         for ending in committed.endings:
             if sequence := sequences.get(ending.sequence_id):
                 sequence.ending, due[ending.sequence_id] = ending, None

@@ -22,6 +22,7 @@ class SequenceDetokenizer:
         self.pending: list[OutputToken] = []  # received, but not yet sent in a delta
         self.prompt_scores: list[Logprobs] = []
         self.ending: Ending | None = None
+        self.steered = False
         self.tokens_per_delta = 1  # a delta is due once this many tokens are pending
 
         self.sequence, self._vocabulary = sequence, vocabulary
@@ -79,7 +80,7 @@ class SequenceDetokenizer:
         if not tokens and not finish:
             return None
 
-        delta = Delta(self.sequence.id, token_ids, finish=finish)
+        delta = Delta(self.sequence.id, token_ids, steered=self.steered, finish=finish)
         delta.weight_version, self._weight_version = self._weight_version, None
         echo = None if self._started else self._start(delta)
         self._add_text(delta, pieces if cut is None else _first_bytes(pieces, cut))

@@ -84,7 +84,8 @@ class ThinkFormat(msgspec.Struct, frozen=True, kw_only=True):
             reply.expect_answer(True)
             yield from reader.accept(self.gap, after_space=False)
         else:
-            yield from reader.skip_space()
+            while (yield from reader.skip_space()) and (yield from reader.accept(self.end)):
+                pass  # SmolLM3 may close its thinking twice
         reply.start_answer()
         if calls and tools and calls.last:
             calls.settle(rehearsed=(yield from reader.peek(tools.marker)))

@@ -90,6 +90,7 @@ class SamplingOptions(Struct, kw_only=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     thinking_token_budget: int | None = None  # None sets no limit
+    complete_within_budget: bool | None = None
 
 
 class LogprobRequest(Struct, frozen=True):

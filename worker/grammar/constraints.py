@@ -43,7 +43,7 @@ class Constraints:
         self.store = GrammarStore(engines.compile, group, address, max(cores // 2, 4))
         model, timeout = process_config.model, settings.grammar_compile_timeout
         self.masks = MaskMaker(engines, model, host_tokens, threads, on_gpu, timeout, report)
-        self._budgets = BudgetEnforcer(self.masks, self.vocabulary, host_tokens)
+        self._budgets = BudgetEnforcer(self.masks, self.vocabulary, host_tokens, report)
 
     def update_rows(self, step: Step) -> None:
         for grammar_id in step.evicted_grammars:
@@ -52,7 +52,11 @@ class Constraints:
             (s, self.store[s.grammar_id]) for s in step.new_requests if s.grammar_id is not None
         ]
         self.masks.update_rows(step.removed_rows, new_requests)
-        self._budgets.update_rows(step.removed_rows, step.new_requests)
+        self._budgets.remove(step.removed_rows)
+        for request in step.new_requests:
+            completion = self.store.completions.get(request.grammar_id)
+            if completion or request.sampling.thinking:
+                self._budgets.add(request, completion)
 
     def make_masks(self, rows: np.ndarray, drafts: Drafts | None) -> StepMasks | None:
         """Return None if no logit row has a mask. All ranks agree on that."""

@@ -43,6 +43,8 @@ class StepMasks:
     masks: Masks
     satisfied: np.ndarray  # bool, for each logit row: its grammar allows it to stop here
     failures: dict[int, Failure] = field(default_factory=dict)  # by row
+    steered: list[int] = field(default_factory=list)  # these two as in `StepReport`
+    closed_thinking: int = 0
 
     def restrict(self, logit_row: int, allowed: np.ndarray) -> None:
         """Allow only these tokens, unless the row's grammar allows none of them."""

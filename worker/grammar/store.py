@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroupGloo
 
 from ...grammar.engines import Grammar
 from ...protocol.consensus import Status, agree
-from ...protocol.grammars import Compile, GrammarSource, Round
+from ...protocol.grammars import Compile, CompletionSource, GrammarSource, Round
 from ...protocol.mailbox import Mailbox
 from ...protocol.recoveries import recovered
 
@@ -39,6 +39,7 @@ class GrammarStore:
         self._mailbox = Mailbox[Compile | Round](address, Compile | Round)
         self._threads = ThreadPoolExecutor(threads, "compile", _lower_priority)
         self._compiles: dict[int, Future[Grammar]] = {}
+        self.completions: dict[int | None, CompletionSource] = {}  # by grammar id, if it has one
         self.address = self._mailbox.address
         threading.Thread(target=self._run, name="admission", daemon=True).start()
 
@@ -48,11 +49,14 @@ class GrammarStore:
 
     def evict(self, grammar_id: int) -> None:
         self._compiles.pop(grammar_id).cancel()
+        self.completions.pop(grammar_id, None)
 
     def _run(self) -> None:
         while True:
             match self._mailbox.receive():
                 case Compile(grammar_id, grammar_source):
+                    if grammar_source.completion:
+                        self.completions[grammar_id] = grammar_source.completion
                     self._compiles[grammar_id] = self._threads.submit(self._compile, grammar_source)
                 case Round(number, grammar_ids):
                     self._run_round(number, grammar_ids)

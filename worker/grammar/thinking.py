@@ -2,6 +2,8 @@
 
 import codecs
 
+import numpy as np
+
 from ...grammar.vocabulary import Vocabulary
 from ...protocol.options import ThinkingLimit
 
@@ -14,6 +16,7 @@ class ThinkingTracker:
     def __init__(self, limit: ThinkingLimit, tokens: int, vocabulary: Vocabulary) -> None:
         self._limit, self._vocabulary = limit, vocabulary
         self._left = tokens
+        self._read = 0  # output tokens
         self._thinking = limit.opened
         self._over = False  # no more thinking can come
         self._label = ""  # what may still come of the label
@@ -23,12 +26,23 @@ class ThinkingTracker:
 
     @property
     def free_tokens(self) -> int | None:
-        """How many tokens may certainly be sampled without a look. None means all."""
-        if self._closing:
-            return 1
+        """If `allowed` left the model free: for how many tokens at least. None means for ever."""
         return None if self._over else min(max(self._left, 1), _MAX_UNREAD_TOKENS)
 
-    def advance(self, token_id: int) -> None:
+    def allowed(self, output: np.ndarray) -> list[int] | None:
+        """The only tokens that may follow the output, or None if the model is free."""
+        for token_id in output[self._read :].tolist():
+            if self._over and not self._closing:
+                break
+            self._advance(token_id)
+        self._read = len(output)
+        if self._closing or not self._must_close:
+            return self._closing[:1] or None
+        if self._utf8.getstate()[0]:  # a grammar can't go on after half a character
+            return self._vocabulary.continuation_ids
+        return self._closing_ids()[:1]
+
+    def _advance(self, token_id: int) -> None:
         forced = self._closing or (self._closing_ids() if self._must_close else [])
         self._closing = forced[1:] if forced[:1] == [token_id] else []
         if self._over:
@@ -49,14 +63,6 @@ class ThinkingTracker:
             self._label = self._label.removeprefix(piece)
         else:
             self._left, self._label, self._text = self._left - 1, "", text[-len(limit.closing) :]
-
-    def allowed(self) -> list[int] | None:
-        """The only tokens that may come next, or None if the model is free."""
-        if self._closing or not self._must_close:
-            return self._closing[:1] or None
-        if self._utf8.getstate()[0]:  # a grammar can't go on after half a character
-            return self._vocabulary.continuation_ids
-        return self._closing_ids()[:1]
 
     @property
     def _must_close(self) -> bool:

@@ -117,6 +117,7 @@ def test_markup_made_of_special_tokens(byte_level, name, output):
         ("<think>\nhm </thin\n</think>\n\nYes </think>", False, "\nhm </thin\n", "Yes </think>"),
         ("\n<think>hm", False, "hm", ""),
         ("hm</think> Yes", True, "hm", "Yes"),
+        ("hm\n</think>\n</think>\nYes", True, "hm\n", "Yes"),  # as SmolLM3 has written
         ("hm</thi", True, "hm</thi", ""),
         (" Yes <think>", False, "", " Yes <think>"),
         ("<thi", False, "", "<thi"),

@@ -5,6 +5,7 @@ import json
 import pytest
 from chat_templates import HI, TEMPLATES, Chat, calls_of
 from grammar_walks import schema_errors
+from msgspec.structs import replace
 
 from stretto.grammar.validation import validate
 from stretto.protocol.errors import RequestError
@@ -272,3 +273,20 @@ def test_a_prefill_may_start_a_call(allows):
     assert (parsed.text, calls_of(parsed)) == ("", [("f", {"k": True})])
     assert allows(chat.constraint, reply)
     assert continuing("hermes", "Well.\n", tools=tools).parse("No.").text == "No."
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_steering_completes_thinking_and_calls_in_every_format(grammars_of, name, choice):
+    engines, walker = grammars_of("auto", choice == "required")
+    long = closed(a={"type": "string"}, b={"type": "string", "minLength": 3, "maxLength": 80})
+    for schema in (long, SCHEMAS[3]):
+        tools = [Tool(Function("f", parameters=schema, strict=True))]
+        chat = Chat(TEMPLATES[name], tools=tools, tool_choice=choice)
+        source, grammar = engines.choose(replace(chat.constraint, completes=True))
+        for spare in (0, 25, 90):
+            walk = walker.steered(source, grammar, spare, spare)
+            assert walk.finished, walk.text
+            calls = chat.feed([walk.text]).tool_calls
+            assert calls or choice == "auto", walk.text
+            assert not any(schema_errors(schema, call.text) for call in calls), walk.text

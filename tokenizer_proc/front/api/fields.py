@@ -49,6 +49,7 @@ class SamplingFields(ConstraintFields, kw_only=True):
     no_stop_trim: bool = False  # SGLang's name for the same
     skip_special_tokens: bool = True
     thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1  # -1 sets no limit
+    complete_within_budget: bool | None = None
 
 
 def sampling_options(body: SamplingFields, max_tokens: int | None) -> SamplingOptions:
@@ -75,6 +76,7 @@ def sampling_options(body: SamplingFields, max_tokens: int | None) -> SamplingOp
         include_stop_str_in_output=body.include_stop_str_in_output or body.no_stop_trim,
         skip_special_tokens=body.skip_special_tokens,
         thinking_token_budget=None if budget < 0 else budget,
+        complete_within_budget=body.complete_within_budget,
     )
 
 

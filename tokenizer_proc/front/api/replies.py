@@ -6,6 +6,8 @@ from ...formats.ids import call_id
 from ..engine.generation import Choice
 from ..transport.json_reply import Encoded
 
+BUDGET = "budget"  # the stop reason of a reply that `complete_within_budget` has steered
+
 
 def logprob_column(delta: Delta, name: str) -> Encoded:
     """Return one column of logprobs as a JSON array. The detokenizer has encoded its values."""
@@ -14,6 +16,8 @@ def logprob_column(delta: Delta, name: str) -> Encoded:
 
 def stop_reason(delta: Delta, model: ModelInfo) -> str | int | None:
     """Return the stop string or stop token id that ended a choice. As in vLLM, EOS gives None."""
+    if delta.finish and delta.finish.steered:
+        return BUDGET
     if delta.finish is None or delta.finish.matched in model.eos_ids[:1]:
         return None
     return delta.finish.matched

@@ -32,7 +32,7 @@ from .fields import (
     sampling_options,
     split_prompts,
 )
-from .replies import logprob_column
+from .replies import BUDGET, logprob_column
 
 DEFAULT_MAX_TOKENS = 128
 LOGPROB_FIELD_NAMES = {
@@ -292,7 +292,7 @@ def _finish_reason(choice: Choice, delta: Delta) -> dict[str, Any] | None:
     if delta.finish is None:
         return None
     if delta.finish.reason == "stop":
-        return {"type": "stop", "matched": delta.finish.matched}
+        return {"type": "stop", "matched": BUDGET if delta.finish.steered else delta.finish.matched}
     if delta.finish.reason == "length":
         return {"type": "length", "length": len(choice.token_ids)}
     return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}

@@ -8,6 +8,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from ....protocol.control import Peer
 from ....protocol.errors import Failure, RequestError
 from ....protocol.sequences import Delta, Segment, Sequence
@@ -34,6 +36,7 @@ class Choice:
         self.cached_tokens = 0
         self.cumulative_logprob = 0.0
         self.calls_tools = False
+        self.steered = False  # it outlives a crash, after which the workers don't know
         # The output under a partly enforced schema is kept, to be validated at the end.
         lenient = sequence.constraint is not None and sequence.constraint.lenient
         self.to_validate: list[Segment] | None = [] if lenient else None
@@ -148,6 +151,9 @@ class Generation:
             return self.fail(_TOO_LARGE)
         if delta.logprobs and not _join_logprobs_sent_ahead(choice, delta):
             return
+        choice.steered |= delta.steered
+        if choice.steered and delta.finish and delta.finish.reason == "stop":
+            delta.finish = replace(delta.finish, steered=True)
         if choice.unread is None:
             choice.unread = delta
             self._updated.append(choice)

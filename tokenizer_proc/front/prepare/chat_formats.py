@@ -52,7 +52,11 @@ class ChatFormats:
         self.think = _chosen_thinking(settings.reasoning_parser, self.template_thinking, paired)
 
     def plan(
-        self, messages: list[Json], conversation: Conversation, constraint: Constraint | None
+        self,
+        messages: list[Json],
+        conversation: Conversation,
+        constraint: Constraint | None,
+        complete: bool = False,
     ) -> ChatPlan:
         """Check the tools and fit them into `messages`, which come from `template_message`."""
         choice, tool_format = conversation.tool_choice or "auto", self.tools
@@ -91,6 +95,7 @@ class ChatFormats:
             forced=choice != "auto",
             parallel=conversation.parallel_tool_calls and not isinstance(choice, NamedTool),
             restricted=restricted,
+            complete=complete,
             validate=conversation.validate_arguments,
         )
         return replace(
@@ -122,7 +127,9 @@ class ChatFormats:
             prefill=prefill if plan.tool_format else "",
         )
 
-    def thinking_limit(self, plan: ChatPlan, prompt: str, tokens: int) -> ThinkingLimit | None:
+    def thinking_limit(
+        self, plan: ChatPlan, prompt: str, tokens: int | None
+    ) -> ThinkingLimit | None:
         """Return None if the reply can't think. Without a parser, only an unconstrained one can."""
         think = self.think or (None if plan.constraint else self.template_thinking)
         if not think:

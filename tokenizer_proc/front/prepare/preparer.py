@@ -18,7 +18,7 @@ from ....protocol.options import (
 from ....protocol.sequences import Sequence
 from ..request import Conversation, FieldNames, GenerationRequest, Prompt
 from .beams import as_beam_search
-from .budgets import check_thinking_budget
+from .budgets import COMPLETE, check_thinking_budget, wants_completion
 from .choices import PreparedPrompt, PreparedRequest, collect_within_limits
 from .prompts import PromptEncoder
 from .sampling import SamplingResolver
@@ -74,20 +74,25 @@ class RequestPreparer:
         if (thinking_budget := request.sampling.thinking_token_budget) is not None:
             check_thinking_budget(request, self.settings)
             self._sampling.require("grammar", request.field_names.thinking_token_budget)
+        complete = wants_completion(request, self.settings)
         prompts: list[Prompt]
         if isinstance(request.input, Conversation):
             prompt, plan = self.encoder.render_chat(
-                request.input, constraint, request.field_names.input
+                request.input, constraint, request.field_names.input, complete
             )
             constraint, text = self.encoder.formats.reply_options(plan, prompt, text)
             if constraint and self.encoder.drops_first_space and not text.continues_prompt:
                 constraint = replace(constraint, starts_text=True)
-            if thinking_budget is not None:
+            if thinking_budget is not None or (complete and constraint):
                 limit = self.encoder.formats.thinking_limit(plan, prompt, thinking_budget)
                 sampling = replace(sampling, thinking=limit)
             prompts = [prompt]
         else:
             prompts = request.input
+        if complete and constraint:
+            constraint = replace(constraint, completes=True)
+        elif request.sampling.complete_within_budget:
+            raise RequestError(f"`{COMPLETE}` needs a constraint, or tools to call.", COMPLETE)
         shared = self._shared_sequence(request, sampling, text, logprobs, constraint)
         for each in prompts:
             prompt_ids = self._prompt_ids(request, each)

@@ -124,13 +124,17 @@ class PromptEncoder:
         return np.array(prompt, np.int32)
 
     def render_chat(
-        self, conversation: Conversation, constraint: Constraint | None, field: str
+        self,
+        conversation: Conversation,
+        constraint: Constraint | None,
+        field: str,
+        complete: bool = False,
     ) -> tuple[str, ChatPlan]:
         """Return the prompt's text, and the plan for enforcing and parsing tool calls."""
         self.require_tokenizer(field)
         messages = list(map(template_message, conversation.messages))
         self._roles.check(messages, field)
-        plan = self.formats.plan(messages, conversation, constraint)
+        plan = self.formats.plan(messages, conversation, constraint, complete)
         variables = self.default_variables | _template_variables(conversation)
         continued = conversation.continue_final_message
         prompt = self.template.render(

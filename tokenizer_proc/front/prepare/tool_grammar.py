@@ -25,12 +25,14 @@ def tool_constraint(
     parallel: bool,
     validate: bool,
     restricted: bool = False,
+    complete: bool = False,
 ) -> Constraint | None:
     """Return the constraint on the whole reply, or None if nothing needs enforcing.
 
     `forced` means that the reply must call a tool. `answer` is the request's own constraint,
     which applies if the reply calls none. With `validate`, what can't be enforced is checked once
     the reply has ended. `restricted` rules out other tools even if nothing else needs a grammar.
+    A call that is to be `complete` within a budget needs its schema, to know what it lacks.
     """
     if answer and not forced and answer.kind != "json_schema":
         raise RequestError(
@@ -39,13 +41,13 @@ def tool_constraint(
             "tools",
         )
     strict = any(function.strict for function in functions)
-    if not (forced or answer or restricted or strict or not parallel):
+    if not (forced or complete or answer or restricted or strict or not parallel):
         return None
 
     calls = []
     for function in functions:
         name, arguments = function.name, _schema_tag({"type": "object"})
-        if enforced := forced or function.strict:
+        if enforced := forced or complete or function.strict:
             schema = {"type": "object"} | (function.parameters or NO_PARAMETERS)
             # Only a strict tool was promised its whole schema.
             arguments = _schema_tag(schema, x_tool=name, x_lenient=validate or not function.strict)
