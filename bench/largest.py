@@ -48,7 +48,7 @@ class Sizes(NamedTuple):
     @property
     def phrases(self):
         stops = [f"{i:04}" * 256 for i in range(128)]
-        return {"stop": stops, "bad_words": ["the quick brown fox " * 50] * 1024}
+        return {"stop": stops, "bad_words": ["the end of it " * 50] * 1024}
 
 
 KINDS = {}

@@ -6,9 +6,11 @@ Starts its own server on the CPU. The model has one small layer and random weigh
 steps, which the pauses include, are short. The exit status is 1 if a pause reaches 0.5 s, a
 request gets the wrong status, or a process restarts.
 
-"turn" is the most CPU time that the front, the detokenizer or the scheduler used within one gap of
-the stream, which a busy host changes little. "cpu" and "memory" are the totals of those and of the
-front's helpers: compare them at two scales to see that they grow linearly.
+"pause" is wall time, so it includes any wait for a core on a busy host. The next two are CPU times
+within one gap of the stream, which leave that out. "work" is the most that the front, detokenizer
+and scheduler used together, with the one that used most, and "step" is the worker's most. "cpu" and
+"MiB" are the totals of those three and the front's helpers: compare them at two scales to see that
+they grow linearly.
 """
 
 import argparse
@@ -36,14 +38,14 @@ SMALL_MODEL = {
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
 }
-WATCHED = ("front", "detokenizer", "scheduler")
+WATCHED = ("front", "detokenizer", "scheduler", "worker")
 OVER_SDK = ["token_batch", "echoed_choices", "prompt_logprobs", "tool_parameters"]
 ALL = [*KINDS, *(f"sdk:{kind}" for kind in OVER_SDK), "sdk:empty_frames"]
 ENDLESS_SECONDS = 2  # that a client stays once its request is queued
 
 
-def cpu_seconds(process):
-    return sum(process.cpu_times()[:4])
+def cpu_seconds(process, ended_children=False):
+    return sum(process.cpu_times()[: 4 if ended_children else 2])
 
 
 class Stream(threading.Thread):
@@ -53,7 +55,7 @@ class Stream(threading.Thread):
         super().__init__(daemon=True)
         self.address, self.processes = address, processes
         self.flowing, self.stopping = threading.Event(), threading.Event()
-        self.pause, self.turn = 0.0, (0.0, "")
+        self.pause, self.step, self.work = 0.0, 0.0, (0.0, "")
 
     def tokens(self):
         body = {"prompt": "Hi", "max_tokens": 4000, "ignore_eos": True, "temperature": 0}
@@ -69,7 +71,9 @@ class Stream(threading.Thread):
             now = time.monotonic(), {role: cpu_seconds(p) for role, p in self.processes.items()}
             if last:
                 self.pause = max(self.pause, now[0] - last[0])
-                self.turn = max(self.turn, *((now[1][r] - last[1][r], r) for r in WATCHED))
+                used = {role: now[1][role] - last[1][role] for role in WATCHED}
+                self.step = max(self.step, used.pop("worker"))
+                self.work = max(self.work, (sum(used.values()), max(used, key=used.get)))
             last = now
             self.flowing.set()
             if self.stopping.is_set():
@@ -77,7 +81,7 @@ class Stream(threading.Thread):
 
 
 class Usage(threading.Thread):
-    """The CPU time and the peak growth in memory of the watched processes and their children."""
+    """The CPU time and the peak growth in memory of these processes and the front's helpers."""
 
     def __init__(self, processes):
         super().__init__(daemon=True)
@@ -89,7 +93,8 @@ class Usage(threading.Thread):
         cpu = memory = 0
         for process in (*self.processes.values(), *self.processes["front"].children()):
             with contextlib.suppress(psutil.Error):
-                cpu, memory = cpu + cpu_seconds(process), memory + process.memory_info().rss
+                cpu += cpu_seconds(process, ended_children=True)
+                memory += process.memory_info().rss
         return cpu, memory
 
     def run(self):
@@ -173,7 +178,8 @@ def measure(client, name, context, scale):
     processes = {
         p["role"]: psutil.Process(p["pid"]) for p in info["processes"] if p["role"] in WATCHED
     }
-    stream, usage = Stream(urlsplit(info["url"]).netloc, processes), Usage(processes)
+    stream = Stream(urlsplit(info["url"]).netloc, processes)
+    usage = Usage({role: each for role, each in processes.items() if role != "worker"})
     stream.start()
     stream.flowing.wait()
     usage.start()
@@ -186,10 +192,10 @@ def measure(client, name, context, scale):
         thread.stopping.set()
         thread.join()
     await_idle(client)
-    turn, role = stream.turn
+    work, role = stream.work
     print(
-        f"{name:28}{status:6}{took:8.1f}{stream.pause:8.2f}{turn:7.2f} {role:12}"
-        f"{usage.cpu:6.1f}{usage.memory / 2**20:8.0f}",
+        f"{name:28}{status:6}{took:8.1f}{stream.pause:8.2f}{work:7.2f} {role:12}"
+        f"{stream.step:7.2f}{usage.cpu:6.1f}{usage.memory / 2**20:8.0f}",
         flush=True,
     )
     restarted = client.server_info()["processes"] != info["processes"]
@@ -214,7 +220,7 @@ def main():
         api_server_count=1,
         zmq_endpoint="tcp://127.0.0.1:*",
     ) as client:
-        print(f"{'':28}status  took s pause s turn s {'':12} cpu s  MiB")
+        print(f"{'':28}status  took s pause s work s {'':12} step s cpu s     MiB")
         failed = [n for n in args.kinds or ALL if not measure(client, n, args.context, args.scale)]
     print(f"Load {os.getloadavg()[1]:.1f} on {os.cpu_count()} cores. Failed: {failed or None}")
     raise SystemExit(bool(failed))

@@ -154,6 +154,12 @@ def test_a_long_submission_comes_in_parts_that_keep_each_search_whole(front):
     assert [choice["index"] for choice in response.result(20).json()["choices"]] == [*range(4500)]
 
 
+def test_many_choices_are_dropped_in_parts_and_the_running_ones_last(front):
+    with send_only(front.url, COMPLETIONS, prompt=["a"] * 3, n=1000):
+        parts = [[each.id for each in front.expect(Submit).sequences] for _ in range(2)]
+    assert [front.expect(Drop).sequence_ids for _ in parts] == parts[::-1]
+
+
 def test_a_prompt_may_have_only_so_many_logprobs(start_front):
     front = start_front(max_model_len=32768)
     options = {"prompt_logprobs": 64, "logprob_token_ids": list(range(256))}

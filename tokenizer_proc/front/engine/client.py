@@ -38,7 +38,7 @@ from ....protocol.sequences import (
     Submit,
     join_segments,
 )
-from ....protocol.sharing import in_parts, without_repeats
+from ....protocol.sharing import PART_SEQUENCES, in_parts, without_repeats
 from ....protocol.weights import Drained
 from .generation import Choice, Generation
 from .router import ReplicaRouter
@@ -314,13 +314,17 @@ class EngineClient:
         self._mailbox.tell_supervisor(Drained(self.process_config.id, serial))
 
     def _drop(self, choices: list[Choice]) -> None:
-        """Tell the schedulers to stop generating these choices."""
+        """Tell the schedulers to stop generating these choices.
+
+        Many go in parts, between which a step can run. Those that wait go before those that run.
+        """
         by_scheduler = defaultdict(list)
         for choice in choices:
             if choice.scheduler:
                 by_scheduler[choice.scheduler.address].append(choice.sequence.id)
         for address, sequence_ids in by_scheduler.items():
-            self._mailbox.send(address, Drop(sequence_ids))
+            for start in reversed(range(0, len(sequence_ids), PART_SEQUENCES)):
+                self._mailbox.send(address, Drop(sequence_ids[start : start + PART_SEQUENCES]))
 
     def _finish_locally(self, choice: Choice, finish: Finish) -> None:
         self._finish(choice, Delta(choice.sequence.id, finish=finish), finish)
