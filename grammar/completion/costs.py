@@ -36,6 +36,7 @@ class CompletionCosts:
         self.automaton = Automaton(msgspec.msgpack.decode(nodes, type=Nodes))
         self.start = self.automaton.start(0)
         self.highest: dict[tuple[int, int], int] = {}  # by state and the hash of its mask
+        self.first_size = 0  # once it had followed its first output
         self._vocabulary = vocabulary
         self._tokens = {hash(b""): 0}  # by the hash of a text: its fewest tokens
         # The edges as an array, for the states that tokens have passed through. Each has a line of

@@ -11,7 +11,7 @@ from ..vocabulary import Vocabulary
 from .automaton import DEAD
 from .costs import NO_END, CompletionCosts, Work
 
-MAX_CACHE_BYTES = 64 << 20  # a grammar's costs start afresh beyond this
+MAX_CACHE_BYTES = 64 << 20  # a grammar's costs start afresh once they have grown by this much
 _KEPT_UNUSED = 8  # grammars whose costs outlive their sequences
 
 
@@ -23,7 +23,7 @@ class CostCache:
 
     def get(self, nodes: bytes) -> CompletionCosts:
         costs = self._by_nodes.get(nodes)
-        if costs is None or costs.size > MAX_CACHE_BYTES:
+        if costs is None or (costs.first_size and costs.size > costs.first_size + MAX_CACHE_BYTES):
             costs = self._by_nodes[nodes] = CompletionCosts(nodes, self.vocabulary)
             self._recent.append(costs)
         return costs
@@ -71,6 +71,7 @@ class Steering:
             self._state = follow(self._state, vocabulary.spelled[token_id])
             self._followed += 1
             yield
+        costs.first_size = costs.first_size or costs.size
         left = self._max_tokens - len(output) - 2  # without this token and the EOS
         key = self._state, hash(mask.tobytes())
         if self._state == DEAD or costs.highest.get(key, NO_END) <= left:

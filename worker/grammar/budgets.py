@@ -23,7 +23,9 @@ from .masks import MaskMaker, StepMasks
 from .thinking import ThinkingTracker
 
 THINKING_SHARE = 0.75  # by default, of the tokens that the shortest reply leaves of `max_tokens`
-_MIN_SECONDS = 0.001  # of steering in a step; it gets up to MASK_TIMEOUT more, by its share of rows
+_MIN_SECONDS = 0.001  # that steering gets in a step
+_STEP_SHARE = 0.1  # and so much of the last step's time, up to a second of it
+_OVERDUE_SECONDS = 0.5
 _NEVER = np.iinfo(np.int32).max
 
 
@@ -36,6 +38,7 @@ class _RowBudget:
     work: Work[NarrowedMask | None] | None = None  # None once it has its result
     result: NarrowedMask | Failure | None = None
     work_length: int = 0  # the sequence length that those two are for
+    work_started: float = 0.0
     last_turn: float = 0.0
     closed_thinking: bool = False
     steered: bool = False
@@ -52,6 +55,7 @@ class BudgetEnforcer:
         self._masks, self._vocabulary, self._host_tokens = masks, vocabulary, host_tokens
         self._report = report
         self._costs = CostCache(vocabulary)
+        self._last_step = 0.0
         self._budgets: dict[int, _RowBudget] = {}  # by row
         # The length from which the row's mask may have to be narrowed.
         self._check_from = np.full(len(host_tokens.lengths), _NEVER)
@@ -79,6 +83,8 @@ class BudgetEnforcer:
     ) -> StepMasks | None:
         if not self._budgets:
             return step_masks
+        now = time.monotonic()
+        step_seconds, self._last_step = min(now - self._last_step, 1), now
         offsets = drafts.offsets if drafts else np.zeros_like(rows)
         positions = self._host_tokens.lengths[rows] + offsets
         due = (positions >= self._check_from[rows]) & (offsets == 0)
@@ -96,7 +102,11 @@ class BudgetEnforcer:
 
         step_masks = step_masks or self._masks.unmasked(len(rows))
         step_masks.masks.late[unchecked] = True  # their drafts end before them
-        self._steer(to_steer, step_masks, _MIN_SECONDS + MASK_TIMEOUT * len(to_steer) / len(rows))
+        # Steering gets the time of one slow mask, in proportion to its rows or once one is overdue.
+        budgets = map(self._budgets.__getitem__, to_steer.values())
+        overdue = any(each.work and now - each.work_started > _OVERDUE_SECONDS for each in budgets)
+        seconds = MASK_TIMEOUT * (overdue or len(to_steer) / len(rows))
+        self._steer(to_steer, step_masks, _MIN_SECONDS + _STEP_SHARE * step_seconds + seconds)
         for i, allowed in to_close.items():  # second, so that it can't rule out every end
             step_masks.restrict(i, self._vocabulary.mask_of(allowed))
             budget = self._budgets[row := int(rows[i])]
@@ -132,7 +142,7 @@ class BudgetEnforcer:
                 assert budget.steering
                 mask = masks.bits.numpy()[masks.index[i]].copy()
                 budget.work = budget.steering.narrow(self._output(row), mask)
-                budget.work_length, budget.result = length, None
+                budget.work_length, budget.work_started = length, time.monotonic()
             self._work(budget, deadline)
             if budget.work or isinstance(budget.result, Failure):
                 masks.late[i] = True
