@@ -15,7 +15,9 @@ PARSERS = {"harmony": {"tool_call_parser": "harmony"}}
 def reply_within(budget, name, script, engines, walker, constraint=None):
     """The model writes each part of `script`, and goes on to the next when a marker is forced."""
     chat = Chat(
-        "{{ messages }}", constraint=constraint, settings={"reasoning_parser": name} | PARSERS.get(name, {})
+        "{{ messages }}",
+        constraint=constraint,
+        settings={"reasoning_parser": name} | PARSERS.get(name, {}),
     )
     limit = chat.formats.thinking_limit(ChatPlan([], constraint=constraint), "", budget)
     tracker, output = ThinkingTracker(limit, budget, engines.vocabulary), []
