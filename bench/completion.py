@@ -14,11 +14,11 @@ import json
 import shutil
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 
 from stretto.deploy import launch
@@ -86,7 +86,6 @@ def main():
         httpx.Client(base_url=sdk.server_info()["url"], timeout=None, trust_env=False) as server,
         ThreadPoolExecutor(8) as threads,
     ):
-        started = time.monotonic()
         results = threads.map(lambda case: outcomes(server, case, options(case)), cases)
         for case, found in zip(cases, results, strict=True):
             replies.update(outcome for outcome, _ in found)
@@ -94,13 +93,16 @@ def main():
             for outcome, evidence in found:
                 if evidence and not args.off:
                     print(f"{case['name']}: {outcome}: {evidence[:400]!r}", flush=True)
-        seconds = time.monotonic() - started
+        metrics = text_string_to_metric_families(server.get("/metrics").text)
+        totals = {sample.name: sample.value for family in metrics for sample in family.samples}
 
     compiled = len(cases) - replies["does not compile"]
-    print(f"{len(cases)} schemas in {seconds:.0f} s, of which {compiled} compile")
+    print(f"{len(cases)} schemas, of which {compiled} compile")
     print(f"{all_valid} of those ({all_valid / compiled:.1%}) got only valid replies")
     for outcome, count in sorted(replies.items()):
         print(f"{count:6}  {outcome}")
+    seconds = totals["stretto_mask_seconds_sum"] / totals["stretto_generation_tokens_total"]
+    print(f"masks took {1000 * seconds:.2f} ms a token")
     sys.exit(bool(replies["invalid"] or replies["failed"]))
 
 

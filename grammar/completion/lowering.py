@@ -3,6 +3,7 @@
 import functools
 import json
 from collections import defaultdict
+from collections.abc import Iterable
 from fractions import Fraction
 
 import msgspec
@@ -60,7 +61,7 @@ _CHAR = parse_regex(
     rf'{_PLAIN}|\\(["\\/bfnrt]|u(([0-9a-ce-fA-CE-F]{_HEX}|[dD][0-7]){_HEX}{{2}}'
     rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
 )
-_KEY = parse_regex(rf'"({_PLAIN}|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f]))*"')
+_KEY_CHAR = parse_regex(rf'{_PLAIN}|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f])')
 _MINUS_ZERO = parse_regex(r"-0(\.0+)?")  # llguidance has none in a range
 _SPACE = parse_regex(rf"( |\n[ \t]{{0,{MAX_INDENT}}})?")
 # For each length of a UTF-8 character: its code points, and the high bits of its first byte.
@@ -125,7 +126,7 @@ def _reserves(nodes: Nodes, order: list[int]) -> tuple[int, int]:
 class _Lowering:
     def __init__(self, rules: dict[int, Expr], vocabulary: Vocabulary, engine: str) -> None:
         self._vocabulary = vocabulary
-        self._free_text = _AnyBytes() if engine == "xgrammar" else ANY_TEXT
+        self._for_xgrammar = engine == "xgrammar"
         self._rules = {rule: index for index, rule in enumerate(rules)}
         self._lower = functools.cache(self._lower_uncached)
         self._utf8 = functools.cache(self._utf8_uncached)
@@ -178,8 +179,7 @@ class _Lowering:
             case LazyLexeme(part):
                 return Intersection((part,), (seq(part, ANY_CHAR, ANY_TEXT),))
             case JsonString(unless=names) if names:
-                taken = alt(*(Literal(json.dumps(name, ensure_ascii=False)) for name in names))
-                return Intersection((_KEY,), (taken,))
+                return seq('"', self._other_key(names), '"')
             case JsonString(low, high):
                 return seq('"', repeat(_CHAR, low, high), '"')
             case JsonPunctuation(":"):
@@ -188,8 +188,21 @@ class _Lowering:
                 return seq(_SPACE, mark) if mark in "]}" else seq(mark, _SPACE)
             case FreeText(excludes, tail):
                 unwanted = seq(_AnyBytes(), alt(*map(Literal, excludes)), _AnyBytes())
-                return seq(Intersection((self._free_text,), (unwanted,)), tail)
+                text = _AnyBytes() if self._for_xgrammar else ANY_TEXT
+                return seq(Intersection((text,), (unwanted,)), tail)
         raise TypeError(expr)
+
+    def _other_key(self, names: tuple[str, ...]) -> Expr:
+        """XGrammar allows any escape once a key has parted from all the names."""
+
+        def none_of(texts: Iterable[str]) -> Expr:
+            spelled = (Literal(json.dumps(text, ensure_ascii=False)[1:-1]) for text in texts)
+            return Intersection((repeat(_KEY_CHAR),), (alt(*spelled),))
+
+        if not self._for_xgrammar:
+            return none_of(names)
+        parted = none_of(name[:size] for name in names for size in range(len(name) + 1))
+        return alt(none_of(names), seq(parted, repeat(_CHAR)))
 
     def _multiple(self, schema: dict[str, Fraction]) -> int:
         step, places = schema["multipleOf"], 0

@@ -79,6 +79,11 @@ def test_with_a_real_vocabulary_and_a_prefill(bench_of):
     assert_walks_end(bench_of("auto", byte_level=True), TREE, prefill='{"children": [{"child')
 
 
+def test_after_an_escape_that_only_xgrammar_allows(bench_of):
+    schema = {"type": "object", "properties": {"ab": {}}}
+    assert_walks_end(bench_of("xgrammar"), schema, prefill='{"ax\\/\\u00e')
+
+
 def test_a_walk_may_nest_to_any_depth(auto):
     schema = {"type": "array", "items": {"$ref": "#"}}
     source, grammar = auto.choose("json_schema", schema, completes=True, prefill="[" * 1100)
