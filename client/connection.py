@@ -63,7 +63,7 @@ class Connection:
         )
         try:
             _connect(self._socket, endpoint, server_key)
-        except StrettoError:
+        except BaseException:  # left to the garbage collector, the context could hang it
             self._context.destroy(linger=0)
             raise
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]

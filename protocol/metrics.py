@@ -52,6 +52,12 @@ METRICS = {
     ),
     "prefix_cache_queried_tokens_total": Metric("counter", "Prompt tokens looked up in the cache."),
     "prefix_cache_hit_tokens_total": Metric("counter", "Prompt tokens found in the cache."),
+    "prefix_cache_window_missed_tokens_total": Metric(
+        "counter", "Prompt tokens that full layers had cached, but whose sliding window was gone."
+    ),
+    "routed_experts_requests_total": Metric(
+        "counter", "Sequences that return their routed experts."
+    ),
     "preemptions_total": Metric("counter", "Sequences taken out of the batch, to resume later."),
     "resumed_requests_total": Metric("counter", "Sequences sent again after a process died."),
     "replica_restarts_total": Metric("counter", "Times that the replica died or hung."),

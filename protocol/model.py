@@ -42,6 +42,18 @@ class CacheSpec(msgspec.Struct, frozen=True):
         return min(blocks, (self.window + WINDOW_MARGIN) // block_size + 3)
 
 
+class RoutingSpec(msgspec.Struct, frozen=True):
+    """The array of one token's routed experts: [layers, top_k]. A dense layer's line is zeros."""
+
+    layers: int
+    top_k: int
+    experts: int
+
+    @property
+    def dtype(self) -> str:
+        return "uint8" if self.experts <= 256 else "uint16"
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """What scheduling needs to know. A worker derives it from the layers that it has built."""
 
@@ -51,6 +63,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     # LongRoPE: a longer sequence has other rotary frequencies at all its positions, so a request
     # that grows past this length is prefilled again.
     rope_switch_length: int | None = None
+    routing: RoutingSpec | None = None  # only with --enable-return-routed-experts
 
     @property
     def page_tables(self) -> int:

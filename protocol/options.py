@@ -64,6 +64,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_tokens: int = 0
     ignore_eos: bool = False
     stop_token_ids: tuple[int, ...] = ()  # in addition to the model's EOS ids
+    routed_experts_start: int | None = None  # the first position whose experts are returned
     thinking: ThinkingLimit | None = None
 
 

@@ -62,6 +62,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
     observations: dict[str, list[Any]] = {}
+    routed_experts: bytes | None = None  # with `return_routed_experts`: a file for `numpy.load`
 
     # logprob_format "sglang"
     input_token_logprobs: list[Triple] | None = None

@@ -12,6 +12,9 @@ from .control import Message
 from .errors import Failure
 from .options import Beam, Constraint, LogprobOptions, Sampling, TextOptions
 
+# Routed experts travel beside the observers' values, under a name that no observer can have.
+ROUTED_EXPERTS = "<routed experts>"
+
 
 class Resumed(msgspec.Struct, frozen=True):
     """The output that a sequence had delivered before a process died. It isn't delivered again."""
@@ -228,6 +231,7 @@ class Delta(msgspec.Struct, omit_defaults=True):
     logprobs: dict[str, list[bytes]] = {}
     cumulative_logprob: float | None = None  # of all the output so far, in the vllm dialect
     observations: dict[str, list[Any]] = {}
+    routed_experts: bytes = b""  # more of [positions, layers, top_k], in `RoutingSpec.dtype`
     cached_tokens: int | None = None  # in the first delta
     weight_version: str | None = None  # in the first, and in the first after a resumption
     unenforced: tuple[str, ...] = ()  # in the first, as in its `GrammarSource`

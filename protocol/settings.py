@@ -141,6 +141,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             "How ranks add up their parts. Default: nccl on GPUs. With gloo they may share a GPU."
         ),
     ] = "auto"
+    enable_return_routed_experts: Annotated[
+        bool, flag("Keep the experts that each token chose, so that replies can return them.")
+    ] = False
     enable_expert_parallel: Annotated[
         bool, flag("Give each rank whole experts, rather than a part of every expert.", "ep")
     ] = False

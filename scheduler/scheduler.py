@@ -28,6 +28,7 @@ AMPLE_TOKENS, FEW_PROMPTS = 512, 4
 # A cache hit costs no prefill, but its row must still be set up, here and on the workers. So a step
 # also takes no further prompt once the `_setup_cost` of its prompts comes to this.
 MAX_SETUP_COST = 2**19
+_ROUTED_EXPERTS_COST = 8  # for each prompt token, whose experts are hundreds of bytes to pass on
 
 
 @dataclass
@@ -232,6 +233,10 @@ class Scheduler:
             self.meter.observe("queue_wait_seconds", now - request.queued_at)
             self.meter.add("prefix_cache_queried_tokens_total", request.prompt_len)
             self.meter.add("prefix_cache_hit_tokens_total", hits)
+            if (missed := min(prefix.shared_length, request.prompt_len) - hits) > 0:
+                self.meter.add("prefix_cache_window_missed_tokens_total", missed)
+            if request.sequence.sampling.routed_experts_start is not None:
+                self.meter.add("routed_experts_requests_total")
 
     def _schedule_chunk(self, request: Request, budget: int) -> Chunk | None:
         row = request.row
@@ -289,4 +294,5 @@ def _setup_cost(request: Request) -> int:
     """The host's work to give it a row, in tokens. Two entries of a logit bias count as one."""
     sampling = request.sequence.sampling
     lists = (sampling.logit_bias, sampling.allowed_token_ids, sampling.bad_words)
-    return len(request.token_ids) + sum(map(len, lists)) // 16
+    per_token = 1 if sampling.routed_experts_start is None else _ROUTED_EXPERTS_COST
+    return per_token * len(request.token_ids) + sum(map(len, lists)) // 16

@@ -105,6 +105,7 @@ class ForwardBatch:
     output_indices: torch.Tensor | None = None
     rotations: "dict[Rotary, Rotations]" = field(default_factory=dict)  # filled by the model
     layer_inputs: torch.Tensor | None = None  # [tokens, layers, size]: per-layer embeddings
+    routed_experts: dict[int, torch.Tensor] | None = None  # if given, MoE layers add their ids
 
     def of_outputs(self) -> "ForwardBatch":
         """The batch of the wanted tokens, as if each decoded. It voids this batch's plans."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..protocol.model import CacheSpec
+from ..protocol.model import CacheSpec, RoutingSpec
 from .rows import RowTables
 from .transfer import to_device
 
@@ -52,6 +52,9 @@ class KVCache:
         self._tables, self._dtype = tables, dtype
         self._layers: list[LayerCache] = []
         self.specs: list[AttentionSpec] = []  # the distinct ones
+        self.routing: RoutingSpec | None = None
+        # With `routing`: [slots, layers, top_k]. It is paged as the KV is, so prefix hits have it.
+        self.routed_experts: torch.Tensor | None = None
 
     def add_layer(self, spec: AttentionSpec, owner: LayerCache | None) -> LayerCache:
         if spec not in self.specs:
@@ -90,7 +93,8 @@ class KVCache:
 
     @property
     def bytes_per_page(self) -> int:
-        return self._memory[:, :, : self._tables.page_size].nbytes
+        size, routed = self._tables.page_size, self.routed_experts
+        return self._memory[:, :, :size].nbytes + (0 if routed is None else routed[:size].nbytes)
 
     def allocate(self, pages: int) -> None:
         """Make pages 1 to `pages`, and page 0, which takes the writes of padding tokens."""
@@ -102,11 +106,24 @@ class KVCache:
         for layer in self._layers:
             columns = self._memory[layer.plane, :, :, layer.column : layer.column + layer.width]
             layer.tensor = columns.unflatten(2, (layer.spec.kv_heads, -1))
+        if routing := self.routing:
+            dtype = torch.uint8 if routing.dtype == "uint8" else torch.int16
+            shape = size[2], routing.layers, routing.top_k
+            self.routed_experts = torch.zeros(shape, dtype=dtype, device=device)
+
+    def store_routed_experts(self, slots: torch.Tensor, by_layer: dict[int, torch.Tensor]) -> None:
+        assert self.routed_experts is not None
+        dense = torch.zeros_like(next(iter(by_layer.values())))
+        ids = [by_layer.get(layer, dense) for layer in range(self.routed_experts.shape[1])]
+        self.routed_experts[slots] = torch.stack(ids, 1).to(self.routed_experts.dtype)
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
         sources, targets = to_device(np.array(copies, np.int64).T, self._tables.device)
         paged = self._memory.unflatten(2, (-1, self._tables.page_size))
         paged[:, :, targets] = paged[:, :, sources]
+        if self.routed_experts is not None:
+            paged = self.routed_experts.unflatten(0, (-1, self._tables.page_size))
+            paged[targets] = paged[sources]
 
     def _pack(self, layers: list[LayerCache]) -> int:
         """Give the layers of one kind their planes and columns. Returns how many planes."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from ..protocol.model import ModelInfo
+from ..protocol.model import ModelInfo, RoutingSpec
 from ..protocol.settings import EngineConfig
 from ..protocol.steps import Chunk
 from .attention.backend import AttentionBackend, AttentionPlan
@@ -68,11 +68,16 @@ class ModelRunner:
             config.enable_expert_parallel,
         )
         self.model = model_class(model_config, build)
-        # A draft model uses the target's first page table, and needs every page in it.
+        if config.enable_return_routed_experts and not target:
+            self.kv_cache.routing = RoutingSpec(
+                len(self.model.layers), parts.experts_per_token, model_config.expert_count
+            )
+        # A draft model and routed experts use the first page table, and need every page in it.
         has_full_layers = any(spec.window is None for spec in self.kv_cache.specs)
-        self.spec = parts.spec(
-            self.kv_cache.lay_out(not target and (has_full_layers or not info.draft))
+        frees_windows = not target and (
+            has_full_layers or not (info.draft or self.kv_cache.routing)
         )
+        self.spec = parts.spec(self.kv_cache.lay_out(frees_windows), self.kv_cache.routing)
         if not target:
             self.tables.make_page_tables(self.spec.page_tables)
         self.kv_cache.allocate(0)
@@ -136,7 +141,7 @@ class ModelRunner:
         lasts = [end - 1 for chunk, end in zip(chunks, firsts[1:], strict=True) if chunk.samples]
         sampled = to_device(np.array([*range(firsts[0]), *lasts], np.int32), self._device)
         hidden = self._replay_prefill(firsts[-1], decoding, chunks)
-        if hidden is None and not any(chunk.scored for chunk in chunks):
+        if hidden is None and not (self.spec.routing or any(chunk.scored for chunk in chunks)):
             self.model.lm_head(self._run_eager(firsts[-1], decoding, chunks, sampled), self.logits)
             return
         if hidden is None:
@@ -168,7 +173,7 @@ class ModelRunner:
     ) -> torch.Tensor:
         packed = to_device(self._pack(count, decoding, chunks), self._device)
         batch = self._batch(TokenInputs(packed[:, :count]), chunks, output_indices)
-        return self.model.forward(batch, self.model.layers)
+        return self._forward(batch, self.model.layers)
 
     def _capture(self, forward: Callable[[int, Blocks], Result], size: int) -> Callable[[], Result]:
         model = self.model
@@ -178,11 +183,18 @@ class ModelRunner:
 
     def _forward_decode(self, size: int, blocks: Blocks) -> None:
         batch = self._batch(TokenInputs(self._decode_inputs[:, :size]), ())
-        self.model.lm_head(self.model.forward(batch, blocks), self.logits)
+        self.model.lm_head(self._forward(batch, blocks), self.logits)
 
     def _forward_staged(self, size: int, blocks: Blocks) -> torch.Tensor:
         batch = self._batch(TokenInputs(self._prefill_inputs[size][:, :size]), None)
-        return self.model.forward(batch, blocks)
+        return self._forward(batch, blocks)
+
+    def _forward(self, batch: ForwardBatch, blocks: Blocks) -> torch.Tensor:
+        batch.routed_experts = {} if self.spec.routing else None
+        hidden = self.model.forward(batch, blocks)
+        if batch.routed_experts:
+            self.kv_cache.store_routed_experts(batch.slots[0], batch.routed_experts)
+        return hidden
 
     def _batch(
         self,

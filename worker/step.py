@@ -11,12 +11,13 @@ import torch
 from msgspec.structs import replace
 
 from ..protocol.options import LogprobOptions
-from ..protocol.sequences import Logprobs, SamplerOutput
+from ..protocol.sequences import ROUTED_EXPERTS, Logprobs, SamplerOutput
 from ..protocol.steps import Step, StepReport
 from .grammar.constraints import Constraints
 from .grammar.masks import StepMasks
 from .host_tokens import HostTokenTable
 from .model_runner import ModelRunner
+from .routed_experts import PendingRoutedExperts, RoutedExpertsReader
 from .sampling.drafts import Drafts
 from .sampling.sampler import PendingSample, Sampler
 from .speculative.drafter import Drafter
@@ -33,6 +34,7 @@ class LaunchedStep:
     scores: list[Scores]
     mask_seconds: float
     event: Event
+    routed_experts: PendingRoutedExperts | None
 
 
 class StepExecutor:
@@ -53,6 +55,7 @@ class StepExecutor:
         self._report = report
         self._logprob_options: dict[int, LogprobOptions | None] = {}  # by row
         self._launched: LaunchedStep | None = None
+        self._routed = RoutedExpertsReader(runner.tables, runner.kv_cache)
 
     def step(self, step: Step) -> None:
         """Launch the forward pass, collect the last step's tokens meanwhile, then sample."""
@@ -69,6 +72,7 @@ class StepExecutor:
         self._send(report or self._collect())
 
         rows = drafts.rows if drafts else step.sampled_rows()
+        routed = self._routed.read(rows, drafts.offsets if drafts else None)
         started = time.monotonic()
         step_masks = self._constraints.make_masks(rows, drafts) if self._constraints else None
         mask_seconds = time.monotonic() - started if step_masks else 0.0
@@ -80,7 +84,9 @@ class StepExecutor:
             else None
         )
         event = pending.event if pending else Event(self._runner.tables.device)
-        self._launched = LaunchedStep(step, step_masks, pending, scores, mask_seconds, event)
+        self._launched = LaunchedStep(
+            step, step_masks, pending, scores, mask_seconds, event, routed
+        )
 
     def _update_rows(self, step: Step) -> None:
         if step.removed_rows:
@@ -91,6 +97,7 @@ class StepExecutor:
             self._runner.tables.add(step.new_requests)
             self._sampler.add(step.new_requests)
             self._host_tokens.add(step.new_requests)
+            self._routed.add(step.new_requests)
             self._logprob_options |= {
                 request.row: request.logprobs for request in step.new_requests
             }
@@ -137,6 +144,8 @@ class StepExecutor:
         self._host_tokens.append(rows, drawn.token_ids, offsets)
         if self._drafter and (pending.drafts or failures):
             self._drafter.commit(pending, collected)
+        if routed := launched.routed_experts:
+            drawn.observations[ROUTED_EXPERTS] = routed.collect(collected.kept)
         if step_masks := launched.step_masks:
             drawn = replace(drawn, satisfied=step_masks.satisfied[collected.kept])
             failures = failures | step_masks.failures

@@ -107,12 +107,14 @@ _TRAFFIC = {
     "KV cache": [
         split("KV cache in use", "kv_cache_usage_ratio", "percentunit"),
         ratio("Prefix hits", "prefix_cache_hit_tokens_total", "prefix_cache_queried_tokens_total"),
+        split("Prefix tokens without a window", "prefix_cache_window_missed_tokens_total", "cps"),
         split("Preemptions", "preemptions_total", "cps"),
     ],
     "Steps": [
         percentiles("Step time", "step_seconds"),
         percentiles("Sequences in a step", "batch_size", "short"),
         percentiles("Tokens in a step", "step_tokens", "short"),
+        split("Sequences with routed experts", "routed_experts_requests_total", "cps"),
     ],
     "Speculative decoding": [
         rates(

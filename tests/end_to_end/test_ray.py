@@ -6,6 +6,7 @@ import subprocess
 import pytest
 from http_calls import wait_until
 from ray_cluster import ADDRESS, HEAD, OTHER, two_hosts
+from reference import greedy, load_reference
 from servers import (
     Server,
     all_gone,
@@ -15,6 +16,7 @@ from servers import (
     serve_command,
     serving,
 )
+from tiny_models import write_with_tokenizer
 
 BODY = {"prompt": "Once", "seed": 3, "max_tokens": 150, "ignore_eos": True, "logprobs": 0}
 FLAGS = [f"--ray-address={ADDRESS}", "--api-server-count=1", "--grammar-compilers=1"]
@@ -109,6 +111,8 @@ def test_a_lost_node_costs_no_request_and_its_replica_waits_for_room(cluster, ti
     assert "needs 2 GPUs and 2 CPUs" in shortage
     assert f"free: 0 GPUs and 1 CPUs on {HEAD}; 1 GPUs and 2 CPUs on {OTHER}" in shortage
     flags = ["-tp", "2", "--grammar-backend=none", "--device=cpu"]
-    with cluster.entered(), serving_on(cluster, tiny_model, *flags) as server:
+    experts, prompt = write_with_tokenizer(tmp_path / "experts", "GptOssForCausalLM"), [*range(90)]
+    with cluster.entered(), serving_on(cluster, experts, *flags) as server:
         assert hosts(server, "worker") == [OTHER, OTHER]  # where it now fits
-        assert_same_reply(server.stream(**BODY), calm)
+        reply = server.stream(prompt=prompt, max_tokens=20, temperature=0, ignore_eos=True)
+    assert reply["token_ids"] == greedy(load_reference(experts), prompt, 20)

@@ -406,6 +406,9 @@ def test_a_next_turn_and_a_system_prompt_hit_though_window_pages_were_recycled(s
     assert ask(chat + text(5), 1)[0] == 40
     assert ask(chat[:20] + text(5), 1)[0] == 20  # a template has dropped the reply's thinking
     assert ask(system + text(30), 1)[0] == 20
+    assert ask(system[:10] + [0] * 9, 1)[0] == 0  # no prompt had parted there
+    counts = {series.name: series.value for series in simulation.scheduler.meter.take()}
+    assert counts["prefix_cache_window_missed_tokens_total"] == 10
 
 
 def test_beams_share_their_pages():

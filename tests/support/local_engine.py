@@ -15,6 +15,7 @@ from stretto.deploy.config.checkpoint import read_checkpoint
 from stretto.protocol.control import ProcessConfig
 from stretto.protocol.metrics import Meter
 from stretto.protocol.options import LogprobOptions
+from stretto.protocol.sequences import ROUTED_EXPERTS
 from stretto.protocol.settings import Settings
 from stretto.scheduler.request import Request
 from stretto.scheduler.scheduler import Scheduler
@@ -37,6 +38,7 @@ class Output:
     top: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     cached_tokens: int = 0
+    routed_experts: bytes = b""
 
 
 class LateMasks:
@@ -116,11 +118,14 @@ class LocalEngine:
     def generate(self, prompts, max_tokens, score_prompts=False, **fields):
         """Greedily, all at once."""
         logprobs = LogprobOptions(mode="model", top=TOP, prompt_start=1 if score_prompts else None)
+        sampling = {"ignore_eos": True}
+        if self.settings.enable_return_routed_experts:
+            sampling["routed_experts_start"] = 0
         first, scheduler = len(self.outputs), self.scheduler
         for number, prompt in enumerate(prompts, first):
             self.outputs.append(Output(prompt))
             sequence = make_sequence(
-                number, prompt, max_tokens, {"ignore_eos": True}, logprobs=logprobs, **fields
+                number, prompt, max_tokens, sampling, logprobs=logprobs, **fields
             )
             scheduler.waiting.push(Request(sequence, number))
         while len(scheduler.waiting) or scheduler.table.requests or scheduler.in_flight:
@@ -146,6 +151,8 @@ class LocalEngine:
             output.token_ids.append(int(drawn.token_ids[i]))
             output.top_ids.append(drawn.logprobs.top_ids[i].tolist())
             output.top.append(drawn.logprobs.top[i].tolist())
+            if drawn.observations:
+                output.routed_experts += drawn.observations[ROUTED_EXPERTS][i]
         assert all(ending.reason == "length" for ending in committed.endings), committed.endings
 
     def totals(self):

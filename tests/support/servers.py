@@ -62,6 +62,7 @@ class Server:
                 joined["text"] += choice["text"]
                 joined["logprobs"] += (choice["logprobs"] or {}).get("token_logprobs", [])
                 joined["entropy"] += choice.get("observations", {}).get("entropy", [])
+                joined["routed_experts"] = choice.get("routed_experts")
                 joined["versions"] |= {event.get("weight_version")} - {None}
         raise AssertionError("the stream has no end")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import accumulate, chain
 
-from ...protocol.sequences import Delta, Ending, Finish, Logprobs, Opening
+from ...protocol.sequences import ROUTED_EXPERTS, Delta, Ending, Finish, Logprobs, Opening
 from ..formats.parser import OutputParser
 from .logprobs import Columns, LogprobRenderer, encode_columns
 from .stops import StopChecker
@@ -86,6 +86,8 @@ class SequenceDetokenizer:
         self._add_text(delta, pieces if cut is None else _first_bytes(pieces, cut))
         for name in self.sequence.observers:
             delta.observations[name] = [token.observed.get(name) for token in tokens]
+        if self.sequence.sampling.routed_experts_start is not None:
+            delta.routed_experts = b"".join([token.observed[ROUTED_EXPERTS] for token in tokens])
         if not (renderer := self._renderer):
             return delta
         if echo is None and len(tokens) <= renderer.slice_tokens:

@@ -102,6 +102,11 @@ class LogprobRequest(Struct, frozen=True):
         return self.options.top is not None or self.options.prompt_start is not None
 
 
+class RoutedExpertsRequest(Struct, frozen=True):
+    start: int = 0  # the first position to return
+    required: bool = True  # if not, they are returned only if the server keeps them
+
+
 class FieldNames(Struct, frozen=True, kw_only=True):
     """What the caller calls the options whose names differ between APIs, for use in errors."""
 
@@ -134,6 +139,7 @@ class GenerationRequest(Struct, kw_only=True):
     echo: bool = False
     logprobs: LogprobRequest = LogprobRequest()
     observers: list[str] = []
+    routed_experts: RoutedExpertsRequest | None = None
 
     priority: int = 0
     cache_salt: str = ""

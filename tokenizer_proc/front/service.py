@@ -31,6 +31,7 @@ class Service:
         setup, config = HelperSetup(engine.directory.engine, model), engine.process_config
         self.offloader = Offloader(self.preparer, setup, f"{config.folder}/reads-{config.rank}")
         self.settings = engine.directory.engine.settings
+        self.routing = engine.directory.engine.spec.routing
         self.model_name = self.settings.served_model_name
         self._request_numbers = itertools.count()
         seed = self.settings.seed

@@ -89,12 +89,12 @@ class FusedOps(Ops):
         experts: Experts,
         rows: torch.Tensor,
         padding_row: int,
-    ) -> torch.Tensor:
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         lists, local = None, experts.local
         if self._invariant or len(x) > MAX_EXPERT_GEMV_TOKENS:
             counts = rows.new_zeros(len(local), COUNT_STRIDE.value)
             lists = ExpertLists(counts, rows.new_empty(len(local), len(x)))
         ids, weights = route(logits, routing, rows, padding_row, local, lists)
         if lists is None:
-            return experts_gemv(x, experts, ids, weights)
-        return experts_gemm(x, experts, ids, weights, lists)
+            return experts_gemv(x, experts, ids, weights), ids
+        return experts_gemm(x, experts, ids, weights, lists), ids

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from ...protocol.model import CacheSpec, ModelSpec
+from ...protocol.model import CacheSpec, ModelSpec, RoutingSpec
 from ..kv_cache import KVCache
 from ..loading.loader import DummyValues, Source, WeightLoader
 from ..models.config import DecoderConfig
@@ -45,14 +45,16 @@ class ModelParts:
     layer_signatures: list[tuple[Hashable, ...]] = field(default_factory=list)
     layer_weights: int = 0  # that this rank multiplies a token by, in all decoder layers
     head_weights: int = 0
+    experts_per_token: int = 0
 
-    def spec(self, caches: tuple[CacheSpec, ...]) -> ModelSpec:
+    def spec(self, caches: tuple[CacheSpec, ...], routing: RoutingSpec | None) -> ModelSpec:
         switches = (rotary.switch_length for rotary in self.rotaries.values())
         return ModelSpec(
             caches=caches,
             flops_per_token=2 * (self.layer_weights + self.head_weights),
             flops_per_pair=self.kv_cache.flops_per_pair,
             rope_switch_length=next(filter(None, switches), None),
+            routing=routing,
         )
 
 

@@ -67,7 +67,8 @@ class MoE:
     ) -> None:
         self._router, self._ops, self._parallel = router, build.ops, build.parallel
         self._experts = Experts(*weights, activation, shard.experts.part, router.experts)
-        self._padding_row = build.tables.padding_row
+        self._padding_row, self._layer_index = build.tables.padding_row, build.layer_index
+        build.parts.experts_per_token = router.routing.top_k
         held = 3 * len(shard.experts.part) * len(shard.inner.part) * build.hidden.size
         build.parts.layer_weights += held * router.routing.top_k // router.experts
 
@@ -86,7 +87,12 @@ class MoE:
         """This rank's part of the routed experts' output."""
         logits = self._ops.router_logits(router_input, self._router.linear.weights)
         routing = self._router.routing
-        return self._ops.experts(x, logits, routing, self._experts, batch.rows, self._padding_row)
+        out, ids = self._ops.experts(
+            x, logits, routing, self._experts, batch.rows, self._padding_row
+        )
+        if batch.routed_experts is not None:
+            batch.routed_experts[self._layer_index] = ids
+        return out
 
 
 class ClampedMoE(MoE):

@@ -181,7 +181,7 @@ class Ops:
         experts: Experts,
         rows: torch.Tensor,
         padding_row: int,
-    ) -> torch.Tensor:
-        """This rank's part of each token's weighted sum of experts. Padding chooses none."""
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """This rank's part of each token's weighted sum, and the experts' ids: -1 for padding."""
         ids, weights = routing.choose(logits)
-        return experts.run(x, ids.masked_fill_(rows[:, None] == padding_row, -1), weights)
+        return experts.run(x, ids.masked_fill_(rows[:, None] == padding_row, -1), weights), ids

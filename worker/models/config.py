@@ -160,6 +160,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
                 f"{' or '.join(map(str, kv_heads))} KV heads; "
                 f"these do: {', '.join(map(str, fitting))}"
             )
+        if settings.enable_return_routed_experts and not self.expert_count:
+            raise StartError("--enable-return-routed-experts needs a model with experts")
         if settings.enable_expert_parallel and self.expert_count < ranks:
             raise StartError(
                 f"--enable-expert-parallel needs an expert for each of {ranks} ranks, "

@@ -80,6 +80,13 @@ def test_a_template_that_fails_refuses_the_request(folder, source, words):
         ChatTemplate(str(folder), source).render(HELLO, None, {})
 
 
+def test_a_processors_template_serves_where_the_tokenizer_has_none(folder):
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ 1 + 1 }}"}))
+    assert "Hello" in ChatTemplate(str(folder), None).render(HELLO, None, {})
+    store(folder, None)
+    assert ChatTemplate(str(folder), None).render(HELLO, None, {}) == "2"
+
+
 def test_templates_that_cannot_work(folder):
     with pytest.raises(StartError, match="line 1"):
         ChatTemplate(str(folder), "{% if %}")

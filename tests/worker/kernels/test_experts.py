@@ -42,9 +42,9 @@ def make_experts(randn, hidden, inner, count, activation, local=None, is_mxfp4=F
 def check(randn, experts, hidden, top_k, tokens, invariant=False, padding=0):
     x, logits = randn(tokens, hidden), torch.randn(tokens, experts.total, device=DEVICE)
     rows, routing = rows_of(tokens, padding), Routing(top_k)
-    expected = Ops().experts(exact(x), exact(logits), routing, exact(experts), rows, PADDING)
+    expected, _ = Ops().experts(exact(x), exact(logits), routing, exact(experts), rows, PADDING)
     x[tokens - padding :] = logits[tokens - padding :] = torch.nan
-    ours = FusedOps(invariant).experts(x, logits, routing, experts, rows, PADDING)
+    ours, _ = FusedOps(invariant).experts(x, logits, routing, experts, rows, PADDING)
     error = (ours - expected).abs().max() / expected.abs().max()
     assert error < 2 * torch.finfo(x.dtype).eps
     return x, logits, ours
@@ -123,4 +123,4 @@ def test_real_shapes_and_their_bits_in_any_batch(hidden, inner, count, top_k, ac
     x, logits, whole = check(randn, experts, hidden, top_k, 8192, invariant=True)
     for tokens in (1, 30, 130, 300, 700, 2000):
         part = x[:tokens], logits[:tokens], Routing(top_k), experts, rows_of(tokens), PADDING
-        assert torch.equal(FusedOps(invariant=True).experts(*part), whole[:tokens]), tokens
+        assert torch.equal(FusedOps(invariant=True).experts(*part)[0], whole[:tokens]), tokens

@@ -12,10 +12,18 @@ from ....protocol.errors import RequestError
 from ....protocol.options import LogprobOptions, LogprobsMode, TextOptions
 from ....protocol.sequences import Delta
 from ..engine.generation import Choice, Generation
-from ..request import Conversation, FieldNames, GenerationRequest, LogprobRequest, Prompt
+from ..request import (
+    Conversation,
+    FieldNames,
+    GenerationRequest,
+    LogprobRequest,
+    Prompt,
+    RoutedExpertsRequest,
+)
 from ..service import Service
 from ..transport.http_server import HttpCall, sse_events
 from ..transport.validation import RequestId
+from . import routed_experts
 from .constraints import constraint_of
 from .fields import (
     Count,
@@ -53,6 +61,8 @@ class OpenAIRequest(SamplingFields, kw_only=True):
     logprob_token_ids: LogprobTokenIds = []
     use_beam_search: bool = False
     length_penalty: Annotated[float, Meta(ge=-16, le=16)] = 1.0
+    return_routed_experts: bool | None = None
+    routed_experts_start_len: Count = 0
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -93,6 +103,9 @@ def shared_request(
         raise RequestError("`length_penalty` needs `use_beam_search`.", "length_penalty")
     if body.use_beam_search and 0 in (body.max_tokens, body.max_completion_tokens):
         raise RequestError("A beam search needs `max_tokens` of at least 1.", "max_tokens")
+    routed = routed_experts.asked_for(body.return_routed_experts, body.routed_experts_start_len)
+    if body.return_routed_experts is None and not body.stream:  # vLLM's clients send no field
+        routed = RoutedExpertsRequest(required=False)
     return GenerationRequest(
         request_id=request_id,
         input=input,
@@ -106,6 +119,7 @@ def shared_request(
         stream=body.stream,
         logprobs=logprobs,
         observers=body.observers,
+        routed_experts=routed,
         priority=body.priority,
         cache_salt=body.cache_salt,
     )
@@ -199,6 +213,8 @@ class OpenAIReply:
         if delta.finish:
             entry["finish_reason"] = choice.finish_reason(delta)
             entry["stop_reason"] = stop_reason(delta, self.service.model)
+            if choice.returns_routed_experts:
+                entry["routed_experts"] = routed_experts.as_npy(choice, self.service.routing)
         entry["token_ids"] = delta.token_ids if self.with_token_ids else None
         if choice.sequence.observers:
             entry["observations"] = choice.observations(delta)

@@ -20,7 +20,7 @@ from ..service import Service
 from ..transport import json_body, validation
 from ..transport.validation import RequestId
 from ..transport.zmq_server import ZmqCall
-from . import admin, openai_chat, openai_completions, sglang
+from . import admin, openai_chat, openai_completions, routed_experts, sglang
 from .openai_chat import ChatRequest, chat_reply_options
 from .openai_common import ReplyOptions, reply_options
 from .openai_completions import CompletionRequest
@@ -128,6 +128,8 @@ class SdkApi:
             ]
         if sequence.observers:
             result["observations"] = choice.observations(delta)
+        if delta.finish and choice.returns_routed_experts:
+            result["routed_experts"] = routed_experts.as_npy(choice, self._service.routing)
         return result
 
 

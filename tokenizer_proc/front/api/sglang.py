@@ -1,7 +1,8 @@
 """SGLang's native /generate and /abort_request."""
 
+import functools
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,6 +11,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ....protocol.errors import RequestError
+from ....protocol.model import RoutingSpec
 from ....protocol.options import MAX_LOGPROB_TOKEN_IDS, LogprobOptions, LogprobsMode, TextOptions
 from ....protocol.sequences import Delta
 from ..bodies import BodyReader, RawBody
@@ -20,6 +22,7 @@ from ..request import FieldNames, GenerationRequest, LogprobRequest
 from ..transport import validation
 from ..transport.http_server import HttpCall, Route, sse_events
 from ..transport.validation import RequestId, generation_options
+from . import routed_experts
 from .constraints import constraint_of
 from .fields import (
     Count,
@@ -94,6 +97,8 @@ class GenerateRequest(Struct, kw_only=True):
     priority: Priority = 0
     cache_salt: Salt = ""
     observers: Observers = []
+    return_routed_experts: bool = False
+    routed_experts_start_len: Count = 0
 
 
 class AbortRequest(Struct, kw_only=True):
@@ -108,13 +113,13 @@ class _GenerateOptions(Struct):
 
 
 async def generate(call: HttpCall) -> web.StreamResponse:
-    started = time.monotonic()
+    item = functools.partial(_item, started=time.monotonic(), routing=call.service.routing)
     prepared, options = await call.read(_read_generate)
     with await call.service.start(prepared) as generation:
         as_list = options.is_batch or len(generation.choices) > 1
         if options.stream:
-            return await call.stream(_events(generation, started, as_list, options.incremental))
-        items = (_item(choice, delta, started) for choice, delta in await generation.results())
+            return await call.stream(_events(generation, item, as_list, options.incremental))
+        items = (item(choice, delta) for choice, delta in await generation.results())
         return await call.send_json(items if as_list else next(items))
 
 
@@ -173,6 +178,7 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
     fields = ("return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob")
     rows = zip(prompts, ids, *map(per_prompt, fields), per_prompt("sampling_params"), strict=True)
     check_return_logprob(body)
+    routed = routed_experts.asked_for(body.return_routed_experts, body.routed_experts_start_len)
     last_params = None
     for prompt, own_id, return_logprob, start, top, token_ids, params in rows:
         if params is not last_params:  # translate shared options once, since they may be large
@@ -200,6 +206,7 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
             stream=body.stream,
             logprobs=logprob_request(logprobs, body.logprobs_mode),
             observers=body.observers,
+            routed_experts=routed,
             priority=body.priority,
             cache_salt=body.cache_salt,
         )
@@ -252,7 +259,10 @@ def logprob_request(
 
 
 async def _events(
-    generation: Generation, started: float, as_list: bool, incremental: bool
+    generation: Generation,
+    item: Callable[[Choice, Delta], dict[str, Any]],
+    as_list: bool,
+    incremental: bool,
 ) -> AsyncIterator[Iterable[bytes]]:
     """Unless `incremental`, each event repeats its choice's whole output so far."""
     so_far: dict[Choice, Delta] = {}
@@ -263,12 +273,14 @@ async def _events(
                 extend(earlier, delta)
                 delta = earlier
             index = {"index": choice.index} if as_list else {}
-            events.append(_item(choice, delta, started) | index)
+            events.append(item(choice, delta) | index)
         yield sse_events(events)
     yield sse_events([], done=True)
 
 
-def _item(choice: Choice, delta: Delta, started: float) -> dict[str, Any]:
+def _item(
+    choice: Choice, delta: Delta, started: float, routing: RoutingSpec | None
+) -> dict[str, Any]:
     sequence = choice.sequence
     meta = {
         "id": sequence.request_id,
@@ -285,6 +297,8 @@ def _item(choice: Choice, delta: Delta, started: float) -> dict[str, Any]:
         meta["observations"] = choice.observations(delta)
     if delta.finish:
         meta["e2e_latency"] = time.monotonic() - started
+        if choice.returns_routed_experts:
+            meta["routed_experts"] = routed_experts.as_int32(choice, routing)
     return {"text": delta.text, "output_ids": delta.token_ids, "meta_info": meta}
 
 

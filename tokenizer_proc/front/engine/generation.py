@@ -33,6 +33,7 @@ class Choice:
         self.token_ids: list[int] = []  # all output tokens that have reached the front
         self.unread: Delta | None = None  # not yet taken by the request's handler
         self.ahead: Delta | None = None  # see `Delta.ahead`
+        self.routed_experts = bytearray()  # sent whole, at the end
         self.cached_tokens = 0
         self.cumulative_logprob = 0.0
         self.calls_tools = False
@@ -50,6 +51,10 @@ class Choice:
         self.replica: int | None = None  # the last one that held it
         self.scheduled = False  # it has started to run since it was last submitted
         self.aborted = False
+
+    @property
+    def returns_routed_experts(self) -> bool:
+        return self.sequence.sampling.routed_experts_start is not None
 
     def finish_reason(self, delta: Delta) -> str | None:
         reason = delta.finish.reason if delta.finish else None
@@ -91,6 +96,7 @@ class Generation:
         self._streamed = groups[0][0].text.stream
         self._updated: list[Choice] = []  # the choices that have unread deltas
         self._held_bytes = 0
+        self._routed_bytes = 0  # held until the end, even in a stream
         self._waiter: asyncio.Future[None] | None = None
 
     @functools.cached_property
@@ -147,7 +153,10 @@ class Generation:
         self._held_bytes += len(delta.text)
         if delta.logprobs:
             self._held_bytes += sum(len(p) for parts in delta.logprobs.values() for p in parts)
-        if self._held_bytes > MAX_HELD_BYTES:
+        if delta.routed_experts:
+            self._routed_bytes += len(delta.routed_experts)
+            choice.routed_experts += delta.routed_experts
+        if self._held_bytes + self._routed_bytes > MAX_HELD_BYTES:
             return self.fail(_TOO_LARGE)
         if delta.logprobs and not _join_logprobs_sent_ahead(choice, delta):
             return

@@ -21,6 +21,7 @@ from .beams import as_beam_search
 from .budgets import COMPLETE, check_thinking_budget, wants_completion
 from .choices import PreparedPrompt, PreparedRequest, collect_within_limits
 from .prompts import PromptEncoder
+from .routed_experts import routed_experts_start
 from .sampling import SamplingResolver
 
 MAX_GRAMMAR_BYTES = 4 * 2**20
@@ -99,7 +100,8 @@ class RequestPreparer:
             _check_logprob_start(text, len(prompt_ids))
             _check_prompt_logprobs(logprobs, len(prompt_ids), request.field_names)
             max_tokens = self._max_tokens(request, len(prompt_ids))
-            sampling = replace(shared.sampling, max_tokens=max_tokens)
+            start = routed_experts_start(request, self.settings, len(prompt_ids), max_tokens)
+            sampling = replace(shared.sampling, max_tokens=max_tokens, routed_experts_start=start)
             sequence = replace(shared, prompt_ids=prompt_ids, sampling=sampling)
             yield PreparedPrompt(sequence, request.sampling.n, request.sampling.seed)
 

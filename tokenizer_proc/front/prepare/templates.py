@@ -144,7 +144,10 @@ def _sources(folder: str, config: dict[str, Any]) -> dict[str, str]:
     }
     if files := {name: path.read_text("utf-8") for name, path in paths.items() if path.is_file()}:
         return files
-    stored = config.get("chat_template") or {}
+    # Some checkpoints with a vision tower have only their processor's template.
+    stored = config.get("chat_template") or _read_json(Path(folder, "chat_template.json")).get(
+        "chat_template", {}
+    )
     if isinstance(stored, list):
         return {entry["name"]: entry["template"] for entry in stored}
     return {"default": stored} if isinstance(stored, str) else stored
