@@ -24,7 +24,12 @@ test:
 	$(MAKE) install EXTRAS='dev $(CUDA)'
 	.venv/bin/pytest -n 2 --dist loadfile -m 'not trained' $(ARGS)
 
-test-trained:
+.venv/clients/installed: tests/trained/clients/requirements.txt
+	$(PYTHON) -m venv .venv/clients
+	.venv/clients/bin/pip install --requirement $<
+	touch $@
+
+test-trained: .venv/clients/installed
 	$(MAKE) install EXTRAS='dev $(CUDA)'
 	.venv/bin/pytest -m trained $(ARGS)
 

@@ -272,6 +272,46 @@ def refused_response_items(size):
 
 
 @kind
+def stored_response(size):
+    items = [{"role": "user", "content": SENTENCE}] * size.of(20_000)
+    fields = {"max_output_tokens": 1, "seed": 0, "truncation": "auto", "store": True}
+    return request(
+        "/v1/responses", input=items, metadata={"a": size.text(BODY_BYTES - 2**21)}, **fields
+    )
+
+
+@kind
+def refused_namespace(size):
+    members = [{"type": "custom", "name": f"f{i}"} for i in range(size.of(499_000))]
+    tools = [{"type": "namespace", "name": "a", "tools": members}]
+    return request("/v1/responses", 400, input="Hi", tools=tools)
+
+
+@kind
+def refused_message_blocks(size):
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "Hello"}
+    messages = [{"role": "user", "content": [result] * size.of(490_000)}]
+    return request("/v1/messages", 400, messages=messages)
+
+
+@kind
+def tolerated_fields(size):
+    fields = dict.fromkeys(map(str, range(size.of(2_600_000))), 1)
+    return request("/v1/messages", messages=HELLO, max_tokens=1, seed=0, **fields)
+
+
+@kind
+def chat_echo(size):
+    said = {"role": "assistant", "content": size.text(2**24 - 100)}
+    return truncated_chat(messages=[*HELLO, said], echo=True)
+
+
+@kind
+def tokenize_batch(size):
+    return request("/tokenize", prompt=[SENTENCE * 12] * size.of(8192), return_token_strs=True)
+
+
+@kind
 def tokenize(size):
     return request("/tokenize", prompt=" the" * size.of(2**20), return_token_strs=True)
 

@@ -14,6 +14,7 @@ from ..protocol.errors import StartError
 from ..protocol.logs import configure, log
 from ..protocol.model import ModelInfo
 from ..protocol.settings import Settings
+from ..tokenizer_proc.front.response_store import check_store_file
 from .config.checkpoint import read_checkpoint
 from .config.speculation import resolve_speculation
 from .launchers.local import Launcher, LocalLauncher, private_folder
@@ -69,6 +70,8 @@ def _with_host_defaults(settings: Settings) -> Settings:
         raise StartError(
             "--allowed-methods, --allowed-headers and --allow-credentials need --allowed-origins"
         )
+    if settings.response_store is not None:
+        check_store_file(Path(settings.response_store).expanduser())
     cores = usable_cores()
     quarter = min(cores // 4, 4)
     return replace(

@@ -40,7 +40,12 @@ def parse_grammar(source: str, rules: Rules, greedy_lexer: bool) -> Expr:
         if found := LARK_REFUSED.search(LARK_TEXT.sub('""', source)):
             raise RequestError(f"a Lark grammar may not use {found[0][:40]!r}")
         return UserLark(source)
-    root, inliner = _GbnfParser(source, rules, greedy_lexer).grammar(), _Inliner(rules)
+    return with_cheap_masks(_GbnfParser(source, rules, greedy_lexer).grammar(), rules, greedy_lexer)
+
+
+def with_cheap_masks(root: Ref, rules: Rules, greedy_lexer: bool) -> Expr:
+    """Make lexemes of a grammar's regular parts. It has the last of `rules`, from `root` on."""
+    inliner = Inliner(rules)
     if (whole := inliner.regular(root)) is not None:
         return lexeme(whole)
     if not greedy_lexer:
@@ -49,7 +54,7 @@ def parse_grammar(source: str, rules: Rules, greedy_lexer: bool) -> Expr:
     return root
 
 
-class _Inliner:
+class Inliner:
     """Inlines the parts without recursion, whose masks are far cheaper as lexemes."""
 
     def __init__(self, rules: Rules) -> None:

@@ -21,6 +21,7 @@ from .syntax import (
     repeat,
     seq,
 )
+from .tool_input import ToolInput
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=100_000)]
 # A format that is validated only when it is reached, so that errors have its pointer.
@@ -46,6 +47,7 @@ class SchemaPart(_TagFormat, tag="json_schema"):
     x_tool: str | None = None  # the tool whose parameters these are; "" for the response format
     x_lenient: bool = False  # leave out the keywords that can't be enforced
     x_notation: Notation | None = None  # how the arguments are written, unless as JSON
+    x_input: ToolInput | None = None  # in place of the schema: the grammar of the argument `input`
 
 
 class _Regex(_TagFormat, tag="regex"):

@@ -25,6 +25,7 @@ from .schema.notations import (
 from .schema.solver import Solver
 from .syntax import Expr, Literal, Rules, alt, lexeme, optional, seq
 from .tags import SchemaPart, TagReader
+from .tool_input import InputLanguage
 from .vocabulary import Vocabulary
 
 
@@ -95,7 +96,7 @@ class Translation:
             )
             for lenient in (False, True)
         ]
-        schema = functools.partial(self._schema, builders, markers)
+        schema = functools.partial(self._schema, builders, markers, greedy_lexer)
         grammar = functools.partial(self._grammar, rules, greedy_lexer)
         tags = TagReader(rules, markers, schema, grammar)
         match constraint.kind:
@@ -132,12 +133,26 @@ class Translation:
         return parse_grammar(source, rules=rules, greedy_lexer=greedy_lexer)
 
     def _schema(
-        self, builders: list[SchemaGrammarBuilder], markers: Markers, part: SchemaPart, pointer: str
+        self,
+        builders: list[SchemaGrammarBuilder],
+        markers: Markers,
+        greedy_lexer: bool,
+        part: SchemaPart,
+        pointer: str,
     ) -> Expr:
         """`builders` are an exact and a lenient one."""
         self.lenient |= part.x_lenient
         self.could_be_lenient |= part.x_tool is not None and not part.x_lenient
         schema = part.json_schema
+        if part.x_input:
+            language, rules = InputLanguage(part.x_input, part.x_tool or ""), builders[0].rules
+            if not (schema := language.schema() or {}):
+                if self._constraint.completes:
+                    raise RequestError(
+                        "`complete_within_budget` does not go with a tool's recursive grammar",
+                        "complete_within_budget",
+                    )
+                return language.recursive_arguments(rules, markers, part.x_notation, greedy_lexer)
         if part.x_lenient and self._relaxed is Relaxation.EVERYTHING:
             schema, self.unenforced[pointer] = {"type": "object"} if part.x_tool else {}, None
         builder = builders[part.x_lenient and self._relaxed is Relaxation.KEYWORDS]

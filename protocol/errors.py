@@ -9,6 +9,7 @@ class Failure(msgspec.Struct, frozen=True):
     status: int  # as in HTTP
     message: str
     param: str | None = None  # the request field at fault
+    too_long: bool = False  # the prompt doesn't fit the context, which agents can mend
 
     @staticmethod
     def queue_full(limit: int) -> "Failure":
@@ -18,13 +19,15 @@ class Failure(msgspec.Struct, frozen=True):
 class RequestError(Exception):
     """Fails one request and harms no other."""
 
-    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 400, too_long: bool = False
+    ) -> None:
         super().__init__(message)
-        self.failure = Failure(status, message, param)
+        self.failure = Failure(status, message, param, too_long)
 
     @staticmethod
     def of(failure: Failure) -> "RequestError":
-        return RequestError(failure.message, failure.param, failure.status)
+        return RequestError(failure.message, failure.param, failure.status, failure.too_long)
 
 
 class StartError(Exception):

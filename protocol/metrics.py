@@ -50,6 +50,11 @@ METRICS = {
         "Requests answered with an error status. The replica label is empty.",
         {"status": ("400", "401", "404", "413", "429", "503", "other")},
     ),
+    "stored_responses_total": Metric(
+        "counter",
+        "What happened to the responses of `store: true`. The replica label is empty.",
+        {"event": ("stored", "read", "deleted", "expired", "evicted")},
+    ),
     "prefix_cache_queried_tokens_total": Metric("counter", "Prompt tokens looked up in the cache."),
     "prefix_cache_hit_tokens_total": Metric("counter", "Prompt tokens found in the cache."),
     "prefix_cache_window_missed_tokens_total": Metric(

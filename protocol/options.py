@@ -141,6 +141,7 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     shown_prompt_start: int | None = None  # SGLang's logprob_start_len
     text_in_logprobs: bool = False  # SGLang's return_text_in_logprobs
     tokens_as_ids: bool = False  # vLLM's return_tokens_as_token_ids
+    locates_text: bool = False  # a parser sets `Segment.tokens`
     tool_format: str | None = None  # parse tool calls in this format
     # For formats whose values don't show their types: by tool and key, the JSON types, as msgpack.
     parameter_types: bytes = b""

@@ -197,6 +197,7 @@ class Segment(msgspec.Struct, frozen=True, array_like=True):
     text: str  # for a call, more of its arguments' JSON
     index: int = 0  # of the call
     name: str | None = None  # in a call's first segment only
+    tokens: tuple[int, int] | None = None  # of content, if asked for: a range of the output's
 
 
 def join_segments(segments: list[Segment]) -> list[Segment]:
@@ -204,7 +205,13 @@ def join_segments(segments: list[Segment]) -> list[Segment]:
     if len(segments) < 2:
         return segments
     runs = (list(run) for _, run in itertools.groupby(segments, attrgetter("kind", "index")))
-    return [replace(run[0], text="".join([each.text for each in run])) for run in runs]
+    return list(map(_joined, runs))
+
+
+def _joined(run: list[Segment]) -> Segment:
+    first, last = run[0].tokens, run[-1].tokens
+    tokens = first and last and (first[0], last[1])
+    return replace(run[0], text="".join([each.text for each in run]), tokens=tokens)
 
 
 class Finish(msgspec.Struct, frozen=True):

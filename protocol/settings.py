@@ -77,6 +77,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         list[str] | None, flag("JSON list of the headers that those pages may send. Default: all.")
     ] = None
     allow_credentials: Annotated[bool, flag("Let those pages send cookies.")] = False
+    response_store: Annotated[
+        str | None,
+        flag("SQLite file of the stored responses. Default: a temporary one, removed at exit."),
+    ] = None
+    response_store_mib: Annotated[
+        Positive, flag("Size of that file, beyond which the oldest responses go.")
+    ] = 1024
+    response_store_ttl: Annotated[
+        float, flag("Seconds until a stored response expires.", gt=0, le=1e10)
+    ] = 604800.0
     api_server_count: Annotated[
         Positive | None,
         flag(

@@ -98,6 +98,7 @@ _TRAFFIC = {
         split("Finished", "requests_total", "reqps", "finish_reason"),
         rates("Tokens", prompt="prompt_tokens_total", output="generation_tokens_total"),
         split("Refused", "refusals_total", "reqps", "status"),
+        split("Stored responses", "stored_responses_total", "reqps", "event"),
     ],
     "Latency": [
         percentiles("First token", "time_to_first_token_seconds"),

@@ -15,7 +15,7 @@ from ...protocol.settings import EngineConfig, Settings
 Labels = dict[str, str]
 Key = tuple[int | None, tuple[str, ...]]  # replica and label values
 
-_WITHOUT_REPLICA = {"refusals_total", "recoveries_total"}
+_WITHOUT_REPLICA = {"refusals_total", "recoveries_total", "stored_responses_total"}
 _RECENT_SECONDS = 10  # SGLang publishes two rates as gauges; this is their window
 
 

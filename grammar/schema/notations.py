@@ -168,7 +168,7 @@ def _raw_string(shape: String, markers: Markers, pad: str, end: str) -> Expr:
         body = alt(*(syntax.Literal(value) for value in shape.values if end not in value))
         return _closed(lexeme(body), markers, pad, end)
     body = _matching(shape, ANY_TEXT)
-    if not all(_may_hold(body, char) for char in end):
+    if not all(may_hold(body, char) for char in end):
         return _closed(lexeme(body), markers, pad, end)
     body = _matching(shape, ANY_TEXT, seq(ANY_TEXT, end, ANY_TEXT))
     if (shape.high or 0) <= MAX_INTERSECTED:
@@ -219,7 +219,7 @@ def _matching(shape: String, default: Expr, *unwanted: Expr) -> Expr:
     return Intersection(tuple(wanted), without) if without or len(wanted) > 1 else wanted[0]
 
 
-def _may_hold(expr: Expr, char: str) -> bool:
+def may_hold(expr: Expr, char: str) -> bool:
     return any(
         (isinstance(part, syntax.Literal) and char in part.text)
         or (isinstance(part, Chars) and any(a <= ord(char) <= z for a, z in part.ranges))

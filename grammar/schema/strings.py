@@ -53,11 +53,11 @@ def has_strings(shape: String) -> bool:
 
 
 def _quoted(expr: Expr) -> Expr:
-    return seq('"', _escaped(expr), '"')
+    return seq('"', json_escaped(expr), '"')
 
 
 @functools.lru_cache(maxsize=4096)
-def _escaped(expr: Expr) -> Expr:
+def json_escaped(expr: Expr) -> Expr:
     """JSON-escape an expression.
 
     Each character gets only one encoding, so excluding an encoded string excludes the string
@@ -77,11 +77,11 @@ def _escaped(expr: Expr) -> Expr:
             spelled = [seq(stem, chars(points(last))) for stem, last in lasts.items()]
             return alt(plain if plain.ranges else NOTHING, *spelled)
         case Seq(parts):
-            return seq(*map(_escaped, parts))
+            return seq(*map(json_escaped, parts))
         case Alt(parts):
-            return alt(*map(_escaped, parts))
+            return alt(*map(json_escaped, parts))
         case Repeat(part, low, high):
-            return repeat(_escaped(part), low, high)
+            return repeat(json_escaped(part), low, high)
         case Intersection(parts, without):
-            return Intersection(tuple(map(_escaped, parts)), tuple(map(_escaped, without)))
+            return Intersection(tuple(map(json_escaped, parts)), tuple(map(json_escaped, without)))
     raise TypeError(expr)

@@ -48,10 +48,11 @@ def test_every_series_starts_at_zero_and_traffic_adds_none():
     assert {sample.labels["model_name"] for sample in before} == {settings().served_model_name}
     for name, metric in METRICS.items():
         record = meter.observe if metric.kind == "histogram" else meter.add
-        if name not in ("refusals_total", "recoveries_total"):
+        if name not in ("refusals_total", "recoveries_total", "stored_responses_total"):
             record(name, 1, *(choices[-1] for choices in metric.labels.values()))
     totals.add([*meter.take(), Series("refusals_total", None, ("429",), 1)])
     totals.add([Series("recoveries_total", None, ("link_reset",), 1)])
+    totals.add([Series("stored_responses_total", None, ("read",), 1)])
     after = samples(totals.render(settings()))
     assert [sample[:2] for sample in after] == [sample[:2] for sample in before]
     moved = {re.sub("_(bucket|count|sum)$", "", sample.name) for sample in after if sample.value}

@@ -66,6 +66,7 @@ def test_a_group_spans_the_nodes_and_dies_with_its_launcher(cluster, tiny_model,
         assert_same_reply(server.stream(**body), expected)
         assert sorted(hosts(server, "worker")) == [HEAD, OTHER]
         assert server.info()["settings"]["device"] == "cpu"
+        assert hosts(server, "front") == [HEAD]  # so fronts can share one file of responses
         everyone = server.processes()
         for process, listed in zip(everyone, server.info()["processes"], strict=True):
             http_host = {"127.0.0.1"} if listed["role"] == "front" else set()

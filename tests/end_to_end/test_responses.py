@@ -1,13 +1,17 @@
+import os
 from typing import Literal
 
 import openai
 import pydantic
 import pytest
+from http_calls import HELLO, RESPONSES, http, post, wait_until
 from langchain_openai import ChatOpenAI
 from openai.types.responses import Response, ResponseStreamEvent
+from servers import all_gone, serving
 from tiny_models import EOS
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
+LOGPROBS = "message.output_text.logprobs"
 BASE = {"model": "tiny", "temperature": 0}
 BRIEF = {"logit_bias": {EOS: 100, 109: 50}}  # end, or else write "}", as soon as that is allowed
 
@@ -121,16 +125,57 @@ def test_langchain_over_responses(tiny_url):
     assert isinstance(llm.with_structured_output(Weather).invoke("Hi"), Weather)
 
 
+def test_logprobs_are_chats_without_the_end_token(client):
+    options = BASE | {"extra_body": {"regex": "Snow in 雪"}, "top_logprobs": 3}
+    messages = [{"role": "user", "content": "Hi"}]
+    chat = client.chat.completions.create(**options, messages=messages, logprobs=True)
+    response = client.responses.create(**options, input="Hi")
+    Response.model_validate(response.to_dict())
+    ours, theirs = response.output[0].content[0].logprobs, chat.choices[0].logprobs.content[:-1]
+    assert bytes(byte for each in ours for byte in each.bytes).decode() == response.output_text
+    assert [each.logprob for each in ours] == pytest.approx([e.logprob for e in theirs], abs=1e-4)
+    events = checked_events(client, input="Hi", include=[LOGPROBS], max_output_tokens=4)
+    assert sum(len(event.logprobs) for event in events if "delta" in event.type) == 4
+
+
+def test_a_stored_response_is_served_by_every_front_and_outlives_them(tiny_model, tmp_path):
+    flags = "--device=cpu --grammar-backend=none --api-server-count=2 --served-model-name=tiny"
+    with serving(tiny_model, *flags.split(), env=os.environ | {"TMPDIR": tmp_path}) as server:
+        url, brief = server.url + RESPONSES, BASE | {"max_output_tokens": 3}
+        post(url, "", input="Hi", **brief)
+        assert not list(tmp_path.glob("*/responses*"))
+        first = post(url, "", input="Hi", store=True, **brief)
+        (file,) = tmp_path.glob("*/responses*")
+        assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+        wait_until(lambda: sum(server.metric("stored_responses_total")) == 1)
+
+        fronts = server.processes("front")
+        for front in fronts:
+            front.kill()
+        wait_until(lambda: all_gone(fronts))
+        for _ in range(16):  # each new connection may go to either front
+            fetched = http.get(f"{url}/{first['id']}", headers={"Connection": "close"})
+            assert fetched.json() == first
+        again = {"role": "user", "content": "Again"}
+        continued = post(url, "", input=[again], previous_response_id=first["id"], **brief)
+        resent = post(
+            url, "", input=[HELLO[0] | {"content": "Hi"}, *first["output"], again], **brief
+        )
+        assert continued["output"][0]["content"] == resent["output"][0]["content"]
+        assert continued["usage"]["input_tokens"] == resent["usage"]["input_tokens"]
+    wait_until(lambda: not file.exists())
+
+
 @pytest.mark.parametrize(
     "fields, named",
     [
-        ({"store": True}, "store"),
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
-        ({"truncation": "auto"}, "truncation"),
-        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"top_logprobs": 65}, "top_logprobs"),
         ({"n": 2}, "`n`"),
-        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tools": [{"type": "funtion", "name": "f"}]}, "tools.type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "forces"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "at least one tool"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         ({"input": []}, "input"),
         ({"input": [{"type": "function_call_output", "output": "x"}]}, "call_id"),

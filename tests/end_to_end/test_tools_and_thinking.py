@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import openai
 import pytest
 from tiny_models import EOS, write_tiny_model
@@ -188,3 +189,53 @@ def test_thinking_is_closed_at_its_budget(client, folder, budget, opening, const
     assert (
         choice.message.content == '{"k":true}' if constraint else "Snow" in choice.message.content
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_responses_logprobs_are_those_of_its_text(client, saying, stream):
+    script = saying(*THOUGHT, "Well", " then", "<tool_call>", *CALL, "</tool_call>", "So")
+    tools = [{"type": "function", "function": FUNCTION}]
+    messages = [{"role": "user", "content": "Hi"}]
+    scored = client.chat.completions.create(
+        messages=messages, tools=tools, logprobs=True, top_logprobs=2, **script
+    )
+    by_token = {each.token: each.logprob for each in scored.choices[0].logprobs.content}
+    fields = {"input": "Hi", "tools": [{"type": "function", **FUNCTION}], "top_logprobs": 2}
+    response = client.responses.create(**fields, **script, stream=stream)
+    if stream:
+        *events, last = response
+        deltas = [e for e in events if e.type == "response.output_text.delta"]
+        assert [each.token for e in deltas for each in e.logprobs] == ["Well", " then", "So"]
+        response = last.response
+    parts = [item.content[0].logprobs for item in response.output if item.type == "message"]
+    assert [[each.token for each in part] for part in parts] == [["Well", " then"], ["So"]]
+    for each in parts[0] + parts[1]:
+        assert (each.logprob, len(each.top_logprobs)) == (pytest.approx(by_token[each.token]), 2)
+
+
+@pytest.mark.parametrize(
+    ("thinking", "thought"),
+    [({"type": "adaptive"}, "Snow falls"), ({"type": "enabled", "budget_tokens": 1}, "Snow")],
+)
+def test_a_message_has_a_block_for_each_part(client, saying, thinking, thought):
+    script = saying("<think>", "Snow", " falls", "</think>", "<tool_call>", *CALL, "</tool_call>")
+    tools = [{"name": "f", "input_schema": K}]
+    fields = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "thinking": thinking}
+    fields |= {
+        "model": "m",
+        "max_tokens": 99,
+        "extra_body": script["extra_body"] | {"temperature": 0},
+    }
+    url = str(client.base_url).removesuffix("/v1/")
+    with anthropic.Anthropic(base_url=url, api_key="none", max_retries=0) as other:
+        whole = other.messages.create(**fields)
+        with other.messages.stream(**fields) as stream:
+            streamed = stream.get_final_message()
+    for message in (whole, streamed):
+        first, *_, call = message.content
+        assert (first.thinking, call.input, message.stop_reason) == (
+            thought,
+            {"k": 12345},
+            "tool_use",
+        )
+        assert first.signature and message.usage.output_tokens_details.thinking_tokens > 0

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import httpx
 
 COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/generate"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 # Only a failing test waits this long, so it is ample even on a busy machine.
 WAIT_SECONDS = 150
@@ -68,3 +69,14 @@ def wait_until(condition, seconds=WAIT_SECONDS):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
+
+
+def named_events(response):
+    """The events of a Responses or Messages stream, each of which is named by its `type`."""
+    assert response.status_code == 200, response.text
+    assert response.headers["Content-Type"] == "text/event-stream"
+    *blocks, nothing = response.text.split("\n\n")
+    lines = [block.split("\n") for block in blocks]
+    parsed = [strict_json(data.removeprefix("data: ")) for _, data in lines]
+    assert ([f"event: {each['type']}" for each in parsed], nothing) == ([n for n, _ in lines], "")
+    return parsed

@@ -15,7 +15,7 @@ class OutputParser:
         # The markers, joined. Special tokens that occur in them must not be skipped.
         self.markers = (think.markers if think else "") + (tools.markers if tools else "")
         self._steps = think.read_reply(reply, tools) if think else read_answer(reply, tools)
-        self._counts_tokens = think is not None
+        self._counts_tokens = think is not None or options.locates_text
         self._size = len(options.prefill)
         reply.reader.append(options.prefill)
 
@@ -32,7 +32,7 @@ class OutputParser:
             reader.truncated = finish.reason != "stop" or isinstance(finish.matched, str)
         next(self._steps, None)
         segments, reply.segments = reply.segments, []
-        if len(segments) == 1 and segments[0].kind == "text":
+        if len(segments) == 1 and segments[0].kind == "text" and not segments[0].tokens:
             delta.text += segments[0].text
         elif segments:
             delta.segments = join_segments(segments)

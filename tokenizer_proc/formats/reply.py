@@ -58,7 +58,14 @@ class ReplyWriter(CallWriter):
             text = text[max(len(prefill) - self.reader.position + len(text), 0) :]
         if text:
             self.has_text = True
-            self.segments.append(Segment("text", text))
+            tokens = self._tokens_of(text) if self.options.locates_text else None
+            self.segments.append(Segment("text", text, tokens=tokens))
+
+    def _tokens_of(self, text: str) -> tuple[int, int]:
+        """Return the range of the tokens that have a part in the text that was just read."""
+        starts, end = self.token_starts, self.reader.position
+        first = bisect_left(starts, starts[bisect_right(starts, end - len(text)) - 1])
+        return first, bisect_left(starts, end)
 
     def add_reasoning(self, text: str, end: int | None = None) -> None:
         """Add the thinking that ends at `end`, or else at the reader's position."""

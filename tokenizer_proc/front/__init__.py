@@ -8,4 +8,6 @@ A request passes through its parts in this order:
     prepare/     renders, tokenizes and checks it, which gives one `Sequence` for each prompt
     service.py   starts the request, without knowing which API it came from
     engine/      submits the sequences, collects their output, and resumes them after a crash
+
+response_store.py keeps the responses that callers ask to store.
 """

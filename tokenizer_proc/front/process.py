@@ -97,8 +97,10 @@ async def serve(
     if sdk_socket is not None:
         sdk = zmq_server.ZmqServer(sdk_socket, service, SdkApi(service).handle)
     mailbox.tell_supervisor(Listening())
+    sweeper = asyncio.create_task(service.response_store.sweep_forever())
 
     await stopping
+    sweeper.cancel()
     engine.loop.remove_reader(inbox)
     await asyncio.gather(runner.cleanup(), *([sdk.close()] if sdk else []))
     service.offloader.close()

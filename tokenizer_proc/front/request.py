@@ -34,6 +34,13 @@ class NamedTool(Struct, frozen=True):
 ToolChoice: TypeAlias = Literal["none", "auto", "required"] | NamedTool
 
 
+class InputGrammar(Struct, frozen=True):
+    """What the text of a function's only argument, `input`, must match."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
 class ConversationToolCall(Struct):
     """A call that the assistant made in an earlier turn."""
 
@@ -55,7 +62,9 @@ class Conversation(Struct, kw_only=True):
     """Everything that the chat template turns into one prompt."""
 
     messages: list[ConversationMessage]
+    adapt_roles: bool = False  # merge or recast the messages that the template wouldn't take
     tools: list[Tool] | None = None
+    input_grammars: dict[str, InputGrammar] = {}  # by the name of a strict tool
     tool_choice: ToolChoice | None = None
     allowed_tools: list[str] | None = None  # all tools are shown, but a grammar allows only these
     parallel_tool_calls: bool = True
@@ -128,9 +137,11 @@ class GenerationRequest(Struct, kw_only=True):
     add_special_tokens: bool = False
     truncate_prompt_tokens: int | None = None  # -1 keeps as many as leave room for `max_tokens`
     truncation_side: Literal["left", "right"] = "left"
+    truncate_messages: bool = False  # drop a conversation's oldest until it fits
 
     sampling: SamplingOptions
     default_max_tokens: int | None = None  # the API's own default; None takes the model's
+    clamp_max_tokens: bool = False  # cut a limit that doesn't fit, rather than refuse it
     constraint: Constraint | None = None
     use_beam_search: bool = False
     length_penalty: float = 1.0

@@ -13,6 +13,7 @@ from .offload import HelperSetup, Offloader
 from .prepare.choices import PreparedRequest
 from .prepare.preparer import RequestPreparer
 from .prepare.prompts import PromptEncoder
+from .response_store import ResponseStore
 
 INLINE_CHOICES = 1024  # more are made on a thread
 
@@ -33,9 +34,13 @@ class Service:
         self.settings = engine.directory.engine.settings
         self.routing = engine.directory.engine.spec.routing
         self.model_name = self.settings.served_model_name
+        self.response_store = ResponseStore(self.settings, config.folder, self._count_stored)
         self._request_numbers = itertools.count()
         seed = self.settings.seed
         self._seeds = random.Random(None if seed is None else f"{seed}/{engine.rank}")
+
+    def _count_stored(self, event: str, number: int) -> None:
+        self.engine.meters[None].add("stored_responses_total", number, event)
 
     async def start(self, prepared: PreparedRequest) -> Generation:
         expand = functools.partial(prepared.choices, next(self._request_numbers), self._seeds)

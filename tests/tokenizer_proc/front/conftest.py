@@ -76,6 +76,7 @@ class Front:
         model = model_info(defaults)
         settings = engine_config(**{"max_model_len": model.context} | settings)
         encoder, keys = PromptEncoder(settings, model), Keys(settings)
+        self._encoder = encoder
         self._folder = tempfile.TemporaryDirectory()
         self._callers = ThreadPoolExecutor(4)
         self._engine = Mailbox(f"ipc://{self._folder.name}/engine", FromFront)
@@ -143,6 +144,22 @@ class Front:
         self.send(Deltas([Delta(each.id, finish=Finish("length")) for each in sequences]))
         assert response.result(20).status_code == 200
         return sequences
+
+    def answer(self, function, *segments, finish=None):
+        """Call `function`, and answer its request with a delta for each segment."""
+        pending = self.call(function)
+        assert self._engine.wait(20), pending.result(0)
+        (sequence,) = self.expect(Submit).sequences
+        for each in segments:
+            text = each.text if each.kind == "text" else ""
+            self.send(Deltas([Delta(sequence.id, [5], text, [each])]))
+        self.send(Deltas([Delta(sequence.id, [EOS], finish=finish or Finish("stop", EOS))]))
+        return pending.result(20)
+
+    def prompt(self, path, **body):
+        (sequence,) = self.submitted(path, **body)
+        tokenizer = self._encoder.require_tokenizer("prompt")
+        return tokenizer.decode(sequence.prompt_ids.tolist(), skip_special_tokens=False)
 
     def stop(self):
         if self._thread.is_alive():

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 FRONT = "stretto.tokenizer_proc.front"
-CORE = {"service", "offload", "read_journal", "bodies", "engine", "prepare", "request"}
+CORE = {"service", "offload", "read_journal", "response_store"}
+CORE |= {"bodies", "engine", "prepare", "request"}
 
 
 @pytest.mark.parametrize(

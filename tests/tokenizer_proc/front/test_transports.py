@@ -162,7 +162,9 @@ def test_the_openapi_document_is_valid_and_true(front):
     assert listed == served
     for route in ROUTES:
         source = inspect.getsource(route.handler)
-        if named := re.search(r"call\.read\((\w+)\)", source):
+        if "_prepare(call)" in source:
+            source = inspect.getsource(route.handler.__globals__["_prepare"])
+        if named := re.search(r"call\.read\((\w+)", source):
             source = inspect.getsource(route.handler.__globals__[named[1]].read)
         if route.path != "/invocations":  # it takes the bodies of two other routes
             assert f"read(raw, {route.body.__name__}" in source if route.body else not named

@@ -6,12 +6,22 @@ from typing import Any
 import msgspec
 
 from ....protocol import VERSION
+from ..transport.errors import error_body
 from ..transport.http_server import Route
 
 Json = dict[str, Any]
 
 _ABOUT = "In a request, a null means that the field is not given."
 _REFERENCE = "#/components/schemas/{name}"
+_ERRORS: dict[str, Json] = {
+    "Error": {
+        "message": "string",
+        "type": "string",
+        "param": ["string", "null"],
+        "code": "integer",
+    },
+    "AnthropicError": {"message": "string", "type": "string"},
+}
 
 
 def document(routes: list[Route], key_required: bool) -> Json:
@@ -28,14 +38,15 @@ def document(routes: list[Route], key_required: bool) -> Json:
         "info": {"title": "Stretto", "version": VERSION, "description": _ABOUT},
         "paths": paths,
         "components": {
-            "schemas": schemas | {"Error": _error_schema()},
+            "schemas": schemas | {name: _error_schema(fields) for name, fields in _ERRORS.items()},
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
         },
     }
 
 
 def _operation(route: Route, body: Json | None, key_required: bool) -> Json:
-    error = _content({"$ref": _REFERENCE.format(name="Error")})
+    name = "Error" if route.error_body is error_body else "AnthropicError"
+    error = _content({"$ref": _REFERENCE.format(name=name)})
     operation: Json = {
         "summary": route.summary,
         "parameters": [
@@ -55,8 +66,7 @@ def _content(schema: Json) -> Json:
     return {"content": {"application/json": {"schema": schema}}}
 
 
-def _error_schema() -> Json:
-    fields = {"message": "string", "type": "string", "param": ["string", "null"], "code": "integer"}
+def _error_schema(fields: Json) -> Json:
     properties = {name: {"type": kind} for name, kind in fields.items()}
     error = {"type": "object", "properties": properties, "required": list(fields)}
     return {"type": "object", "properties": {"error": error}, "required": ["error"]}

@@ -13,11 +13,12 @@ from . import (
     openai_chat,
     openai_completions,
     openapi,
-    responses,
     sagemaker,
     sglang,
     tokenization,
 )
+from .anthropic import routes as anthropic
+from .responses import routes as responses
 
 
 async def describe_api(call: HttpCall) -> web.Response:
@@ -33,6 +34,7 @@ ROUTES: list[Route] = [
     *openai_completions.ROUTES,
     *openai_chat.ROUTES,
     *responses.ROUTES,
+    *anthropic.ROUTES,
     *sglang.ROUTES,
     *sagemaker.ROUTES,
     *models.ROUTES,

@@ -109,16 +109,23 @@ class Generation:
         """Counts each prompt once, as `prompt_tokens` does."""
         return sum(group[0].cached_tokens for group in self.groups)
 
-    async def updates(self, kept: bool = False) -> AsyncIterator[list[tuple[Choice, Delta]]]:
+    async def updates(
+        self, kept: bool = False, idle_seconds: float | None = None
+    ) -> AsyncIterator[list[tuple[Choice, Delta]]]:
         """Yield the output that has arrived since the last yield, as one delta for each choice.
 
         A failure before the first yield is raised at once. A later one is raised after the
         output that preceded it. `kept` says that the caller keeps all the output in memory.
+        After `idle_seconds` without output, an empty list is yielded.
         """
         started = False
         while self.running or self._updated or self.failure:
             if not self._updated and not self.failure:
-                await self._sleep()
+                waiter = self._sleep()
+                timer = idle_seconds and waiter.get_loop().call_later(idle_seconds, self._wake)
+                await waiter
+                if timer:
+                    timer.cancel()
             if self.failure and not (started and self._updated):
                 raise RequestError.of(self.failure)
             updated, self._updated, started = self._updated, [], True

@@ -68,6 +68,10 @@ class ChatFormats:
             {"type": "function", "function": msgspec.to_builtins(replace(function, strict=None))}
             for function in (functions if callable_functions else ())
         ]
+        if shown and choice == "auto" and constraint and constraint.kind == "json_schema":
+            # A model that expects to answer in prose finds that masked, and calls again and again.
+            wish = f"Your final answer must be JSON that follows this schema:\n{constraint.text}"
+            messages = tool_messages.with_instruction(messages, wish, self._template_has_system)
         continued = conversation.continue_final_message and messages[-1]["role"] == "assistant"
         plan = ChatPlan(
             self._fitted(messages, shown, continued),
@@ -96,6 +100,7 @@ class ChatFormats:
             parallel=conversation.parallel_tool_calls and not isinstance(choice, NamedTool),
             restricted=restricted,
             complete=complete,
+            input_grammars=conversation.input_grammars,
             validate=conversation.validate_arguments,
         )
         return replace(

@@ -1,5 +1,6 @@
 """Checks a `GenerationRequest` against the model and the server, and builds its sequences."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -23,6 +24,7 @@ from .choices import PreparedPrompt, PreparedRequest, collect_within_limits
 from .prompts import PromptEncoder
 from .routed_experts import routed_experts_start
 from .sampling import SamplingResolver
+from .truncation import truncated
 
 MAX_GRAMMAR_BYTES = 4 * 2**20
 
@@ -35,6 +37,9 @@ class RequestPreparer:
     def __init__(self, engine: EngineInfo, model: ModelInfo, encoder: PromptEncoder) -> None:
         self.settings = engine.settings
         self._model_names = engine.settings.model_names
+        self.enforces_grammars = (
+            engine.settings.grammar_backend != "none" and "grammar" in engine.sampling_features
+        )
         self._observers = engine.observers
         self._eos_ids = frozenset(model.eos_ids)
         self.encoder = encoder
@@ -78,6 +83,8 @@ class RequestPreparer:
         complete = wants_completion(request, self.settings)
         prompts: list[Prompt]
         if isinstance(request.input, Conversation):
+            if request.truncate_messages:
+                request.input = truncated(request.input, functools.partial(self._fits, request))
             prompt, plan = self.encoder.render_chat(
                 request.input, constraint, request.field_names.input, complete
             )
@@ -104,6 +111,15 @@ class RequestPreparer:
             sampling = replace(shared.sampling, max_tokens=max_tokens, routed_experts_start=start)
             sequence = replace(shared, prompt_ids=prompt_ids, sampling=sampling)
             yield PreparedPrompt(sequence, request.sampling.n, request.sampling.seed)
+
+    def _fits(self, request: GenerationRequest, conversation: Conversation) -> bool:
+        """Return whether the prompt leaves room for the reply: by default, an eighth of all."""
+        limit = self._max_model_len - (request.sampling.max_tokens or self._max_model_len // 8)
+        field, special = request.field_names.input, request.add_special_tokens
+        prompt, _ = self.encoder.render_chat(conversation, request.constraint, field)
+        return (
+            len(self.encoder.encode_up_to(max(limit, 0), prompt, field, special, "right")) <= limit
+        )
 
     def check_constraint(self, constraint: Constraint) -> None:
         """Refuse a constraint that this server can't enforce. It is compiled later, elsewhere."""
@@ -215,12 +231,15 @@ class RequestPreparer:
         if max_tokens is None:
             default = request.default_max_tokens or self._default_max_tokens
             max_tokens = max(1, min(max(default, min_tokens), room))
+        elif request.clamp_max_tokens:
+            max_tokens = min(max_tokens, max(room, 1))
         if max_tokens > room:
             raise RequestError(
                 f"This model's maximum context length is {self._max_model_len} tokens. The prompt "
                 f"has {prompt_len}, which leaves {room} for `{names.max_tokens}`, not "
                 f"{max_tokens}.",
                 names.max_tokens,
+                too_long=max_tokens <= self._max_model_len,
             )
         if min_tokens > max_tokens:
             raise RequestError(

@@ -85,6 +85,7 @@ class PromptEncoder:
                 f"`{field}` has more than {MAX_TEXT_CHARS} characters, which is over the maximum "
                 "context length.",
                 field,
+                too_long=True,
             )
         counted: list[int] = []
         taken, from_end = 0, truncate_from == "left"
@@ -119,6 +120,7 @@ class PromptEncoder:
                 f"This model's maximum context length is {limit} tokens, and `{field}` has at "
                 f"least {len(prompt)}.",
                 field,
+                too_long=True,
             )
         self.check_ids(prompt, field)
         return np.array(prompt, np.int32)
@@ -134,6 +136,8 @@ class PromptEncoder:
         self.require_tokenizer(field)
         messages = list(map(template_message, conversation.messages))
         self._roles.check(messages, field)
+        if conversation.adapt_roles:
+            messages = self._roles.adapted(messages)
         plan = self.formats.plan(messages, conversation, constraint, complete)
         variables = self.default_variables | _template_variables(conversation)
         continued = conversation.continue_final_message

@@ -10,7 +10,7 @@ from ....protocol.options import Constraint
 from ...formats.calls import ToolFormat
 from ...formats.parameter_types import Types
 from ...formats.tags import Tag
-from ..request import Function
+from ..request import Function, InputGrammar
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -26,6 +26,7 @@ def tool_constraint(
     validate: bool,
     restricted: bool = False,
     complete: bool = False,
+    input_grammars: dict[str, InputGrammar] | None = None,
 ) -> Constraint | None:
     """Return the constraint on the whole reply, or None if nothing needs enforcing.
 
@@ -51,6 +52,9 @@ def tool_constraint(
             schema = {"type": "object"} | (function.parameters or NO_PARAMETERS)
             # Only a strict tool was promised its whole schema.
             arguments = _schema_tag(schema, x_tool=name, x_lenient=validate or not function.strict)
+        if input_grammars and name in input_grammars:
+            arguments["x_input"] = msgspec.to_builtins(input_grammars[name])
+            arguments["x_lenient"] = False
         if notation := tool_format.notation(types.get(name, {}) if enforced else {}):
             arguments["x_notation"] = notation
         calls.append(tool_format.call_tag(name, arguments))

@@ -75,14 +75,17 @@ def with_results_as_text(messages: list[Json]) -> list[Json]:
 def with_tools_described(
     messages: list[Json], tools: list[Json], tool_format: ToolFormat, has_system_role: bool
 ) -> list[Json]:
-    """Describe the tools in the system message or, without a system role, in the first message."""
     lines = [
         "You can call these functions:",
         *(_dumps(tool["function"]) for tool in tools),
         "To call one, write:",
         tool_format.write([("function_name", {"key": "value"})]),
     ]
-    description = "\n".join(lines)
+    return with_instruction(messages, "\n".join(lines), has_system_role)
+
+
+def with_instruction(messages: list[Json], description: str, has_system_role: bool) -> list[Json]:
+    """Add a text to the system message or, without a system role, to the first message."""
     if messages and (messages[0]["role"] == "system" or not has_system_role):
         first = messages[0]
         parts = [first["content"], description]

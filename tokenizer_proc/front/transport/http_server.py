@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import re
 import secrets
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
@@ -55,20 +56,25 @@ class HttpCall:
         self.request_id = quote(given, _VISIBLE_ASCII, errors="replace")[:256] or secrets.token_hex(
             16
         )
-        self._ignored: list[str] = []
+        self.ignored: list[str] = []  # the names of the fields that its body's reader ignored
         self.unenforced: Collection[str] = ()  # `Generation.unenforced`, to be named in a header
 
-    async def read(self, reader: BodyReader[Value]) -> Value:
-        """Receive the body, and return what `reader` makes of it."""
+    async def receive(self) -> bytes:
         data = await self._body()
         encoding = self.request.headers.get("Content-Encoding", "identity").lower()
         if encoding != "identity":
             data = await asyncio.to_thread(_decompress, data, encoding)
+        return data
+
+    async def read(self, reader: BodyReader[Value], data: bytes | None = None) -> Value:
+        """Return what `reader` makes of `data`, which by default is the body."""
+        if data is None:
+            data = await self.receive()
         body = RawBody(data, self._id_from_header, self.request_id)
         try:
             return await self.service.offloader.read(reader, body)
         finally:
-            self.request_id, self._ignored = body.request_id, body.ignored
+            self.request_id, self.ignored = body.request_id, body.ignored
 
     def json(self, data: Any, status: int = 200) -> web.Response:
         return self.reply(msgspec.json.encode(data), "application/json", status)
@@ -120,8 +126,10 @@ class HttpCall:
 
     def _headers(self, content_type: str) -> dict[str, str]:
         headers = {"Content-Type": content_type, "X-Request-Id": self.request_id}
-        if self._ignored:
-            names = ", ".join(quote(name, safe="") for name in self._ignored)
+        if "anthropic-version" in self.request.headers:
+            headers["Request-Id"] = self.request_id
+        if self.ignored:
+            names = ", ".join(quote(name, safe="") for name in self.ignored)
             headers["X-Stretto-Ignored"] = names[:2048]  # proxies and clients limit headers
         if self.unenforced:
             pointers = (quote(pointer, '"#/[]$~') for pointer in self.unenforced)
@@ -186,6 +194,7 @@ class Route(NamedTuple):
     summary: str  # for the OpenAPI document
     body: type[msgspec.Struct] | None = None  # the struct that the handler's reader validates
     keyless: bool = False  # needs no API key, which probes and scrapers don't have
+    error_body: Callable[[Failure], dict[str, Any]] = error_body
 
 
 def application(routes: list[Route], service: Service) -> web.Application:
@@ -201,10 +210,18 @@ def application(routes: list[Route], service: Service) -> web.Application:
 
 async def _refuse_unrouted(routes: list[Route], call: HttpCall) -> web.Response:
     path = call.request.rel_url.raw_path[:200]
-    for route in routes:
-        if route.path == path:
-            raise RequestError(f"{path} takes {' or '.join(route.methods.split())}.", status=405)
+    matching = (r for r in routes if re.fullmatch(re.sub(r"{.*?}", "[^/]+", r.path), path))
+    if methods := [method for route in matching for method in route.methods.split()]:
+        raise RequestError(f"{path} takes {' or '.join(methods)}.", status=405)
     raise RequestError(f"There is no route {path}.", status=404)
+
+
+def _check_key(request: web.Request, service: Service) -> None:
+    """Anthropic's clients use `x-api-key`. Some send both headers, with the key in only one."""
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    with suppress(RequestError):
+        return service.keys.check(bearer.strip() if scheme.lower() == "bearer" else "")
+    service.keys.check(request.headers.get("X-Api-Key", "").strip())
 
 
 def _aiohttp_handler(
@@ -216,13 +233,12 @@ def _aiohttp_handler(
         call = HttpCall(request, service)
         try:
             if service.keys.required and not route.keyless:
-                scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-                service.keys.check(key.strip() if scheme.lower() == "bearer" else "")
+                _check_key(request, service)
             return await route.handler(call)
         except Exception as error:
             failure = failure_of(error)
             record_refusal(service.engine, call.request_id, failure)
-            response = call.json(error_body(failure), failure.status)
+            response = call.json(route.error_body(failure), failure.status)
             response.headers.update(_ERROR_HEADERS.get(failure.status, {}))
             return response
 

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: body.py validates, translation.py translates and reply.py answers."""

@@ -1,0 +1,57 @@
+"""/v1/messages and /v1/messages/count_tokens."""
+
+from aiohttp import web
+
+from ...bodies import BodyReader, RawBody
+from ...prepare.choices import PreparedRequest
+from ...prepare.preparer import RequestPreparer
+from ...request import Conversation
+from ...transport import validation
+from ...transport.http_server import HttpCall, Route
+from ..tokenization import encode_texts
+from .body import TOLERANCE, MessagesRequest
+from .reply import MessageWriter, error_body
+from .translation import to_request
+
+
+async def messages(call: HttpCall) -> web.StreamResponse:
+    prepared, streamed = await call.read(_read)
+    with await call.service.start(prepared) as generation:
+        call.unenforced = generation.unenforced
+        writer = MessageWriter(generation, call.service.model_name, streamed)
+        if streamed:
+            return await call.stream(writer.stream(), writer.failure_events)
+        ((_, delta),) = await generation.results()
+        writer.add(delta)
+        return await call.send_json(writer.message)
+
+
+@BodyReader
+def _read(raw: RawBody, preparer: RequestPreparer) -> tuple[PreparedRequest, bool]:
+    body = validation.read(raw, MessagesRequest, TOLERANCE)
+    preparer.check_model(body.model)
+    return preparer.prepare([to_request(body, raw.request_id, preparer, raw.ignored)]), body.stream
+
+
+async def count_tokens(call: HttpCall) -> web.Response:
+    return call.json({"input_tokens": await call.read(_count)})
+
+
+@BodyReader
+def _count(raw: RawBody, preparer: RequestPreparer) -> int:
+    """The prompt need not fit the context: a client counts to find out whether it does."""
+    body = validation.read(raw, MessagesRequest, TOLERANCE)
+    preparer.check_model(body.model)
+    request = to_request(body, raw.request_id, preparer, raw.ignored)
+    assert isinstance(request.input, Conversation)
+    text, _ = preparer.encoder.render_chat(request.input, request.constraint, "messages")
+    return len(encode_texts([text], preparer.encoder, "messages", special=False)[0])
+
+
+ROUTES = [
+    Route("POST", path, handler, summary, MessagesRequest, error_body=error_body)
+    for path, handler, summary in (
+        ("/v1/messages", messages, "Answer as Anthropic's API does"),
+        ("/v1/messages/count_tokens", count_tokens, "Count the tokens of such a request"),
+    )
+]

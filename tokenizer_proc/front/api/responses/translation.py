@@ -1,0 +1,178 @@
+"""Translates a Responses body into the internal request."""
+
+from .....protocol.errors import RequestError
+from .....protocol.options import Constraint, LogprobOptions, TextOptions
+from ...request import (
+    Conversation,
+    ConversationMessage,
+    ConversationToolCall,
+    FieldNames,
+    GenerationRequest,
+    LogprobRequest,
+)
+from ..blocks import omitted
+from ..constraints import ANY_OBJECT, constraint_of, validates
+from ..fields import sampling_options
+from .body import (
+    LOGPROBS,
+    AdditionalToolsItem,
+    CallItem,
+    CustomCallItem,
+    FunctionOutputItem,
+    Item,
+    MessageItem,
+    Part,
+    ReasoningItem,
+    ResponsesRequest,
+    SearchCallItem,
+    SearchOutputItem,
+)
+from .tools import SEARCH, ToolTable, function_name
+
+_UNSUPPORTED = (
+    "background",
+    "conversation",
+    "prompt",
+    "context_management",
+    "max_tool_calls",
+    "observers",
+)
+# No open model has a control for this, so it is asked in the instructions.
+_VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+
+
+def input_items(body: ResponsesRequest) -> list[Item]:
+    if not body.input and not body.previous_response_id:
+        raise RequestError("`input` must not be empty.", "input")
+    if isinstance(body.input, str):
+        return [MessageItem(role="user", content=body.input)] if body.input else []
+    return body.input
+
+
+def to_request(
+    body: ResponsesRequest, items: list[Item], tools: ToolTable, request_id: str, ignored: list[str]
+) -> GenerationRequest:
+    """`items` is the whole conversation. What is left out of it is added to `ignored`."""
+    for field in _UNSUPPORTED:
+        if getattr(body, field):
+            raise RequestError(f"`{field}` is not supported on /v1/responses.", field)
+    if body.n != 1:
+        raise RequestError("`n` must be 1 on /v1/responses.", "n")
+    history = _ItemReader(tools, body.instructions)
+    for item in items:
+        history.add(item)
+    if wish := _VERBOSITY.get(body.text.verbosity):
+        history.add_instruction(wish)
+    if not history.messages:
+        raise RequestError("`input` has no message.", "input")
+    conversation = Conversation(
+        messages=history.messages,
+        adapt_roles=True,
+        parallel_tool_calls=body.parallel_tool_calls,
+        validate_arguments=validates(body),
+        reasoning_effort=body.reasoning.effort,
+        chat_template_kwargs=body.chat_template_kwargs,
+    )
+    tools.fill_in(conversation, body.tool_choice)
+    ignored += sorted(history.ignored) + [f"tools.{SEARCH}"] * tools.has_hosted_search
+
+    limit_field = "max_tokens" if body.max_output_tokens is None else "max_output_tokens"
+    logprobs = _logprobs(body)
+    return GenerationRequest(
+        request_id=request_id,
+        input=conversation,
+        field_names=FieldNames(input="input", max_tokens=limit_field),
+        truncate_messages=body.truncation == "auto",
+        sampling=sampling_options(body, getattr(body, limit_field)),
+        constraint=_constraint(body),
+        stream=body.stream or logprobs.wanted,  # logprobs are sorted into items as they come
+        logprobs=logprobs,
+        priority=body.priority,
+        cache_salt=body.cache_salt,
+    )
+
+
+def _logprobs(body: ResponsesRequest) -> LogprobRequest:
+    if not (body.logprobs or body.top_logprobs or LOGPROBS in body.include):
+        return LogprobRequest()
+    options = LogprobOptions(mode=body.logprobs_mode, top=body.top_logprobs)
+    return LogprobRequest(options, TextOptions(dialects=("chat",), locates_text=True))
+
+
+def _constraint(body: ResponsesRequest) -> Constraint | None:
+    given = body.text.format
+    if (given.type == "json_schema") != (given.schema is not None):
+        raise RequestError('`text.format.schema` goes with the type "json_schema".', "text.format")
+    if given.type == "text":
+        return constraint_of(body)
+    if body.response_format:
+        raise RequestError("Give only one of `text.format` and `response_format`.", "text.format")
+    schema = ANY_OBJECT if given.schema is None else given.schema
+    return constraint_of(body, ("text.format", "json_schema", schema))
+
+
+class _ItemReader:
+    """Collects the messages. An assistant's reasoning, text and calls merge into one."""
+
+    def __init__(self, tools: ToolTable, instructions: str | None) -> None:
+        self.messages = [ConversationMessage("system", [instructions])] if instructions else []
+        self.ignored: set[str] = set()
+        self._tools = tools
+
+    def add(self, item: Item) -> None:
+        match item:
+            case MessageItem(role="assistant"):
+                self._assistant().parts.append(self._text(item.content))
+            case MessageItem():
+                self.messages.append(ConversationMessage(item.role, [self._text(item.content)]))
+            case ReasoningItem():
+                if text := self._text(item.content):
+                    self._assistant().reasoning = text
+            case FunctionOutputItem():
+                self._add_result(item.call_id, self._text(item.output, is_result=True))
+            case AdditionalToolsItem() | SearchOutputItem(execution="server"):
+                self._tools.load(item.tools)
+            case SearchOutputItem():
+                names = ", ".join(self._tools.load(item.tools))
+                found = f"These tools are now available: {names}" if names else "No tool was found."
+                self._add_result(item.call_id, found)
+            case SearchCallItem(execution="server"):
+                self.ignored.add("input.tool_search_call")
+            case _:
+                self._assistant().tool_calls.append(_call(item))
+
+    def add_instruction(self, text: str) -> None:
+        if not (self.messages and self.messages[0].role in ("system", "developer")):
+            self.messages.insert(0, ConversationMessage("system"))
+        self.messages[0].parts.append(text)
+
+    def _assistant(self) -> ConversationMessage:
+        if not self.messages or self.messages[-1].role != "assistant":
+            self.messages.append(ConversationMessage("assistant"))
+        return self.messages[-1]
+
+    def _add_result(self, call_id: str | None, text: str) -> None:
+        self.messages.append(ConversationMessage("tool", [text], tool_call_id=call_id))
+
+    def _text(self, content: str | list[Part], is_result: bool = False) -> str:
+        if isinstance(content, str):
+            return content
+        return "\n".join(self._part_text(part, is_result) for part in content)
+
+    def _part_text(self, part: Part, is_result: bool) -> str:
+        if part.type in ("input_image", "input_file"):
+            if not is_result:
+                raise RequestError(f"This model reads only text, and no {part.type}.", "input")
+            self.ignored.add(f"input.output.{part.type}")
+            return omitted(part.type.removeprefix("input_"))
+        field = "refusal" if part.type == "refusal" else "text"
+        if (text := getattr(part, field)) is None:
+            raise RequestError(f"A part of the type {part.type} needs `{field}`.", "input")
+        return str(text)
+
+
+def _call(item: CallItem) -> ConversationToolCall:
+    if isinstance(item, SearchCallItem):
+        return ConversationToolCall(item.call_id, SEARCH, item.arguments)
+    arguments = {"input": item.input} if isinstance(item, CustomCallItem) else item.arguments
+    return ConversationToolCall(item.call_id, function_name(item.name, item.namespace), arguments)
