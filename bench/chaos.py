@@ -50,6 +50,7 @@ OPTIONS = [
     {"use_beam_search": True, "n": 2, "max_tokens": 8, "stream": False},
 ]
 ENDLESS_SECONDS = 5  # that a client stays with a request that would take hours
+STREAM_TAIL_BYTES = 2**16
 # `stretto serve`, with the links that it has on a Ray cluster.
 SERVE_OVER_TCP = """
 import zmq
@@ -124,13 +125,16 @@ async def complete_large(session, request):
             asyncio.timeout(ENDLESS_SECONDS if request.endless else None),
             session.post(request.path, data=request.body, headers=headers) as response,
         ):
-            payload = await response.read()
+            is_stream, payload = response.content_type == "text/event-stream", bytearray()
+            async for chunk in response.content.iter_any():
+                payload += chunk
+                if is_stream:  # a cumulative one comes to gigabytes
+                    del payload[:-STREAM_TAIL_BYTES]
     if request.endless:
         return Reply(set(), None, {})
     assert response.status in (200, request.status), payload[:300]
-    if response.content_type == "text/event-stream":
-        last = payload.removesuffix(b"data: [DONE]\n\n").rpartition(b"\ndata: ")[2]
-        assert b'"error":{' not in last, last[:300]
+    if is_stream:
+        assert b'"error":{' not in payload, payload[-300:]
         texts = []  # how a stream is cut into events differs
     else:
         texts = re.findall(rb'"(?:text|content|finish_reason)":("(?:[^"\\]++|\\.)*+")', payload)

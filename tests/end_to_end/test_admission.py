@@ -109,13 +109,13 @@ def test_a_frozen_compiler_is_replaced_and_no_grammar_is_blamed(llguidance):
 
 def test_a_grammar_is_blamed_for_its_cpu_time_and_for_crashes_from_within(xgrammar):
     def slow(count):
-        """XGrammar takes many times the timeout over this."""
-        return {"json_schema": {"type": "string", "pattern": f"^.{{1,{count}}}$"}}
+        """XGrammar takes milliseconds over each position, so many times the timeout in all."""
+        return {"regex": "[ a-t]" * count}
 
     url, compiler = xgrammar.server_info()["url"], the_compiler(xgrammar)
-    assert "did not compile within 4 s" in refusal(url, COMPILE, **slow(240))["message"]
+    assert "did not compile within 4 s" in refusal(url, COMPILE, **slow(20_000))["message"]
     with ThreadPoolExecutor(1) as threads:
-        reply = threads.submit(refusal, url, COMPLETIONS, prompt="a", **slow(241))
+        reply = threads.submit(refusal, url, COMPLETIONS, prompt="a", **slow(20_001))
         for _ in range(2):
             wait_until(lambda old=compiler: all_gone([old]))
             compiler = the_compiler(xgrammar)
