@@ -98,7 +98,10 @@ _TRAFFIC = {
         split("Finished", "requests_total", "reqps", "finish_reason"),
         rates("Tokens", prompt="prompt_tokens_total", output="generation_tokens_total"),
         split("Refused", "refusals_total", "reqps", "status"),
+    ],
+    "Agents": [
         split("Stored responses", "stored_responses_total", "reqps", "event"),
+        rates("Budgets", steered="steered_requests_total", thinking="closed_thinking_total"),
     ],
     "Latency": [
         percentiles("First token", "time_to_first_token_seconds"),

@@ -122,6 +122,7 @@ def test_a_tool_choice_names_tools_as_the_caller_does(front, choice, allowed):
         ({"tools": [{"type": "custom", "name": "f", "format": {"type": "grammar"}}]}, "`syntax`"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "'item_reference'"),
         ({"input": "a " * 9000, "stream": True}, "maximum context length"),
+        ({"input": "a " * 9000, "client_metadata": {"a": "b"}}, "maximum context length"),
     ],
 )
 def test_refusals(front, fields, words):

@@ -1,5 +1,6 @@
 """Stored responses: who can get them, how long they stay, and the file that holds them."""
 
+import asyncio
 import contextlib
 import json
 import sqlite3
@@ -11,8 +12,9 @@ from http_calls import RESPONSES, http, refusal, wait_until
 
 from stretto.protocol.errors import StartError
 from stretto.protocol.sequences import Segment
+from stretto.protocol.settings import Settings
 from stretto.tokenizer_proc.front import offload, response_store
-from stretto.tokenizer_proc.front.response_store import check_store_file
+from stretto.tokenizer_proc.front.response_store import ResponseStore, check_store_file
 
 TOOLS = [{"type": "custom", "name": "note"}]
 
@@ -101,6 +103,16 @@ def test_the_oldest_responses_make_room(start_front, tmp_path):
     huge = [{"role": "user", "content": "Hi", "id": "x" * 2**20}]
     assert "whole store" in refusal(front.url, RESPONSES, input=huge, store=True)["message"]
     assert status(front, responses[-1]) == 200
+
+
+def test_fronts_that_write_at_once_lose_nothing(tmp_path):
+    async def write_and_read():
+        stores = [ResponseStore(Settings(), str(tmp_path), lambda *_: None) for _ in range(4)]
+        texts = {str(i): b"%d" % i for i in range(40)}
+        await asyncio.gather(*(stores[int(k) % 4].put(k, [b"[]"], [v]) for k, v in texts.items()))
+        assert {key: await stores[0].response(key) for key in texts} == texts
+
+    asyncio.run(write_and_read())
 
 
 def test_an_expired_response_leaves_the_file_unasked(start_front, tmp_path, monkeypatch):

@@ -35,16 +35,14 @@ _ECHOED = (
     "truncation",
 )
 
-_Prepared = tuple[PreparedRequest, ResponseOptions]
+# The failure is that of a stream whose prompt is too long. All others are raised.
+_Prepared = tuple[PreparedRequest, ResponseOptions] | Failure
 
 
 async def create(call: HttpCall) -> web.StreamResponse:
-    try:
-        prepared, options = await _prepare(call)
-    except RequestError as error:
-        if error.failure.too_long and _is_codex(call):
-            return await _refuse_in_stream(call, error.failure)
-        raise
+    if isinstance(outcome := await _prepare(call), Failure):
+        return _refuse_long_stream(call, outcome)
+    prepared, options = outcome
     # A caller chooses the request id, so it must not be what gives access to a stored response.
     response_id = f"resp_{secrets.token_hex(24) if options.context else call.request_id}"
     with await call.service.start(prepared) as generation:
@@ -74,7 +72,7 @@ async def _prepare(call: HttpCall) -> _Prepared:
             raise RequestError(message, "previous_response_id", 413)
         both = b'{"history":%b,"body":%b}' % (history, data.removeprefix(codecs.BOM_UTF8))
         outcome = await call.read(_read_with_history, both)
-    if context := outcome[1].context:
+    if not isinstance(outcome, Failure) and (context := outcome[1].context):
         call.service.response_store.check_size(len(context))
     return outcome
 
@@ -97,7 +95,12 @@ def _translate(
 ) -> _Prepared:
     preparer.check_model(body.model)
     items, tools = history + input_items(body), ToolTable(body.tools)
-    prepared = preparer.prepare([to_request(body, items, tools, raw.request_id, raw.ignored)])
+    try:
+        prepared = preparer.prepare([to_request(body, items, tools, raw.request_id, raw.ignored)])
+    except RequestError as error:
+        if body.stream and error.failure.too_long:
+            return error.failure
+        raise
     echoed = {name: msgspec.json.encode(getattr(body, name)) for name in _ECHOED}
     context = msgspec.json.encode(items) if body.store else None
     return prepared, ResponseOptions(body.stream, echoed, tools.origins, context)
@@ -127,12 +130,10 @@ async def _store(call: HttpCall, writer: ResponseWriter, options: ResponseOption
         await call.service.response_store.put(writer.response["id"], context, response)
 
 
-def _is_codex(call: HttpCall) -> bool:
-    return "originator" in call.request.headers or "client_metadata" in call.ignored
-
-
-async def _refuse_in_stream(call: HttpCall, failure: Failure) -> web.StreamResponse:
-    """Codex always streams, and compacts its history only if the stream says that it must."""
+def _refuse_long_stream(call: HttpCall, failure: Failure) -> web.Response:
+    """Codex recognises a full context only by an event. Other clients get the HTTP error."""
+    if not ("originator" in call.request.headers or "client_metadata" in call.ignored):
+        raise RequestError.of(failure)
     record_refusal(call.service.engine, call.request_id, failure)
     events = early_failure_events(failure, f"resp_{call.request_id}")
     return call.reply(b"".join(events), "text/event-stream")
