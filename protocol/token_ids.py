@@ -29,7 +29,7 @@ class TokenIds:
         try:
             file = msgspec.json.decode(path.read_bytes(), type=_File)
         except (OSError, ValueError) as error:
-            hint = "--skip-tokenizer-init serves token ids without it"
+            hint = "name another with --tokenizer, or serve token ids with --skip-tokenizer-init"
             raise StartError(f"can't read {path} ({error}); {hint}") from None
         vocab, size = file.model.vocab, len(file.model.vocab)
         if isinstance(vocab, list):

@@ -1,5 +1,6 @@
 """Finds or downloads a model's folder, and reads its configs. Refuses what can't be served."""
 
+import glob
 import json
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ from .overrides import with_overrides
 
 # The files of a hub model that are downloaded.
 DESCRIPTIONS = ["*.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
-WEIGHTS = ["model*.safetensors"]
+WEIGHTS = ["model*.safetensors"]  # and whichever others the index names
 
 _HARMONY_EOS = ("<|return|>", "<|call|>")  # both end a reply, even if the config lists only one
 
@@ -47,9 +48,18 @@ def read_checkpoint(settings: Settings) -> ModelInfo:
     model = describe(folder, settings, tokenizer_folder)
     if settings.load_format != "dummy":
         if not is_folder:
-            folder = download(settings.model, settings.revision, WEIGHTS)
+            folder = download(settings.model, settings.revision, weight_files(folder))
         _require_safetensors(folder, settings.model)
     return model
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Patterns to download. An index may name any file, as GLM-4.6's does mtp.safetensors."""
+    index = folder / "model.safetensors.index.json"
+    files = _read_json(index, required=False).get("weight_map", {})
+    if not isinstance(files, dict):
+        raise StartError(f"the weight_map of {index} must be a JSON object")
+    return [*WEIGHTS, *sorted({glob.escape(str(name)) for name in files.values()})]
 
 
 def _require_safetensors(folder: Path, name: str) -> None:
@@ -63,12 +73,16 @@ def _require_safetensors(folder: Path, name: str) -> None:
 
 
 def describe(folder: Path, settings: Settings, tokenizer_folder: Path | None = None) -> ModelInfo:
-    fields = with_overrides(text_fields(_read_json(folder / "config.json")), settings.hf_overrides)
+    fields = text_fields(_read_json(folder / "config.json"))
     generation = _read_json(folder / "generation_config.json", required=False)
+    if suppressed := generation.get("suppress_tokens"):
+        fields["suppress_tokens"] = suppressed
+    fields = with_overrides(fields, settings.hf_overrides)
     tokenizer_folder = tokenizer_folder or folder
     architecture = registry.architecture_of(fields)
     config = registry.parse_config(fields)
     config.check_serving(settings)
+    dtype = fields.get("dtype") or fields.get("torch_dtype") or "float32"
     try:
         token_count, tokenizer_eos = _read_vocabulary(tokenizer_folder, settings)
         eos_ids = [*tokenizer_eos, *_as_ids(generation), *_as_ids(fields)]
@@ -78,7 +92,7 @@ def describe(folder: Path, settings: Settings, tokenizer_folder: Path | None = N
             "config": fields,
             "architecture": architecture,
             "model_type": fields["model_type"],
-            "stored_dtype": fields.get("dtype") or fields.get("torch_dtype") or "float32",
+            "stored_dtype": "bfloat16" if config.overflows_float16 else dtype,
             "context": config.context,
             "vocab_size": config.vocab_size,
             "tokenizer_vocab_size": min(token_count or config.vocab_size, config.vocab_size),

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ...protocol import VERSION
 from ...protocol.control import ProcessConfig, Weights
 from ...protocol.errors import StartError
-from ..config.checkpoint import DESCRIPTIONS, WEIGHTS, download
+from ..config.checkpoint import DESCRIPTIONS, download, weight_files
 from ..preflight import check_host
 from .local import LocalProcess
 
@@ -75,19 +75,19 @@ class NodeActor:
 def _with_local_models(worker: ProcessConfig) -> ProcessConfig:
     assert worker.weights
     settings = worker.settings
-    files = DESCRIPTIONS if settings.load_format == "dummy" else [*DESCRIPTIONS, *WEIGHTS]
-    folder = tokenizer_folder = _local(worker.model.folder, settings.model, files)
+    with_weights = settings.load_format != "dummy"
+    folder = tokenizer_folder = _local(worker.model.folder, settings.model, with_weights)
     if worker.model.tokenizer_folder != worker.model.folder and settings.tokenizer:
-        tokenizer_folder = _local(worker.model.tokenizer_folder, settings.tokenizer, DESCRIPTIONS)
+        tokenizer_folder = _local(worker.model.tokenizer_folder, settings.tokenizer, False)
     model = replace(worker.model, folder=folder, tokenizer_folder=tokenizer_folder)
     if model.draft and settings.draft_model:
-        draft_folder = _local(model.draft.folder, settings.draft_model, files)
+        draft_folder = _local(model.draft.folder, settings.draft_model, with_weights)
         model = replace(model, draft=replace(model.draft, folder=draft_folder))
     weights = worker.weights if worker.weights.serial else Weights(folder)
     return replace(worker, model=model, weights=weights)
 
 
-def _local(launchers_folder: str, name: str, files: list[str]) -> str:
+def _local(launchers_folder: str, name: str, with_weights: bool) -> str:
     """A hub model is fetched into this node's own cache, at the launcher's commit."""
     folder = Path(launchers_folder)
     from_hub = folder.parent.parent.name == "models--" + name.replace("/", "--")
@@ -96,4 +96,5 @@ def _local(launchers_folder: str, name: str, files: list[str]) -> str:
         return launchers_folder
     if not from_hub:
         raise StartError(f"it has no {folder}: a model's folder must be on every node")
-    return str(download(name, folder.name, files))
+    own = download(name, folder.name, DESCRIPTIONS)
+    return str(download(name, folder.name, weight_files(own)) if with_weights else own)

@@ -18,6 +18,7 @@ from stretto.worker.models import registry
 MIXTRAL = {"architectures": ["MixtralForCausalLM"]}
 GEMMA3 = {"architectures": ["Gemma3ForCausalLM"]}
 GRANITE = {"architectures": ["GraniteMoeHybridForCausalLM"]}
+MISTRAL3 = {"architectures": ["Mistral3ForConditionalGeneration"]}
 QWEN = {"architectures": ["Qwen2ForCausalLM"]}
 
 
@@ -50,12 +51,27 @@ def edited(tiny_model, tmp_path):
         (GEMMA3 | {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         (GEMMA3, "rope_parameters must have an object for each layer type"),
         (QWEN | {"layer_types": ["full_attention"]}, "layer_types has fewer"),
+        ({"suppress_tokens": [10**6]}, "suppress_tokens must be from 0"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(edited, changes, named):
     with pytest.raises(StartError, match=named):
         edited(changes)
+
+
+def test_mistral_small_4_is_refused_though_it_has_ministral_3s_architecture(edited, tiny_model):
+    text = json.loads((tiny_model / "config.json").read_text())
+    assert edited(MISTRAL3 | {"text_config": text | {"model_type": "ministral3"}})
+    with pytest.raises(StartError, match="model_type mistral4"):
+        edited(MISTRAL3 | {"text_config": text | {"model_type": "mistral4"}})
+
+
+def test_gemma_3_never_runs_in_float16(edited):
+    gemma = GEMMA3 | {"rope_parameters": None, "dtype": "float16"}
+    assert edited(gemma).stored_dtype == "bfloat16"
+    with pytest.raises(StartError, match="overflow --dtype float16"):
+        edited(gemma, dtype="half")
 
 
 def test_expert_parallelism_needs_experts(edited):
@@ -120,10 +136,13 @@ def test_weights_are_downloaded_only_when_they_will_be_served(
     assert (checkpoint.WEIGHTS in asked) == fetches_weights
 
 
-def test_a_hub_model_has_the_templates_of_its_folder(tiny_model, tmp_path, monkeypatch):
+def test_a_hub_model_has_its_templates_and_indexed_weights(tiny_model, tmp_path, monkeypatch):
     repository, cache = shutil.copytree(tiny_model, tmp_path / "repository"), tmp_path / "cache"
     added = {"chat_template.jinja": "plain", "additional_chat_templates/tool_use.jinja": "tools"}
+    index = {"weight_map": {"a": "model.safetensors", "b": "mtp.safetensors"}}
+    added |= {"model.safetensors.index.json": json.dumps(index), "mtp.safetensors": ""}
     unwanted = {"onnx/config.json": "", "onnx/chat_template.jinja": "", "models/a.safetensors": ""}
+    unwanted |= {"consolidated.safetensors": "", "original/model.safetensors": ""}
     for name, text in (added | unwanted).items():
         (repository / name).parent.mkdir(exist_ok=True)
         (repository / name).write_text(text)
@@ -138,6 +157,7 @@ def test_a_hub_model_has_the_templates_of_its_folder(tiny_model, tmp_path, monke
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     template = ChatTemplate(read_checkpoint(Settings(model="a/b")).tokenizer_folder, None)
     assert [template.render(HELLO, tools, {}) for tools in (None, [])] == ["plain", "tools"]
+    assert all((cache / name).exists() for name in added)
     assert not any((cache / name).exists() for name in unwanted)
 
 
@@ -149,6 +169,13 @@ def test_a_tokenizer_from_another_folder_serves_chats_and_grammars(
     chat, options = [{"role": "user", "content": "Hi"}], {"regex": "[a-z ]{12}", "temperature": 0}
     with launch(tmp_path, tokenizer=tiny_model, device="cpu", grammar_compilers=1) as client:
         assert client.chat(chat, **options).text == tiny_server.chat(chat, **options).text
+
+
+def test_a_checkpoint_with_only_mistrals_tokenizer_is_told_of_the_flag(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "tokenizer.json").rename(folder / "tekken.json")
+    with pytest.raises(StartError, match=r"tokenizer\.json .* with --tokenizer"):
+        read_checkpoint(Settings(model=str(folder)))
 
 
 def test_bin_weights_are_refused_before_any_process_starts(tiny_model, tmp_path):

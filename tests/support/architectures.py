@@ -70,6 +70,7 @@ VARIANTS = {
         "linear": rope("linear", factor=2.0) | {"num_key_value_heads": 1},
     },
     "MistralForCausalLM": {"": {"sliding_window": 17}},
+    "MinistralForCausalLM": {"": MIXED | {"head_dim": 16}},
     "Qwen2ForCausalLM": {
         "": {"tie_word_embeddings": True, "use_sliding_window": True}
         | {"sliding_window": 8, "max_window_layers": 1}

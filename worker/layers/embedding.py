@@ -7,6 +7,7 @@ from .builder import Axis, Builder
 from .ops import LinearWeights
 
 _DUMMY_UNTIED = DummyValues(std=8.0)  # large, so that tokens differ enough to spread over experts
+_SUPPRESSED_LOGIT = -1e4  # finite, so that logprobs and `allowed_token_ids` need no special case
 
 
 def _vocab_axis(build: Builder) -> Axis:
@@ -50,6 +51,8 @@ class LMHead:
                 *([Source(each, shape, part, self._weight, DUMMY_MATRIX)] for each in names)
             )
         build.parts.head_weights += self._weight.numel()
+        ids, device = config.suppress_tokens, build.tables.device
+        self._suppressed = torch.tensor(ids, device=device) if ids else None
 
     def __call__(self, hidden: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
         """Write the logits to `buffer`'s first rows. Every rank gets all, since each samples."""
@@ -60,4 +63,8 @@ class LMHead:
             )
         else:
             self._ops.linear(hidden, head, logits)
-        return self._ops.soft_cap(logits, self._soft_cap) if self._soft_cap else logits
+        if self._soft_cap:
+            logits = self._ops.soft_cap(logits, self._soft_cap)
+        if self._suppressed is not None:
+            logits.index_fill_(1, self._suppressed, _SUPPRESSED_LOGIT)
+        return logits

@@ -20,6 +20,7 @@ _SUMMARISED = (
     *("partial_rotary_factor", "rotary_dim", "original_max_position_embeddings"),
     *("sliding_window", "sliding_window_pattern", "use_sliding_window", "max_window_layers"),
     *("layer_types", "max_position_embeddings", "num_experts", "num_local_experts"),
+    "text_model_type",
 )
 _OUTER_FIELDS = (
     "architectures",
@@ -37,7 +38,8 @@ def text_fields(fields: dict[str, Any]) -> dict[str, Any]:
         return fields
     outer = {name: value for name, value in _given(fields) if name in _OUTER_FIELDS}
     untied = {"tie_word_embeddings": False} if fields.get("tie_word_embeddings") is False else {}
-    return text | outer | untied | {"outer_tie_word_embeddings": not untied}
+    nesting = {"outer_tie_word_embeddings": not untied, "text_model_type": text.get("model_type")}
+    return text | outer | untied | nesting
 
 
 class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,6 +57,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     quantization_config: dict[str, Any] | None = None
+    suppress_tokens: tuple[int, ...] | None = None  # never drawn; from generation_config.json
     # transformers 5 writes `rope_parameters`. Earlier versions spread it over the other fields.
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None
@@ -63,6 +66,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     original_max_position_embeddings: Size | None = None
 
     has_partial_rotary: ClassVar[bool] = False
+    overflows_float16: ClassVar[bool] = False
     norm_offset: ClassVar[float] = 0.0  # added to the weights of RMS norms
     quant_methods: ClassVar[tuple[str, ...]] = ()
 
@@ -130,6 +134,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise StartError(
                 f"activation {self.activation} is not supported; {' and '.join(_ACTIVATIONS)} are"
             )
+        if not all(0 <= token_id < self.vocab_size for token_id in self.suppress_tokens or ()):
+            raise StartError(f"suppress_tokens must be from 0 to {self.vocab_size - 1}")
         for layer in range(self.num_hidden_layers):
             if self.num_attention_heads % self.num_kv_heads(layer):
                 raise StartError("num_key_value_heads must divide num_attention_heads")
@@ -146,6 +152,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise StartError(
                 f"--max-model-len {length} is over the model's context of {self.context}"
             )
+        if self.overflows_float16 and settings.dtype in ("float16", "half"):
+            raise StartError("this model's activations overflow --dtype float16; use bfloat16")
         # Each rank gets equally many heads. KV heads are divided too, or else replicated.
         heads = self.num_attention_heads
         kv_heads = sorted(set(map(self.num_kv_heads, range(self.num_hidden_layers))))

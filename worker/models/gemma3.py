@@ -22,6 +22,7 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
     use_bidirectional_attention: bool | None = False
 
     norm_offset: ClassVar[float] = 1.0
+    overflows_float16: ClassVar[bool] = True
 
     @property
     def rope(self) -> RopeConfig:

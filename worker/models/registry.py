@@ -24,6 +24,7 @@ ARCHITECTURES = {
     "LlamaForCausalLM": "llama:Llama",
     "MiniMaxM2ForCausalLM": "minimax_m2:MiniMaxM2",
     "Ministral3ForCausalLM": "ministral3:Ministral3",
+    "MinistralForCausalLM": "mistral:Mistral",
     "Mistral3ForConditionalGeneration": "ministral3:Ministral3",
     "MistralForCausalLM": "mistral:Mistral",
     "MixtralForCausalLM": "mixtral:Mixtral",

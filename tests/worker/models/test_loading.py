@@ -7,6 +7,7 @@ import sys
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from architectures import write_checkpoint
 from local_engine import LocalEngine
 
@@ -76,6 +77,17 @@ def test_other_unread_tensors_are_logged_and_old_buffers_are_not(folder):
     assert engine.generate(PROMPT, 5) == expected
     (line,) = [line for line in engine.said if "not loaded" in line]
     assert line.endswith(": model.layers.40.x, v_head.weight")
+
+
+def test_suppressed_tokens_are_never_drawn_as_in_transformers(folder):
+    (plain,) = LocalEngine(folder).generate(PROMPT, 8)
+    generation = {"suppress_tokens": plain.token_ids[:3]}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = model.generate(torch.tensor(PROMPT), max_new_tokens=8, eos_token_id=None)[0, 3:]
+    (output,) = LocalEngine(folder).generate(PROMPT, 8)
+    assert output.token_ids == expected.tolist() != plain.token_ids
+    assert LocalEngine(folder, hf_overrides={"suppress_tokens": []}).generate(PROMPT, 8) == [plain]
 
 
 def test_dummy_weights_need_no_file_and_are_the_same_on_any_ranks(folder):
