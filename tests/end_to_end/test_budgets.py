@@ -16,6 +16,7 @@ NOTE = {
     "required": ["title", "tags"],
     "additionalProperties": False,
 }
+THINKER = ["--device=cpu", "--grammar-compilers=1", "--chat-template={{ messages }}<think>"]
 TOOLS = [{"type": "function", "function": {"name": "note", "parameters": NOTE}}]
 
 
@@ -73,15 +74,25 @@ def test_a_budget_needs_something_to_apply_to(tiny_url):
     assert "needs `messages`" in error["message"]
 
 
+def test_without_a_parser_the_start_suggests_one_and_the_budget_holds(tiny_model, tmp_path):
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    options = {"logit_bias": {81: 100}, "thinking_token_budget": 3, "max_tokens": 9}  # 81 is "a"
+    with (
+        open(tmp_path / "log", "w") as log,
+        serving(tiny_model, *THINKER, stderr=log) as server,
+    ):
+        for tools in (None, strict):
+            (choice,) = post(server.url, CHAT, messages=HELLO, tools=tools, **options)["choices"]
+            assert choice["message"]["content"].startswith("aaa</think>\n\na")
+    assert "Pass --reasoning-parser auto" in (tmp_path / "log").read_text()
+
+
 class TestAsTheDefaultWithThinking:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tiny_model):
-        flags = (
-            "--device=cpu --grammar-compilers=1 --complete-within-budget --reasoning-parser=auto"
-        )
-        template = "{% for m in messages %}{{ m.content }}{% endfor %}<think>"
-        with serving(tiny_model, *flags.split(), "--chat-template", template) as server:
+        flags = "--complete-within-budget", "--reasoning-parser=auto"
+        with serving(tiny_model, *THINKER, *flags) as server:
             yield server
 
     def test_thinking_leaves_room_for_a_call(self, server):

@@ -3,6 +3,7 @@
 import json
 
 import openai
+import pydantic
 import pytest
 import transformers
 from reference import greedy, load_reference
@@ -54,3 +55,17 @@ def test_a_tool_loop(client):
     second = client.chat.completions.create(messages=[*messages, first.message, result], **options)
     assert second.choices[0].finish_reason == "stop"
     assert "-7" in second.choices[0].message.content
+
+
+def test_a_long_answer_is_completed_within_its_budget(client):
+    class Story(pydantic.BaseModel):
+        text: str
+        title: str
+
+    options = {"model": MODEL, "response_format": Story, "temperature": 0, "max_tokens": 30}
+    options["messages"] = [{"role": "user", "content": "Write a long story about a fox, as JSON."}]
+    with pytest.raises(openai.LengthFinishReasonError):
+        client.chat.completions.parse(**options)
+    reply = client.chat.completions.parse(**options, extra_body={"complete_within_budget": True})
+    assert reply.choices[0].stop_reason == "budget"
+    assert len(reply.choices[0].message.parsed.text.split()) > 10

@@ -144,7 +144,7 @@ def test_a_budget_holds_beside_tools_without_a_reasoning_parser(start_front):
     thinking = {"type": "enabled", "budget_tokens": 5}
     front = start_front(chat_template="{{ messages }}<think>")
     (sequence,) = front.submitted(MESSAGES, **ASK, tools=TOOLS, thinking=thinking)
-    assert sequence.sampling.thinking.tokens == 5
+    assert sequence.constraint and sequence.sampling.thinking.tokens == 5
 
 
 def test_max_tokens_is_cut_to_what_fits_and_counting_has_no_such_limit(front, client):

@@ -33,6 +33,7 @@ class ChatPlan(msgspec.Struct, frozen=True):
     tool_format: str | None = None  # None if the reply may call no tool
     parameter_types: bytes = b""
     calls_or_json: bool = False
+    text_beside_calls: bool = False  # any text, even if the calls have a grammar
 
 
 class ChatFormats:
@@ -109,6 +110,7 @@ class ChatFormats:
             tool_format=tool_format.name,
             parameter_types=pack_types(types),
             calls_or_json=constraint is not None and choice == "auto",
+            text_beside_calls=constraint is None and choice == "auto",
         )
 
     def reply_options(
@@ -135,8 +137,9 @@ class ChatFormats:
     def thinking_limit(
         self, plan: ChatPlan, prompt: str, tokens: int | None
     ) -> ThinkingLimit | None:
-        """Return None if the reply can't think. Without a parser, only an unconstrained one can."""
-        think = self.think or (None if plan.constraint else self.template_thinking)
+        """Return None if the reply can't think. Without a parser, only free text can."""
+        free_text = plan.text_beside_calls or not plan.constraint
+        think = self.think or (self.template_thinking if free_text else None)
         if not think:
             return None
         thinks, opened, _ = _thinking_state(think, prompt, plan.prefill or "")

@@ -109,10 +109,7 @@ def _conversation(
     tools = history.shown_tools(any(n.startswith("tools.tool_search_tool") for n in ignored))
     # A call's `input` must be an object, and clients parse it as it streams. A grammar over all
     # the tools guarantees that, and leaves text and arguments otherwise free.
-    # But under a grammar, thinking that no parser knows of would escape its budget.
-    formats = preparer.encoder.formats
-    unparsed_thinking = formats.template_thinking and not formats.think
-    restricted = choice == "auto" and preparer.enforces_grammars and not unparsed_thinking
+    restricted = choice == "auto" and preparer.enforces_grammars
     return Conversation(
         messages=messages,
         adapt_roles=True,
