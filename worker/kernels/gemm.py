@@ -12,7 +12,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..layers.ops import Activation, LinearWeights
 from .activation import activate, constants
-from .pdl import CAPABILITY, HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait, prefetch
+from .pdl import (
+    AMPLE_SHARED_MEMORY,
+    CAPABILITY,
+    HOPPER,
+    PDL_LAUNCH,
+    pdl_launch_dependents,
+    pdl_wait,
+    prefetch,
+)
 
 _PROCESSORS = 132  # of an H100 or H200
 _FEW_ROWS, _FEW_WEIGHTS = 16, 1 << 23
@@ -114,7 +122,7 @@ def beats_cublas(x: torch.Tensor, weights: torch.Tensor) -> bool:
 
 def choose_tiles(count: int, width: int, invariant: bool) -> Tiles:
     """The smallest tiles with which all programs fit the GPU at once."""
-    options = _FOR_MANY if invariant or count > _FEW_ROWS else _FOR_FEW
+    options = _FOR_MANY if invariant or (count > _FEW_ROWS and AMPLE_SHARED_MEMORY) else _FOR_FEW
     options = [tiles for tiles in options if tiles.rows <= 64 or count > 64]
     programs = [-(-count // tiles.rows) * -(-width // tiles.columns) for tiles in options]
     fitting = (tiles for tiles, n in zip(options, programs, strict=True) if n <= _PROCESSORS)

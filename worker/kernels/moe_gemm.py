@@ -15,7 +15,7 @@ from ..layers.experts import Experts, ExpertWeights
 from ..layers.ops import Activation
 from . import mxfp4
 from .activation import activate, constants
-from .pdl import HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
+from .pdl import AMPLE_SHARED_MEMORY, HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 from .routing import COUNT_STRIDE, ExpertLists
 
 _USE_TMA = HOPPER or not torch.cuda.is_available()
@@ -184,7 +184,7 @@ def _weighted_sum(
 
 def choose_grouped_tiles(rows_per_expert: float, gated: bool, is_mxfp4: bool) -> GroupedTiles:
     """Tiles are tall enough that most experts need one, so their weights are read once."""
-    if not HOPPER:  # to fit 100 KB of shared memory
+    if not AMPLE_SHARED_MEMORY:  # to fit 100 KB of shared memory
         return GroupedTiles(16 if rows_per_expert <= 8 else 64, 64, 128, 4, 2)
     if is_mxfp4:  # decoding is the cost, and each tile of rows pays it anew
         if rows_per_expert <= 8:

@@ -11,6 +11,8 @@ import triton.language as tl
 
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
 HOPPER = CAPABILITY >= (9, 0)  # or later
+# Over 200 KB a block, as on an H100 or B200. An RTX 5090 is later than Hopper, and has 99 KB.
+AMPLE_SHARED_MEMORY = CAPABILITY[0] in (9, 10, 11)
 _ENABLED = tl.constexpr(HOPPER)
 PDL_LAUNCH = {"launch_pdl": True} if HOPPER else {}
 

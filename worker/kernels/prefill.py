@@ -22,7 +22,7 @@ from .online_softmax import (
     kv_tile,
     layout_of,
 )
-from .pdl import HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
+from .pdl import AMPLE_SHARED_MEMORY, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 # Of a query tile's record: its first token in the batch, its row, its last position + 1, its size.
 TILE_FIELDS = tl.constexpr(4)
@@ -84,7 +84,7 @@ class PrefillTiles(NamedTuple):
 
 def choose_prefill_tiles(spec: AttentionSpec) -> PrefillTiles:
     dim = dim_block(spec)
-    if not HOPPER:  # to fit the 100 KB of shared memory that some GPUs have
+    if not AMPLE_SHARED_MEMORY:  # to fit the 100 KB of shared memory that some GPUs have
         return PrefillTiles(64 if dim <= 128 else 32, 4, 2 if dim <= 256 else 1)
     if dim <= 128:
         return PrefillTiles(64, 4, 3)
