@@ -84,8 +84,11 @@ class ThinkFormat(msgspec.Struct, frozen=True, kw_only=True):
             reply.expect_answer(True)
             yield from reader.accept(self.gap, after_space=False)
         else:
-            while (yield from reader.skip_space()) and (yield from reader.accept(self.end)):
-                pass  # SmolLM3 may close its thinking twice
+            while (yield from reader.skip_space()):
+                reply.expect_answer(True)
+                if not (yield from reader.accept(self.end)):  # SmolLM3 may write it twice
+                    break
+                reply.expect_answer(False)
         reply.start_answer()
         if calls and tools and calls.last:
             calls.settle(rehearsed=(yield from reader.peek(tools.marker)))

@@ -147,6 +147,7 @@ def test_thinking_ends_and_starts_where_the_grammar_has_it(byte_level, output, r
         ("<think>a</think>\n\nYes", "</think>", "a", ""),
         ("<think>a\n</think>\n\nYes", "\n</think>\n", "a", ""),
         ("<think>a</think><b>", "<", "a", ""),
+        ("<think>a</think></think>\nYes<b>", "<", "a", "Yes"),
         ("<thin> a", "<", "", ""),
         (" \nYes", "\n", "", " "),
     ],
