@@ -6,22 +6,28 @@ from .blocking import Client
 from .errors import (
     AuthenticationError,
     BadRequestError,
+    CutOffError,
+    ParseError,
     RequestTimeoutError,
     ServerError,
     ServerUnavailableError,
     StrettoError,
 )
+from .typed import TypedResult
 
 __all__ = [
     "AsyncClient",
     "AuthenticationError",
     "BadRequestError",
     "Client",
+    "CutOffError",
     "Logprob",
+    "ParseError",
     "RequestTimeoutError",
     "Result",
     "ServerError",
     "ServerUnavailableError",
     "StrettoError",
     "ToolCall",
+    "TypedResult",
 ]

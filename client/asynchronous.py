@@ -2,20 +2,24 @@
 
 import asyncio
 import functools
-import json
 import os
-from collections.abc import AsyncGenerator, Sequence
+import random
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any, Self, get_origin
-
-import msgspec
+from typing import Any, Self
 
 from ..protocol.sdk import API_KEY_VARIABLE, Result
+from .batch import DEFAULT_WINDOW, RequestWindow
 from .connection import Connection
-from .errors import BadRequestError, ServerUnavailableError, StrettoError
+from .errors import ServerUnavailableError, StrettoError
+from .requests import EncodedRequest, encode_batch_item, encode_body, encode_request
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 Messages = Sequence[dict[str, Any]]
+Requests = Iterable[Mapping[str, Any]]
+
+_jitter = random.Random()  # the caller may have seeded the global one
 
 
 class AsyncClient:
@@ -44,14 +48,39 @@ class AsyncClient:
 
     async def generate(self, prompt: Prompt, **options: Any) -> Any:
         """Return a `Result`; for a list of prompts or `n` above 1, a list of them."""
-        results = await self._results("generate", prompt=prompt, **options)
-        batched = not isinstance(prompt, str) and hasattr(prompt[0], "__len__")
-        return results if batched or len(results) > 1 else results[0]
+        options["prompt"] = prompt
+        return await self._send(encode_request("generate", options, self._timeout))
 
     async def chat(self, messages: Messages, **options: Any) -> Any:
         """Return a `Result`; for `n` above 1, a list of them."""
-        results = await self._results("chat", messages=messages, **options)
-        return results if len(results) > 1 else results[0]
+        options["messages"] = messages
+        return await self._send(encode_request("chat", options, self._timeout))
+
+    async def batch(
+        self,
+        requests: Requests | AsyncIterable[Mapping[str, Any]],
+        *,
+        window: int = DEFAULT_WINDOW,
+        progress: bool = True,
+    ) -> AsyncGenerator[Any]:
+        """Yield for each request, in order, what `generate` or `chat` returns, or its error.
+
+        At most `window` requests are held at once. Closing the generator cancels them.
+        """
+        source = _each(requests)
+        with RequestWindow[asyncio.Future[Any]](window, requests, progress) as started:
+            while True:
+                try:
+                    item = encode_batch_item(await anext(source), self._timeout)
+                except Exception as end:  # even if `requests` fails, no earlier result is lost
+                    while started.futures:
+                        yield started.pop(await started.futures[0])
+                    if isinstance(end, StopAsyncIteration):
+                        return
+                    raise
+                started.futures.append(asyncio.create_task(self._batch_outcome(item)))
+                if started.must_yield:
+                    yield started.pop(await started.futures[0])
 
     def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Result]:
         """Yield each choice's deltas. Closing the generator cancels the request."""
@@ -91,24 +120,42 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _call(self, method: str, answer: Any, body: dict[str, Any]) -> AsyncGenerator[Any]:
+    def _connected(self) -> Connection:
         if self._closed:
             raise ServerUnavailableError("The client was closed.")
         if self._connection is None or self._connection.closed:
             self._connection = self._connect()
         if self._connection.loop is not asyncio.get_running_loop():
             raise StrettoError("This AsyncClient is in use on another event loop.")
+        return self._connection
+
+    def _call(self, method: str, answer: Any, body: dict[str, Any]) -> AsyncGenerator[Any]:
         timeout = body.pop("timeout", self._timeout)
-        return self._connection.call(method, _encode(body), answer, timeout)
+        return self._connected().call(method, encode_body(body), answer, timeout)
 
     async def _ask(self, method: str, answer: Any, /, **body: Any) -> Any:
         async with aclosing(self._call(method, answer, body)) as replies:
             return await anext(replies)
 
-    async def _results(self, method: str, /, **body: Any) -> Any:
-        if body.get("stream"):
-            raise BadRequestError("For a stream, call `stream` or `stream_chat`.", 400, "stream")
-        return await self._ask(method, list[Result], **body)
+    async def _send(self, request: EncodedRequest) -> Any:
+        call = self._connected().call(request.method, request.body, list[Result], request.timeout)
+        async with aclosing(call) as replies:
+            return request.outcome(await anext(replies))
+
+    async def _batch_outcome(self, request: EncodedRequest | StrettoError) -> Any:
+        """Return the result or the error. A full queue is waited out: the batch may fill it."""
+        if isinstance(request, StrettoError):
+            return request
+        started, timeout, pause = time.monotonic(), request.timeout, 0.05
+        while True:
+            try:
+                return await self._send(request)
+            except StrettoError as error:
+                left = None if timeout is None else timeout - (time.monotonic() - started) - pause
+                if error.status != 429 or (left is not None and left <= 0):
+                    return error
+            await asyncio.sleep(pause * _jitter.uniform(0.5, 1))
+            request, pause = request._replace(timeout=left), min(pause * 2, 2)
 
     async def _stream(self, method: str, /, **body: Any) -> AsyncGenerator[Result]:
         async with aclosing(self._call(method, list[Result], body | {"stream": True})) as replies:
@@ -117,31 +164,11 @@ class AsyncClient:
                     yield delta
 
 
-def _encode(body: dict[str, Any]) -> bytes:
-    if _is_type(model := body.get("response_format")):
-        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": model}}
-    try:
-        # msgspec's encoder would turn NaN into null, which the server reads as "not given".
-        text = json.dumps(
-            body, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_to_json_value
-        )
-        return text.encode()
-    except (TypeError, ValueError, RecursionError) as error:
-        raise BadRequestError(f"The request can't be written as JSON: {error}", 400) from None
-
-
-def _is_type(value: Any) -> bool:
-    """A class, or something like `list[City]`."""
-    return isinstance(value, type) or get_origin(value) is not None
-
-
-def _to_json_value(value: Any) -> Any:
-    """Convert a Pydantic model or msgspec Struct to its JSON Schema, and an array to a list."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if _is_type(value):
-        pydantic = hasattr(value, "model_json_schema")
-        return value.model_json_schema() if pydantic else msgspec.json.schema(value)
-    if isinstance(value, set | frozenset | range):
-        return list(value)
-    raise TypeError(f"it holds a {type(value).__name__}")
+async def _each(requests: Requests | AsyncIterable[Mapping[str, Any]]) -> AsyncGenerator[Any]:
+    if isinstance(requests, AsyncIterable):
+        async for request in requests:
+            yield request
+    else:
+        for request in requests:
+            yield request
+            await asyncio.sleep(0)  # send it now, since the next may be slow to come

@@ -4,11 +4,14 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from ..protocol.sdk import Result
-from .asynchronous import AsyncClient, Messages, Prompt
+from .asynchronous import AsyncClient, Messages, Prompt, Requests
+from .batch import DEFAULT_WINDOW, RequestWindow
 from .errors import ServerUnavailableError, StrettoError
+from .requests import encode_batch_item
 
 Value = TypeVar("Value")
 
@@ -44,6 +47,25 @@ class Client:
 
     def chat(self, messages: Messages, **options: Any) -> Any:
         return self._run(self._client.chat(messages, **options))
+
+    def batch(
+        self, requests: Requests, *, window: int = DEFAULT_WINDOW, progress: bool = True
+    ) -> Generator[Any]:
+        # `requests` is read on the caller's thread: it may be a cursor, or use this client.
+        source, client = iter(requests), self._client
+        with RequestWindow[Future[Any]](window, requests, progress) as started:
+            while True:
+                try:
+                    item = encode_batch_item(next(source), client._timeout)
+                except Exception as end:  # even if `requests` fails, no earlier result is lost
+                    while started.futures:
+                        yield started.pop(started.futures[0].result())
+                    if isinstance(end, StopIteration):
+                        return
+                    raise
+                started.futures.append(self._start(client._batch_outcome(item)))
+                if started.must_yield:
+                    yield started.pop(started.futures[0].result())
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Result]:
         return self._iterate(self._client.stream(prompt, **options))
@@ -84,7 +106,7 @@ class Client:
         await asyncio.gather(*others, return_exceptions=True)
         await self._loop.shutdown_asyncgens()
 
-    def _run(self, work: Coroutine[Any, Any, Value]) -> Value:
+    def _start(self, work: Coroutine[Any, Any, Value]) -> Future[Value]:
         with self._lock:
             if self._closed:
                 work.close()
@@ -92,7 +114,10 @@ class Client:
             if not self._thread.is_alive():
                 work.close()
                 raise StrettoError("A Client does not survive a fork. Make one in each process.")
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _run(self, work: Coroutine[Any, Any, Value]) -> Value:
+        future = self._start(work)
         try:
             return future.result()
         finally:

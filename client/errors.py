@@ -30,6 +30,14 @@ class RequestTimeoutError(StrettoError, TimeoutError):
     """The call's `timeout` ran out. The server has been told to drop the request."""
 
 
+class ParseError(StrettoError, ValueError):
+    """`parsed` was read on a reply that is no instance of its type."""
+
+
+class CutOffError(ParseError):
+    """`parsed` was read on a reply that `max_tokens` or an abort has cut off."""
+
+
 def error_for(failure: Failure) -> StrettoError:
     special = {401: AuthenticationError, 429: ServerUnavailableError, 503: ServerUnavailableError}
     kind = special.get(failure.status, BadRequestError if failure.status < 500 else ServerError)

@@ -1,9 +1,13 @@
 """The SDK against a bare socket."""
 
 import asyncio
+import itertools
 import json
+import os
+import pickle
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -16,6 +20,9 @@ from stretto.client import (
     AsyncClient,
     BadRequestError,
     Client,
+    CutOffError,
+    ParseError,
+    Result,
     ServerUnavailableError,
     StrettoError,
 )
@@ -166,3 +173,132 @@ def test_a_list_of_structs_is_a_schema_too(endpoint, listen, in_thread):
 def test_what_cannot_be_sent_is_refused_at_once(endpoint, options):
     with Client(endpoint) as client, pytest.raises(BadRequestError):
         client.generate("a", **options)
+
+
+def reply_to(router, call, text=None, finish="stop", status=None):
+    """Answer a received call with one result, whose text is by default its prompt."""
+    identity, header, body = call
+    result = {"request_id": "r", "index": 0, "token_ids": [5], "finish_reason": finish}
+    result |= {"stop_reason": None, "prompt_tokens": 1, "cached_tokens": 0}
+    result["text"] = json.loads(body)["prompt"] if text is None else text
+    outcome = {"error": {"status": status, "message": "No."}} if status else {"data": [result]}
+    router.send_multipart(
+        [identity, json.dumps({"id": json.loads(header)["id"], **outcome}).encode()]
+    )
+
+
+@pytest.fixture(params=["blocking", "async"])
+def batch(request, endpoint):
+    """Run a batch, and append to `into` what it yields, up to `stop` items."""
+
+    def blocking(into, requests, stop=None, **options):
+        with Client(endpoint) as client:
+            into.extend(itertools.islice(client.batch(requests, **options), stop))
+
+    async def concurrent(into, requests, stop=None, **options):
+        async with AsyncClient(endpoint) as client:
+            async for outcome in client.batch(requests, **options):
+                into.append(outcome)
+                if len(into) == stop:
+                    break
+
+    if request.param == "blocking":
+        return blocking
+    return lambda *arguments, **options: asyncio.run(concurrent(*arguments, **options))
+
+
+def test_a_batch_keeps_its_order_and_its_window(listen, in_thread, batch):
+    router, outcomes, shared = listen(), [], {}
+
+    def endless():
+        for number in itertools.count():
+            assert number - len(outcomes) < 4
+            shared["prompt"] = str(number)  # one dict, changed while its requests are open
+            yield shared
+
+    done = in_thread(batch, outcomes, endless(), stop=12, window=4)
+    for _ in range(3):
+        for call in reversed([router.recv_multipart() for _ in range(4)]):
+            reply_to(router, call)
+    done.result(20)
+    assert [result.text for result in outcomes] == [str(number) for number in range(12)]
+
+
+def test_each_bad_request_of_a_batch_gets_its_error_and_a_full_queue_is_waited_out(
+    listen, in_thread, batch
+):
+    router, outcomes = listen(), []
+    unsent = ["a", {}, {1: 2}, {"prompt": "a", "messages": []}, {"prompt": object()}]
+    unsent += [{"prompt": "a", "stream": True}, {"prompt": "a", "timeout": "soon"}]
+
+    def requests():
+        yield from [*unsent, {"prompt": "refused"}, {"prompt": "late", "messages": None}]
+        raise OSError("The input has gone.")
+
+    done = in_thread(batch, outcomes, requests())
+    for status in (400, 429, 429, None):
+        reply_to(router, router.recv_multipart(), status=status)
+    assert isinstance(done.exception(20), OSError)
+    assert [type(each) for each in outcomes] == [BadRequestError] * (len(unsent) + 1) + [Result]
+    assert outcomes[-1].text == "late"
+
+
+def test_closing_a_batch_cancels_its_open_requests(endpoint, listen, in_thread):
+    router = listen()
+
+    def requests():
+        for prompt in "abc":
+            assert threading.current_thread().name != "stretto"
+            yield {"prompt": prompt}
+
+    with Client(endpoint) as client:
+        first = in_thread(next, results := client.batch(requests()))
+        calls = [router.recv_multipart() for _ in range(3)]
+        reply_to(router, calls[0])
+        assert first.result(20).text == "a"
+        results.close()
+        cancelled = [json.loads(router.recv_multipart()[1]) for _ in range(2)]
+    assert cancelled == [json.loads(call[1]) | {"method": "cancel"} for call in calls[1:]]
+
+
+def test_a_batch_shows_progress_only_on_a_terminal(batch, capsys, monkeypatch):
+    batch([], [{}, {}])
+    assert capsys.readouterr() == ("", "")
+    screen, terminal = os.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "w") as stderr:
+        monkeypatch.setattr(sys, "stderr", stderr)
+        batch([], [{}] * 7, progress=False)
+        batch([], [{}, {}])
+        monkeypatch.undo()
+        text = shown.readline().decode()
+    assert "2 of 2 done, 2 failed" in text
+    assert "of 7" not in text
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "finish", "expected"),
+    [
+        ({"response_format": Model}, '{"age": 3}', "stop", Model(age=3)),
+        ({"structured_outputs": {"json": list[Struct]}}, '[{"age": 3}]', "stop", [Struct(3)]),
+        ({"json_schema": int}, "12", "length", CutOffError),
+        ({"guided_json": Struct}, '{"age"', "abort", CutOffError),
+        ({"response_format": Model}, '{"age": "old"}', "stop", ParseError),
+        ({"response_format": Struct}, "", "tool_calls", ParseError),
+        ({"json_schema": {"type": "integer"}}, "12", "stop", AttributeError),
+    ],
+)
+def test_parsed(endpoint, listen, in_thread, options, text, finish, expected):
+    router = listen()
+    with Client(endpoint) as client:
+        call = in_thread(client.generate, "a", **options)
+        reply_to(router, router.recv_multipart(), text, finish)
+        result = call.result(20)
+    if isinstance(expected, type):
+        with pytest.raises(expected) as raised:
+            _ = result.parsed
+        assert raised.type is expected
+    else:
+        assert result.parsed == expected
+    assert isinstance(result, Result)
+    assert msgspec.to_builtins(result).keys() == set(Result.__struct_fields__)
+    assert pickle.loads(pickle.dumps(result)) == result

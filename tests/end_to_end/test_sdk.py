@@ -40,6 +40,17 @@ def test_a_list_of_prompts_gives_a_list(tiny_server):
     assert [result.text for result in results[::2]] == [one, other]
 
 
+def test_a_batch_gives_what_single_calls_give(tiny_server):
+    chat = {"messages": HELLO, "seed": 1, "max_tokens": 4}
+    typed = {"prompt": "a", "response_format": bool, "seed": 1}
+    requests = [{"prompt": "Snow", "seed": 1, "n": 2}, {"prompt": "a", "top_p": 2}, chat, typed]
+    pair, error, answer, truth = tiny_server.batch(requests)
+    alone = [*tiny_server.generate("Snow", seed=1, n=2), tiny_server.chat(**chat)]
+    assert [each.token_ids for each in [*pair, answer]] == [each.token_ids for each in alone]
+    assert (type(error), error.param) == (BadRequestError, "top_p")
+    assert truth.parsed is {"true": True, "false": False}[truth.text.strip()]
+
+
 def test_logprobs_under_either_routes_names(tiny_server, tiny_url):
     native = {"return_logprob": True, "top_logprobs_num": 2, "logprob_start_len": 0}
     shared = {"logprob_format": "both", "logprobs_mode": "model", "observers": ["entropy"]}
