@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 from rich import progress
 from rich.console import Console
 
@@ -18,6 +19,7 @@ from ..config.flags import FLAGS, add_flags, settings_from_flags
 from ..launching import launch
 from . import CommandError
 from .batch_files import Error, Output, PendingLine, Record, RecordResponse, read_input
+from .batch_limits import with_max_tokens
 from .inputs import positive, printable
 from .remote import Refused, Remote, Unreachable, add_server
 
@@ -42,6 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--retry-failed", action="store_true", help="Drop the error records and try them again.")
     add(
+        "--retry-cut-off",
+        type=positive(int),
+        default=0,
+        metavar="MAX_TOKENS",
+        help="Send the requests whose replies were cut off again, with this larger limit.",
+    )
+    add(
         "--retry-for",
         type=positive(float),
         default=120,
@@ -64,13 +73,14 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         output = Output(stack, arguments.output, ids, arguments.retry_failed)
         stack.callback(_print_summary, output, output.total - len(output.pending))
-        if output.pending:
+        limit = arguments.retry_cut_off
+        to_redo = sum(tokens < limit for tokens in output.cut_off.values())
+        if output.pending or to_redo:
             url = stack.enter_context(_serving(settings)) if settings else arguments.url
             remote = Remote(url, (settings or arguments).api_key, arguments.timeout)
-            items = (item for item in read_input(arguments.input) if item.id in output.pending)
-            asyncio.run(
-                BatchRun(remote, output, arguments.retry_for).run(items, arguments.concurrency)
-            )
+            batch = BatchRun(remote, output, arguments.retry_for, limit)
+            lines = len(output.pending) + to_redo
+            asyncio.run(batch.run(read_input(arguments.input), lines, arguments.concurrency))
     if output.pending:
         raise CommandError(f"{arguments.input} changed while it was read")
     return int(0 < output.total == output.failed)
@@ -105,13 +115,19 @@ def _print_summary(output: Output, earlier: int) -> None:
         print(printable(output.first_error.message[:500]), file=sys.stderr)
     done = output.total - len(output.pending)
     text = f"{output.path}: {done:,} of {output.total:,} lines done, {output.failed:,} failed"
+    text += f", {len(output.cut_off):,} cut off" if output.cut_off else ""
     text += f" ({earlier:,} from earlier runs)" if earlier else ""
     print(text + (". Run the same command to resume." if output.pending else "."), file=sys.stderr)
+    if output.cut_off and not output.pending:
+        print("To redo the cut-off replies, give --retry-cut-off a larger limit.", file=sys.stderr)
 
 
 class BatchRun:
-    def __init__(self, remote: Remote, output: Output, retry_for: float) -> None:
+    def __init__(self, remote: Remote, output: Output, retry_for: float, redo_limit: int) -> None:
+        """Replies that were cut off below `redo_limit` tokens are redone with that limit."""
         self._remote, self._output, self._retry_for = remote, output, retry_for
+        self._redo_limit = redo_limit
+        self._failed_redos: list[Error] = []
         self._last_answer = time.monotonic()
         console = Console(stderr=True)
         self._bar = progress.Progress(
@@ -123,13 +139,17 @@ class BatchRun:
             transient=True,
             disable=not console.is_terminal,
         )
-        done = output.total - len(output.pending)
-        self._task = self._bar.add_task("", total=output.total, completed=done)
+        self._task = self._bar.add_task("", total=output.total)
 
-    async def run(self, items: Iterator[PendingLine | Record], concurrency: int) -> None:
+    async def run(
+        self, items: Iterator[PendingLine | Record], lines: int, concurrency: int
+    ) -> None:
+        """`lines` is how many of `items` have work left."""
+        self._bar.reset(self._task, completed=self._output.total - lines)
+        items = (i for i in items if i.id in self._output.pending or self._needs_redo(i.id))
         async with self._remote:
             await self._remote.model()  # a wrong URL or key fails now, and not after a wait
-            count = min(concurrency, len(self._output.pending))
+            count = min(concurrency, lines)
             workers = [asyncio.create_task(self._work(items)) for _ in range(count)]
             try:
                 with self._bar:
@@ -138,11 +158,34 @@ class BatchRun:
                 for worker in workers:
                     worker.cancel()
                 await asyncio.gather(*workers, return_exceptions=True)
+        if failed := self._failed_redos:
+            reason = printable(failed[0].message[:500])
+            print(f"{len(failed):,} cut-off replies stay as they were. {reason}", file=sys.stderr)
 
     async def _work(self, items: Iterator[PendingLine | Record]) -> None:
         for item in items:
-            self._output.write(await self._answer(item) if isinstance(item, PendingLine) else item)
+            if isinstance(item, Record):
+                self._output.write(item)
+            else:
+                if item.id in self._output.pending:
+                    self._output.write(await self._answer(item))
+                if self._needs_redo(item.id):
+                    await self._redo(item)
             self._bar.update(self._task, advance=1, description=f"{self._output.failed:,} failed")
+
+    def _needs_redo(self, line_id: str) -> bool:
+        return self._output.cut_off.get(line_id, self._redo_limit) < self._redo_limit
+
+    async def _redo(self, item: PendingLine) -> None:
+        """An error doesn't replace the cut-off reply: the new limit may not fit the context."""
+        body = with_max_tokens(item.request.url, item.request.body, self._redo_limit)
+        if body is None:
+            return
+        record = await self._answer(item._replace(request=replace(item.request, body=body)))
+        if record.error:
+            self._failed_redos.append(record.error)
+        else:
+            self._output.write(replace(record, max_tokens=self._redo_limit))
 
     async def _answer(self, item: PendingLine) -> Record:
         """Send one line, retrying transient errors.

@@ -9,8 +9,9 @@ import hashlib
 import io
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
 
@@ -18,6 +19,7 @@ import msgspec
 
 from ...protocol.sdk import MAX_BODY_BYTES
 from . import CommandError
+from .batch_limits import cut_off_at
 from .inputs import encoding_of
 
 CustomId = str | int
@@ -45,17 +47,22 @@ class Error(msgspec.Struct):
     line: int
 
 
-class Record(msgspec.Struct):
+class Record(msgspec.Struct, omit_defaults=True):
     id: Annotated[str, msgspec.Meta(pattern="^batch_req_")]
     custom_id: CustomId | None
     response: RecordResponse | None
     error: Error | None
+    max_tokens: int | None = None  # if --retry-cut-off has replaced the limit of its line
 
 
 class PendingLine(NamedTuple):
     id: str
     line: int
     request: InputLine
+
+
+class _Identified(msgspec.Struct):
+    id: str
 
 
 class _Named(msgspec.Struct):
@@ -122,6 +129,9 @@ class Output:
     """The output file, locked for this run. It keeps the earlier records that are still valid.
 
     `pending` starts as the ids of all the input's lines, and ends as those without a record.
+
+    A cut-off reply is replaced by appending its successor, and removed only when the run ends. So
+    a run that is killed loses neither.
     """
 
     def __init__(self, stack: ExitStack, path: Path, pending: set[str], retry_failed: bool) -> None:
@@ -130,11 +140,13 @@ class Output:
         self.path, self.pending = path, pending
         self.total, self.failed = len(pending), 0
         self.first_error: Error | None = None
+        self.cut_off: dict[str, int] = {}  # by id, the tokens at which its reply was cut off
+        self._replaced = Counter[str]()  # by id, how many of its records have a successor
         self._stack = stack
         self._file = self._locked(path)
         if dropped := self._load_earlier_records(retry_failed):
             self._rewrite(without=dropped)
-        stack.callback(lambda: os.fsync(self._file.fileno()))
+        stack.callback(self._finish)
 
     def write(self, record: Record) -> None:
         self._file.write(msgspec.json.encode(record) + b"\n")
@@ -145,6 +157,23 @@ class Output:
         self.pending.discard(record.id)
         self.failed += record.error is not None
         self.first_error = self.first_error or record.error
+        if self.cut_off.pop(record.id, None):
+            self._replaced[record.id] += 1
+        if record.response and not record.error and (tokens := cut_off_at(record.response.body)):
+            self.cut_off[record.id] = max(tokens, record.max_tokens or 0)
+
+    def _finish(self) -> None:
+        if self._replaced:
+            self._rewrite(without=set(self._replaced_lines()))
+        os.fsync(self._file.fileno())
+
+    def _replaced_lines(self) -> Iterator[int]:
+        self._file.seek(0)
+        for number, line in enumerate(self._file, 1):
+            with suppress(ValueError):  # a blank line, or one that a full disk has torn
+                if self._replaced[found := msgspec.json.decode(line, type=_Identified).id]:
+                    self._replaced[found] -= 1
+                    yield number
 
     def _locked(self, path: Path) -> BinaryIO:
         file = self._stack.enter_context(open(path, "a+b"))  # noqa: SIM115
@@ -175,7 +204,7 @@ class Output:
                 continue
             if record.error and (retry_failed or record.id not in self.pending):
                 dropped.add(number)
-            elif record.id in self.pending:
+            elif record.id in self.pending or (record.max_tokens and record.id in self.cut_off):
                 self._count(record)
             else:
                 raise CommandError(

@@ -3,9 +3,10 @@ import json
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
-from http_calls import CHAT, COMPLETIONS, HELLO, post, wait_until
+from http_calls import CHAT, COMPLETIONS, HELLO, RESPONSES, post, wait_until
 from stand_in import stand_in
 
 from stretto.deploy.cli import execute
@@ -215,3 +216,88 @@ def test_a_file_without_one_good_line_is_a_failure(files, server, capsys):
     files.write(f"[{line('a')}]")
     assert files.run(server) == 1
     assert "Line 1: Expected `object`, got `array`" in capsys.readouterr().err
+
+
+def needs_tokens(body):
+    """Each prompt is the number of tokens that its whole reply has. The context holds 100."""
+    limit = body.get("max_completion_tokens") or body["max_tokens"]
+    if limit > 100:
+        return 400, {"error": {"message": "Too long."}}
+    choice = {"finish_reason": "length" if limit < int(body["prompt"]) else "stop"}
+    usage = {"completion_tokens": min(limit, int(body["prompt"]))}
+    return 200, {"choices": [choice], "usage": usage}
+
+
+def tokens_by_name(files):
+    usages = [(one["custom_id"], one["response"]["body"]["usage"]) for one in files.records()]
+    return sorted((name, usage["completion_tokens"]) for name, usage in usages)
+
+
+def test_cut_off_replies_are_counted_and_only_they_are_redone(files, server, capsys):
+    bodies = {
+        "a": {"prompt": "3", "max_tokens": 5},
+        "b": {"prompt": "9", "max_tokens": 5},
+        "c": {"prompt": "99", "max_tokens": 70, "max_completion_tokens": 5},
+        "d": {"prompt": "99", "max_tokens": 50},
+        "e": {"prompt": "99", "max_tokens": 0},
+    }
+    files.write(*(line(name, body=body) for name, body in bodies.items()))
+    server.answer = needs_tokens
+    files.run(server)
+    assert "0 failed, 3 cut off" in capsys.readouterr().err
+    first = files.output.read_bytes()
+
+    assert files.run(server, "--retry-cut-off", "101") == 0
+    assert "3 cut-off replies stay as they were" in capsys.readouterr().err
+    assert files.output.read_bytes() == first
+
+    server.bodies.clear()
+    for flags in (["--retry-cut-off", "20"], ["--retry-cut-off", "20"], []):
+        assert files.run(server, *flags) == 0
+        assert "0 failed, 2 cut off" in capsys.readouterr().err
+        assert tokens_by_name(files) == [("a", 3), ("b", 9), ("c", 20), ("d", 50), ("e", 0)]
+        assert len(server.bodies) == 2
+    whole = files.output.read_bytes()
+
+    # A killed run leaves the old records, and after them the new ones.
+    new = [one for one in whole.splitlines(True) if one not in first]
+    files.output.write_bytes(first + b"".join(new))
+    assert files.run(server) == 0
+    assert (files.output.read_bytes(), len(server.bodies)) == (whole, 2)
+
+    files.output.unlink()
+    assert files.run(server, "--retry-cut-off", "20") == 0
+    assert sorted(files.output.read_bytes().splitlines()) == sorted(whole.splitlines())
+
+
+def test_an_output_of_the_first_release_resumes_and_is_redone(files, tiny_url, capsys):
+    """The release 52c249a wrote the file, for all of these lines but the last."""
+    files.write(
+        line("text", body={"prompt": "Snow", "max_tokens": 2, "ignore_eos": True}),
+        line("chat", url=CHAT, body={"messages": HELLO, "max_tokens": 2, "ignore_eos": True}),
+        line(
+            "response",
+            url=RESPONSES,
+            body={"input": "Hi", "max_output_tokens": 2, "temperature": 0},
+        ),
+        line("whole", body={"prompt": "Snow", "choice": ["a"]}),
+        line("refused", body={"prompt": "Snow", "top_p": 2}),
+        "{",
+        line("new", body={"prompt": "Rain", "choice": ["b"]}),
+    )
+    earlier = Path(__file__).with_name("batch_output_52c249a.jsonl").read_bytes()
+    files.output.write_bytes(earlier)
+    words = ["batch", str(files.input), str(files.output), "--url", tiny_url]
+    assert execute(words) == 0
+    assert "7 of 7 lines done, 2 failed, 3 cut off (6 from earlier runs)" in capsys.readouterr().err
+    assert files.output.read_bytes().startswith(earlier)
+
+    assert execute([*words, "--retry-cut-off", "4"]) == 0
+    redone = {r["custom_id"]: r["response"]["body"] for r in files.records() if "max_tokens" in r}
+    usages = {name: body["usage"] for name, body in redone.items()}
+    assert {n: u.get("output_tokens") or u["completion_tokens"] for n, u in usages.items()} == {
+        "text": 4,
+        "chat": 4,
+        "response": 4,
+    }
+    assert len(files.records()) == 7
