@@ -11,6 +11,10 @@ class Failure(msgspec.Struct, frozen=True):
     param: str | None = None  # the request field at fault
     too_long: bool = False  # the prompt doesn't fit the context, which agents can mend
 
+    def of_prompt(self, index: int) -> "Failure":
+        """Name which of a request's several prompts has failed."""
+        return msgspec.structs.replace(self, message=f"The prompt at index {index}: {self.message}")
+
     @staticmethod
     def queue_full(limit: int) -> "Failure":
         return Failure(429, f"The queue is full (--max-queued-requests {limit}). Try again later.")

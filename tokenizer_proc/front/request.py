@@ -4,10 +4,13 @@ An API checks the types and ranges of its fields. `prepare/` applies the default
 whatever depends on the model or on the server's settings.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
+from ...protocol.errors import RequestError
 from ...protocol.options import Constraint, LogprobOptions, TextOptions
 
 Prompt: TypeAlias = str | list[int]  # text or token ids
@@ -134,6 +137,7 @@ class GenerationRequest(Struct, kw_only=True):
     request_id: str
     input: list[Prompt] | Conversation
     field_names: FieldNames
+    prompt_index: int | None = None  # if its one prompt is among several with their own options
     add_special_tokens: bool = False
     truncate_prompt_tokens: int | None = None  # -1 keeps as many as leave room for `max_tokens`
     truncation_side: Literal["left", "right"] = "left"
@@ -154,3 +158,14 @@ class GenerationRequest(Struct, kw_only=True):
 
     priority: int = 0
     cache_salt: str = ""
+
+
+@contextlib.contextmanager
+def naming_prompt(index: int | None) -> Iterator[None]:
+    """Make a refusal name its prompt. `index` is None for a request's only one."""
+    try:
+        yield
+    except RequestError as error:
+        if index is None:
+            raise
+        raise RequestError.of(error.failure.of_prompt(index)) from None

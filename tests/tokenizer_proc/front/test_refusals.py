@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tiny_models import EOS, VOCAB
 
 from stretto.client import BadRequestError, Client
-from stretto.protocol.errors import RequestError
+from stretto.protocol.errors import Failure, RequestError
+from stretto.protocol.sequences import Delta, Deltas, Finish
 from stretto.tokenizer_proc.front.transport import json_body
 
 RESPONSES = "/v1/responses"
@@ -108,6 +109,37 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 def test_bad_option(front, path, fields, words):
     message = refusal(front.url, path, **BASE[path] | fields)["message"]
     assert all(word in message for word in words.split()), message
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        (COMPLETIONS, {"prompt": ["a", "b", "", "c"]}, "prompt"),
+        (COMPLETIONS, {"prompt": [[5], [5], [5] * 8190], "max_tokens": 3}, "max_tokens"),
+        (GENERATE, {"input_ids": [[5], [5], [VOCAB]]}, "input_ids"),
+        (GENERATE, {"text": [*"abc"], "sampling_params": [{}, {}, {"choice": []}]}, "choice"),
+        (
+            GENERATE,
+            {"text": [*"abc"], "sampling_params": [{}, {}, {"stop_token_ids": [VOCAB]}]},
+            "stop_token_ids",
+        ),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_refusal_names_its_prompt(front, path, fields, param):
+    error = refusal(front.url, path, **fields)
+    assert (error["message"].count("index"), error["param"]) == (1, param)
+    assert error["message"].startswith("The prompt at index 2: ")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "message"), [(["a", "b"], "The prompt at index 1: No."), (["a"], "No.")]
+)
+def test_a_failure_in_the_engine_names_its_prompt(front, prompts, message):
+    response, (*others, last) = front.begin(COMPLETIONS, prompt=prompts, n=2)
+    front.send(Deltas([Delta(each.id, finish=Finish("length")) for each in others]))
+    front.send(Deltas([Delta(last.id, finish=Finish("error", failure=Failure(500, "No.")))]))
+    assert response.result(20).json()["error"]["message"] == message
 
 
 @pytest.mark.parametrize(

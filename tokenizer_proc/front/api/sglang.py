@@ -18,7 +18,7 @@ from ..bodies import BodyReader, RawBody
 from ..engine.generation import Choice, Generation, extend
 from ..prepare.choices import PreparedRequest
 from ..prepare.preparer import RequestPreparer
-from ..request import FieldNames, GenerationRequest, LogprobRequest
+from ..request import FieldNames, GenerationRequest, LogprobRequest, naming_prompt
 from ..transport import validation
 from ..transport.http_server import HttpCall, Route, sse_events
 from ..transport.validation import RequestId, generation_options
@@ -180,12 +180,12 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
     check_return_logprob(body)
     routed = routed_experts.asked_for(body.return_routed_experts, body.routed_experts_start_len)
     last_params = None
-    for prompt, own_id, return_logprob, start, top, token_ids, params in rows:
+    for i, (prompt, own_id, return_logprob, start, top, token_ids, params) in enumerate(rows):
+        index = i if len(prompts) > 1 else None
         if params is not last_params:  # translate shared options once, since they may be large
-            sampling, constraint = (
-                sampling_options(params, params.max_tokens),
-                constraint_of(params),
-            )
+            sampling = sampling_options(params, params.max_tokens)
+            with naming_prompt(index):
+                constraint = constraint_of(params)
             last_params = params
         logprobs = SglangLogprobFields(
             return_logprob=return_logprob,
@@ -199,6 +199,7 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
             request_id=own_id,
             input=[prompt],
             field_names=names,
+            prompt_index=index,
             add_special_tokens=True,
             sampling=sampling,
             default_max_tokens=DEFAULT_MAX_TOKENS,

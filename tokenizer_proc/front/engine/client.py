@@ -333,7 +333,7 @@ class EngineClient:
         self._unregister(choice)
         if finish.reason == "error":
             failure = finish.failure or Failure(500, "The engine failed this request.")
-            self._fail(choice.generation, failure)
+            self._fail(choice.generation, choice.named_in(failure))
         elif finish.reason == "stop" and choice.to_validate is not None:
             self._spawn(self._validate(choice, last))
         else:
@@ -350,7 +350,7 @@ class EngineClient:
             await self.ask_any(ValidateText, constraint=choice.sequence.constraint, text=text)
             choice.generation.add(choice, last)
         except RequestError as error:
-            self._fail(choice.generation, error.failure)
+            self._fail(choice.generation, choice.named_in(error.failure))
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         task = self.loop.create_task(work)

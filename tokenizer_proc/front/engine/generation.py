@@ -60,6 +60,13 @@ class Choice:
         reason = delta.finish.reason if delta.finish else None
         return "tool_calls" if reason == "stop" and self.calls_tools else reason
 
+    def named_in(self, failure: Failure) -> Failure:
+        """Name its prompt, if the request has several. A full queue is no prompt's fault."""
+        groups = self.generation.groups
+        if len(groups) < 2 or failure.status == 429:
+            return failure
+        return failure.of_prompt(next(i for i, group in enumerate(groups) if self in group))
+
     def observations(self, delta: Delta) -> dict[str, list[Any]]:
         return {name: delta.observations.get(name, []) for name in self.sequence.observers}
 

@@ -17,7 +17,7 @@ from ....protocol.options import (
     TextOptions,
 )
 from ....protocol.sequences import Sequence
-from ..request import Conversation, FieldNames, GenerationRequest, Prompt
+from ..request import Conversation, FieldNames, GenerationRequest, Prompt, naming_prompt
 from .beams import as_beam_search
 from .budgets import COMPLETE, check_thinking_budget, wants_completion
 from .choices import PreparedPrompt, PreparedRequest, collect_within_limits
@@ -66,10 +66,11 @@ class RequestPreparer:
         def prompts() -> Iterator[PreparedPrompt]:
             options = None
             for request in requests:
-                if request.sampling is not options:  # prompts that share options resolve them once
-                    options = request.sampling
-                    sampling = self._sampling.resolve(options, request.field_names)
-                yield from self._prompts(request, sampling)
+                with naming_prompt(request.prompt_index):
+                    if request.sampling is not options:  # shared options are resolved once
+                        options = request.sampling
+                        sampling = self._sampling.resolve(options, request.field_names)
+                    yield from self._prompts(request, sampling)
 
         return collect_within_limits(prompts())
 
@@ -102,12 +103,13 @@ class RequestPreparer:
         elif request.sampling.complete_within_budget:
             raise RequestError(f"`{COMPLETE}` needs a constraint, or tools to call.", COMPLETE)
         shared = self._shared_sequence(request, sampling, text, logprobs, constraint)
-        for each in prompts:
-            prompt_ids = self._prompt_ids(request, each)
-            _check_logprob_start(text, len(prompt_ids))
-            _check_prompt_logprobs(logprobs, len(prompt_ids), request.field_names)
-            max_tokens = self._max_tokens(request, len(prompt_ids))
-            start = routed_experts_start(request, self.settings, len(prompt_ids), max_tokens)
+        for index, each in enumerate(prompts):
+            with naming_prompt(index if len(prompts) > 1 else None):
+                prompt_ids = self._prompt_ids(request, each)
+                _check_logprob_start(text, len(prompt_ids))
+                _check_prompt_logprobs(logprobs, len(prompt_ids), request.field_names)
+                max_tokens = self._max_tokens(request, len(prompt_ids))
+                start = routed_experts_start(request, self.settings, len(prompt_ids), max_tokens)
             sampling = replace(shared.sampling, max_tokens=max_tokens, routed_experts_start=start)
             sequence = replace(shared, prompt_ids=prompt_ids, sampling=sampling)
             yield PreparedPrompt(sequence, request.sampling.n, request.sampling.seed)
