@@ -45,6 +45,7 @@ from .nodes import (
     AltNode,
     AnyNode,
     AnyOrderNode,
+    ChoiceNode,
     ClassNode,
     IntersectionNode,
     MultipleNode,
@@ -159,7 +160,9 @@ class _Lowering:
             case Seq(parts):
                 return add(SeqNode(list(map(lower, parts))))
             case Alt(parts):
-                return add(AltNode(list(map(lower, parts))))
+                texts = sorted({part.text.encode() for part in parts if isinstance(part, Literal)})
+                rest = [lower(part) for part in parts if not isinstance(part, Literal)]
+                return add(AltNode([*rest, add(ChoiceNode(texts))] if texts else rest))
             case Repeat(part, low, high):
                 return add(RepeatNode(lower(part), low, high) if high != 0 else SeqNode([]))
             case Intersection(parts, without):

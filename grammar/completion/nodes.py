@@ -4,7 +4,9 @@ Of two equally short texts, the first in `BYTE_ORDER` is always taken. So the re
 text is again the shortest one, and a completion that fits still does after its first token.
 """
 
+import bisect
 import math
+import operator
 import string
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
@@ -66,6 +68,36 @@ class TextNode(ByteNode):
 
     def completion(self, nodes: "Nodes", progress: int) -> bytes:
         return self.text[progress:]
+
+
+class ChoiceNode(ByteNode):
+    """One of many texts. An `AltNode` would visit all of a large enum's texts for one byte.
+
+    Its progress is the number of bytes so far, and the range of the texts that start with them.
+    """
+
+    texts: list[bytes]  # sorted
+
+    def next_bytes(self, index: int, progress: Any) -> list[tuple[bytes, Items]]:
+        depth, start, end = progress or (0, 0, len(self.texts))
+        next_byte = operator.itemgetter(slice(depth, depth + 1))
+        found: list[tuple[bytes, Items]] = []
+        while start < end:
+            byte = next_byte(self.texts[start])
+            stop = bisect.bisect_right(self.texts, byte, start, end, key=next_byte)
+            if byte:
+                ends = stop - start == 1 and len(self.texts[start]) == depth + 1
+                found.append((byte, () if ends else ((index, (depth + 1, start, stop)),)))
+            start = stop
+        return found
+
+    def completion(self, nodes: "Nodes", progress: Any) -> bytes | None:
+        depth, start, end = progress or (0, 0, len(self.texts))
+        fewest = min(map(len, texts := self.texts[start:end]))
+        return shortest_of(text[depth:] for text in texts if len(text) == fewest)
+
+    def reserve(self, lengths: list[int], reserves: list[int]) -> int:
+        return max(map(len, self.texts))
 
 
 class ClassNode(ByteNode):
@@ -242,6 +274,7 @@ class IntersectionNode(ByteNode):
 
 AnyNode: TypeAlias = (
     TextNode
+    | ChoiceNode
     | ClassNode
     | SeqNode
     | AltNode

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from grammar_walks import schema_errors
 
-from stretto.grammar.completion.costs import run
+from stretto.grammar.completion.costs import CompletionCosts, run
 from stretto.grammar.completion.steering import Steering
 from stretto.protocol.errors import RequestError
 
@@ -91,7 +91,16 @@ def test_a_walk_may_nest_to_any_depth(auto):
     assert (walk.finished, walk.text.count("]") - walk.text.count("[")) == (True, 1100)
 
 
-@pytest.mark.parametrize("pattern", ["(d|bb)+c{2}", "d*b(cd|c{3})?", "(d?b?)*ccc|b{4}", "(db)*dc"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "(d|bb)+c{2}",
+        "d*b(cd|c{3})?",
+        "(d?b?)*ccc|b{4}",
+        "(db)*dc",
+        "(|b|bc|bcd|c+d)(dc|d|ccb)+",
+    ],
+)
 def test_a_token_stays_exactly_if_some_text_after_it_fits(each, pattern):
     """Against all texts. Each token is one letter."""
     source, grammar = each.choose("regex", pattern, completes=True)
@@ -116,6 +125,15 @@ def test_far_from_the_limit_no_grammar_is_followed(auto):
     steering = Steering(source.completion, 4096, auto.walker.costs)
     assert steering.free_tokens(np.array(auto.ids('{"a":'))) > 100
     assert not steering.free_tokens(np.array(auto.ids('{"a":' + "[" * 2044)))
+
+
+def test_one_byte_does_not_visit_all_of_a_large_enum(auto):
+    """A state is built within one step of the worker, while all other requests wait."""
+    words = [f"w{i}" for i in range(2000)]
+    source, _ = auto.choose("json_schema", {"enum": words}, completes=True)
+    costs = CompletionCosts(source.completion.nodes, auto.engines.vocabulary)
+    state = costs.automaton.follow(costs.start, b'"w19')
+    assert costs.automaton.completion(state) == b'"' and costs.automaton.size < 50_000
 
 
 def test_what_cannot_be_steered_is_refused_by_name(auto):
