@@ -131,6 +131,7 @@ class ResponseStore:
 @contextlib.contextmanager
 def _transaction(path: Path, durable: bool) -> Iterator[sqlite3.Connection]:
     """Open the store, and make it if it is new. SQLite gives its journal the file's own mode."""
+    path = path.absolute()  # to SQLite, a bare ":memory:" is a database that is lost on closing
     with contextlib.suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
     with contextlib.closing(sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None)) as db:

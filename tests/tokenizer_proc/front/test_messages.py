@@ -275,3 +275,9 @@ def test_the_key_may_be_in_either_header(start_front):
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error") as refused:
         count(api_key="other")
     assert refused.value.request_id
+
+
+def test_an_empty_last_message_does_not_continue_the_one_before_it(front):
+    messages = [*HELLO, {"role": "assistant", "content": "Done"}, {"role": "user", "content": ""}]
+    prompt = front.prompt(MESSAGES, **ASK | {"messages": messages})
+    assert "Done<|im_end|>" in prompt and prompt.endswith("<|im_start|>assistant\n")

@@ -5,12 +5,13 @@ import json
 import openai
 import pytest
 from agent_requests import CODEX_TOOLS, PATH
-from http_calls import RESPONSES, http, refusal
+from http_calls import MESSAGES, RESPONSES, http, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stretto.protocol.sequences import Segment
 from stretto.tokenizer_proc.front.api.responses.custom_input import InputDecoder
+from stretto.tokenizer_proc.front.transport.validation import MAX_TOOLS
 
 ASK = {"model": "m", "input": "Hi", "tools": CODEX_TOOLS}
 FUNCTIONS = ["shell", "apply_patch", "mcp__docs__read", "mcp__docs__purge", "tool_search", "late"]
@@ -156,3 +157,29 @@ def test_truncation_drops_the_oldest_turns_and_then_the_oldest_calls(start_front
     assert kept(turns, 10) == ["Q2", "R1", "R2"]
     error = refusal(front.url, RESPONSES, input=filler * 5, truncation="auto")
     assert "maximum context length" in error["message"]
+
+
+def test_too_many_tools_are_refused_before_any_is_read(front):
+    members = [{"type": "unknown"}] * (MAX_TOOLS // 2)
+    namespace = {"type": "namespace", "name": "n", "tools": [{"name": "f"}] * (MAX_TOOLS // 2)}
+    loaded = {"type": "additional_tools", "tools": members}
+    for path, body in [
+        (RESPONSES, {"input": "Hi", "tools": [namespace | {"tools": members * 2}]}),
+        (RESPONSES, {"tools": [namespace], "input": [loaded]}),
+        (MESSAGES, {"messages": [user("Hi")], "tools": members * 3}),
+    ]:
+        response = http.post(front.url + path, json=body)
+        assert response.status_code == 400 and f"more than {MAX_TOOLS} tools" in response.text
+
+
+def test_a_namespaces_name_is_bounded_since_every_member_repeats_it(front):
+    tools = [{"type": "namespace", "name": "n" * 257, "tools": [{"name": "f"}]}]
+    response = http.post(front.url + RESPONSES, json={"input": "Hi", "tools": tools})
+    assert response.json()["error"]["param"] == "tools[0].name"
+
+
+def test_every_reasoning_item_of_a_turn_reaches_the_template(start_front):
+    front = start_front(chat_template="{% for m in messages %}<{{ m.reasoning }}>{% endfor %}")
+    first, second = ({"type": "reasoning", "content": text} for text in ("One", "Two"))
+    history = [user("Hi"), first, {"role": "assistant", "content": "So"}, second, user("And?")]
+    assert front.prompt(RESPONSES, input=history) == "<><One\nTwo><>"

@@ -156,3 +156,10 @@ def test_a_broken_store_fails_only_those_who_need_it(start_front, tmp_path):
     body = {"input": "Hi", "store": True}
     assert front.answer(lambda: http.post(front.url + RESPONSES, json=body)).status_code == 503
     assert create(front)["status"] == "completed"
+
+
+def test_a_name_that_is_special_to_sqlite_is_a_file_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store = ResponseStore(Settings(response_store=":memory:"), "", lambda *_: None)
+    asyncio.run(store.put("resp_a", [b"[]"], [b"{}"]))
+    assert asyncio.run(store.response("resp_a")) == b"{}"

@@ -1,5 +1,7 @@
 """What the Responses and Messages APIs share: a reply is a list of blocks, streamed as events."""
 
+import itertools
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -7,6 +9,7 @@ import msgspec
 from ....protocol.errors import RequestError
 from ....protocol.sequences import Delta, Segment
 from ..engine.generation import Generation
+from ..request import ConversationMessage
 from ..transport import json_body, json_reply
 
 Json = dict[str, Any]
@@ -71,6 +74,22 @@ def arguments_object(text: str) -> msgspec.Raw | Json:
     except RequestError:
         return {"arguments": text}
     return msgspec.Raw(data.replace(b"\n", b" ").replace(b"\r", b" "))  # an event has one line
+
+
+def merged(
+    messages: list[ConversationMessage], roles: Collection[str]
+) -> list[ConversationMessage]:
+    """Join consecutive messages that have the same one of these roles."""
+    turns: list[ConversationMessage] = []
+    for role, group in itertools.groupby(messages, lambda message: message.role):
+        run = list(group)
+        if role in roles:
+            parts = [part for each in run for part in each.parts]
+            calls = [call for each in run for call in each.tool_calls]
+            reasoning = "\n".join(each.reasoning for each in run if each.reasoning)
+            run = [ConversationMessage(role, parts, reasoning=reasoning or None, tool_calls=calls)]
+        turns += run
+    return turns
 
 
 def omitted(kind: str) -> str:

@@ -17,6 +17,7 @@ from ..bodies import RawBody
 from . import json_body
 
 MAX_IGNORED = 64
+MAX_TOOLS = 16_384
 
 # Only visible ASCII, which is safe in logs and headers.
 RequestId = Annotated[str, msgspec.Meta(pattern="^[!-~]+$(?!\n)", max_length=256)]
@@ -57,10 +58,11 @@ _Kinds = dict[str | int | None, type[msgspec.Struct]]  # by their tag in `type`;
 
 
 class Tolerance(NamedTuple):
-    """What a dialect ignores and names, where the others refuse."""
+    """What a dialect ignores and names where the others refuse, and what it alone refuses."""
 
     any_field: bool = False  # every unknown field, even a likely typo
     left_out: dict[str, str] = {}  # by a list's path, such as "tools.": a regex of item types
+    limits_tools: bool = False  # to `MAX_TOOLS`, summed over all lists named `tools`
 
 
 STRICT = Tolerance()
@@ -135,11 +137,14 @@ class _Sorter:
 
     def __init__(self, tolerance: Tolerance) -> None:
         self._tolerance = tolerance
+        self._tools = 0
         self.ignored: set[str] = set()
 
     def known(self, value: Any, kinds: _Kinds, path: str) -> Any:
         """Return `value` without its nulls, its unknown fields and its left-out items."""
         if isinstance(value, list):
+            if self._tolerance.limits_tools and path.endswith("tools."):
+                self._count_tools(len(value))
             kept = (item for item in value if not self._leaves_out(item, kinds, path))
             return [self.known(item, kinds, path) for item in kept]
         if not isinstance(value, dict):
@@ -160,6 +165,11 @@ class _Sorter:
         if None not in kinds:
             known["type"] = kind.__struct_config__.tag
         return known
+
+    def _count_tools(self, more: int) -> None:
+        self._tools += more
+        if self._tools > MAX_TOOLS:
+            raise RequestError(f"The body has more than {MAX_TOOLS} tools.", "tools")
 
     def _leaves_out(self, item: Any, kinds: _Kinds, path: str) -> bool:
         pattern = self._tolerance.left_out.get(path)

@@ -12,6 +12,7 @@ from ..fields import Count, Phrase, Priority, Salt, SamplingFields
 # Anthropic defines or runs have a date in their type.
 TOLERANCE = Tolerance(
     any_field=True,
+    limits_tools=True,
     left_out={
         "tools.": r"\w+_\d{8}|tool_search_tool_\w+|mcp_toolset",
         "messages.content.": r"(server|mcp)_tool_use|\w+_tool_result|redacted_thinking",

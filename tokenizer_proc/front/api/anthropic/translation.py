@@ -17,7 +17,7 @@ from ...request import (
     Tool,
     ToolChoice,
 )
-from ..blocks import omitted
+from ..blocks import merged, omitted
 from ..constraints import constraint_of, validates
 from ..fields import sampling_options
 from .body import (
@@ -98,9 +98,12 @@ def _conversation(
     for message in body.messages:
         history.add(message.role, message.content)
     ignored += sorted(history.ignored)
-    messages = history.messages
+    messages = merged(history.messages, ("system", "user", "assistant"))  # as Anthropic does
     if not messages:
         raise RequestError("`messages` has no content.", "messages")
+    if messages[-1].role == "assistant" != body.messages[-1].role:
+        # The last message is empty, and the one before it is not to be continued.
+        messages.append(ConversationMessage("user", [""]))
     continued = messages[-1].role == "assistant" and not messages[-1].tool_calls
 
     choice = _tool_choice(body)
@@ -166,7 +169,7 @@ class _MessageReader:
 
     def add(self, role: str, content: str | Sequence[Block]) -> None:
         """A user's results come before the text, since templates expect them after the calls."""
-        message = ConversationMessage(role)
+        message, thinking = ConversationMessage(role), []
         for block in [TextBlock(text=content)] if isinstance(content, str) else content:
             match block:
                 case ToolResultBlock() if role == "user":
@@ -177,7 +180,7 @@ class _MessageReader:
                         ConversationToolCall(block.id, block.name, block.input)
                     )
                 case ThinkingBlock() if role == "assistant":
-                    message.reasoning = (message.reasoning or "") + block.thinking
+                    thinking.append(block.thinking)
                 case ToolAdditionBlock(tool=ToolByValue(definition=tool)):
                     self._tools[tool.name] = tool
                     self._load(tool.name)
@@ -189,17 +192,9 @@ class _MessageReader:
                     text = self._text(block, role)
                     if text := self._without_billing_line(text) if role == "system" else text:
                         message.parts.append(text)
-        self._append(message)
-
-    def _append(self, message: ConversationMessage) -> None:
-        """As in Anthropic's API, consecutive messages of one role are one turn."""
-        if not (message.parts or message.tool_calls or message.reasoning):
-            return
-        if not self.messages or (last := self.messages[-1]).role != message.role:
-            return self.messages.append(message)
-        last.parts += message.parts
-        last.tool_calls += message.tool_calls
-        last.reasoning = (last.reasoning or "") + (message.reasoning or "") or None
+        message.reasoning = "\n".join(filter(None, thinking))
+        if message.parts or message.tool_calls or message.reasoning:
+            self.messages.append(message)
 
     def _add_result(self, result: ToolResultBlock) -> None:
         content = result.content

@@ -16,10 +16,11 @@ HOSTED = (
     r"|(local_)?shell|apply_patch|programmatic_tool_calling"
 )
 TOLERANCE = Tolerance(
+    limits_tools=True,
     left_out={
         **dict.fromkeys(("tools.", "input.tools."), HOSTED),
         "input.": rf"({HOSTED})_call(_output)?|mcp_\w+",
-    }
+    },
 )
 
 
@@ -47,7 +48,7 @@ class CustomTool(Struct, tag="custom", kw_only=True):
 
 
 class NamespaceTool(Struct, tag="namespace", kw_only=True):
-    name: str
+    name: Annotated[str, Meta(max_length=256)]  # each member's function repeats it
     description: str = ""
     tools: list[FunctionTool | CustomTool]
 
@@ -63,13 +64,13 @@ class SearchTool(Struct, tag="tool_search", kw_only=True):
 AnyTool = FunctionTool | CustomTool | NamespaceTool | SearchTool
 
 
-class ChosenTool(Struct, kw_only=True, omit_defaults=True):
+class ChosenTool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     type: str
     name: str | None = None
     namespace: str | None = None
 
 
-class ChosenTools(ChosenTool, kw_only=True, omit_defaults=True):
+class ChosenTools(ChosenTool, frozen=True, kw_only=True, omit_defaults=True):
     """One tool or, with the type "allowed_tools", several."""
 
     mode: Literal["auto", "required"] | None = None

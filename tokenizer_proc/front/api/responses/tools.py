@@ -1,6 +1,8 @@
 """Shows every kind of tool to the model as a function, since that is all that templates know."""
 
+import functools
 import re
+from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -68,7 +70,8 @@ class ToolTable:
             case "none" | "auto" | "required":
                 conversation.tool_choice = choice
             case ChosenTools(type="allowed_tools"):
-                served = (each for each in choice.tools or () if not self._is_hosted(each))
+                distinct = dict.fromkeys(choice.tools or ())
+                served = (each for each in distinct if not self._is_hosted(each))
                 conversation.allowed_tools = [name for each in served for name in self._find(each)]
                 conversation.tool_choice = choice.mode
             case ChosenTools() if self._is_hosted(choice):
@@ -124,20 +127,24 @@ class ToolTable:
             return SEARCH not in self._listed
         return re.fullmatch(HOSTED, chosen.type) is not None
 
+    @functools.cached_property
+    def _by_type_and_name(self) -> dict[tuple[str, str | None], list[str]]:
+        """The functions of each namespace and of each tool's own name, once all are loaded."""
+        functions = defaultdict[tuple[str, str | None], list[str]](list)
+        for name, (origin, _, _) in self._listed.items():
+            functions["namespace", origin.namespace].append(name)
+            functions[origin.kind, origin.name].append(name)
+        return functions
+
     def _find(self, chosen: ChosenTool) -> list[str]:
         """Return the functions that a choice names. A namespace's member needs no namespace."""
         name = (
             SEARCH if chosen.type == SEARCH else function_name(chosen.name or "", chosen.namespace)
         )
-        origins = ((key, listed.origin) for key, listed in self._listed.items())
-        if chosen.type == "namespace":
-            found = [key for key, origin in origins if origin.namespace == name]
-        elif name in self._listed and self._listed[name].origin.kind == chosen.type:
+        found = self._by_type_and_name.get((chosen.type, name), [])
+        if name in self._listed and self._listed[name].origin.kind == chosen.type:
             found = [name]
-        else:
-            found = [key for key, each in origins if (each.kind, each.name) == (chosen.type, name)]
-            found = found if len(found) == 1 else []
-        if not found:
+        if not found or (len(found) > 1 and chosen.type != "namespace"):
             raise RequestError(
                 f"`tool_choice` names the {chosen.type[:64]} {name[:128]!r}, which is not exactly "
                 "one of `tools`.",

@@ -10,7 +10,7 @@ from ...request import (
     GenerationRequest,
     LogprobRequest,
 )
-from ..blocks import omitted
+from ..blocks import merged, omitted
 from ..constraints import ANY_OBJECT, constraint_of, validates
 from ..fields import sampling_options
 from .body import (
@@ -66,7 +66,7 @@ def to_request(
     if not history.messages:
         raise RequestError("`input` has no message.", "input")
     conversation = Conversation(
-        messages=history.messages,
+        messages=merged(history.messages, ["assistant"]),
         adapt_roles=True,
         parallel_tool_calls=body.parallel_tool_calls,
         validate_arguments=validates(body),
@@ -112,7 +112,7 @@ def _constraint(body: ResponsesRequest) -> Constraint | None:
 
 
 class _ItemReader:
-    """Collects the messages. An assistant's reasoning, text and calls merge into one."""
+    """Makes a message of each item."""
 
     def __init__(self, tools: ToolTable, instructions: str | None) -> None:
         self.messages = [ConversationMessage("system", [instructions])] if instructions else []
@@ -121,13 +121,11 @@ class _ItemReader:
 
     def add(self, item: Item) -> None:
         match item:
-            case MessageItem(role="assistant"):
-                self._assistant().parts.append(self._text(item.content))
             case MessageItem():
                 self.messages.append(ConversationMessage(item.role, [self._text(item.content)]))
             case ReasoningItem():
                 if text := self._text(item.content):
-                    self._assistant().reasoning = text
+                    self.messages.append(ConversationMessage("assistant", reasoning=text))
             case FunctionOutputItem():
                 self._add_result(item.call_id, self._text(item.output, is_result=True))
             case AdditionalToolsItem() | SearchOutputItem(execution="server"):
@@ -139,17 +137,12 @@ class _ItemReader:
             case SearchCallItem(execution="server"):
                 self.ignored.add("input.tool_search_call")
             case _:
-                self._assistant().tool_calls.append(_call(item))
+                self.messages.append(ConversationMessage("assistant", tool_calls=[_call(item)]))
 
     def add_instruction(self, text: str) -> None:
         if not (self.messages and self.messages[0].role in ("system", "developer")):
             self.messages.insert(0, ConversationMessage("system"))
         self.messages[0].parts.append(text)
-
-    def _assistant(self) -> ConversationMessage:
-        if not self.messages or self.messages[-1].role != "assistant":
-            self.messages.append(ConversationMessage("assistant"))
-        return self.messages[-1]
 
     def _add_result(self, call_id: str | None, text: str) -> None:
         self.messages.append(ConversationMessage("tool", [text], tool_call_id=call_id))
