@@ -1,7 +1,7 @@
 """A request's options as the engine sees them: validated, defaulted and alike for every API."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import msgspec
 import numpy as np
@@ -33,6 +33,15 @@ MAX_LOGPROB_TOKEN_IDS = 256
 MAX_LOGPROBS_AT_ONCE = 2**22
 
 LogprobsMode = Literal["model", "masked", "tempered", "sampled"]
+LogprobsModeName = Literal[LogprobsMode, "raw_logprobs", "processed_logprobs"]  # as users give it
+VLLM_LOGPROBS_MODES: dict[str, LogprobsMode] = {
+    "raw_logprobs": "masked",
+    "processed_logprobs": "sampled",
+}
+
+
+def logprobs_mode(name: LogprobsModeName) -> LogprobsMode:
+    return VLLM_LOGPROBS_MODES.get(name) or cast(LogprobsMode, name)
 
 
 class ThinkingLimit(msgspec.Struct, frozen=True, kw_only=True):
@@ -124,6 +133,9 @@ class Beam(msgspec.Struct, frozen=True):
     length_penalty: float
 
 
+LogprobDialect = Literal["completions", "chat", "sglang", "vllm", "vllm_prompt", "vllm_tokens"]
+
+
 class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Options for the detokenizer. The scheduler only passes them on."""
 
@@ -135,7 +147,7 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     skips_space: bool = False  # set at admission, from `GrammarSource.skips_space`
     echo: bool = False  # the prompt's text, and its logprobs if scored, come first
     # The APIs' logprob formats to render. `Delta.logprobs` lists the columns of each.
-    dialects: tuple[Literal["completions", "chat", "sglang", "vllm", "vllm_prompt"], ...] = ()
+    dialects: tuple[LogprobDialect, ...] = ()
     shown_top: int = 0  # alternatives of an echoed prompt token in the completions dialect
     shown_prompt_top: int | None = None  # in the vllm_prompt dialect; None for all that are scored
     shown_prompt_start: int | None = None  # SGLang's logprob_start_len

@@ -235,6 +235,7 @@ class Delta(msgspec.Struct, omit_defaults=True):
     #   sglang       {input,output}_{token,top,token_ids}_logprobs
     #   vllm         logprobs
     #   vllm_prompt  prompt_logprobs
+    #   vllm_tokens  content
     logprobs: dict[str, list[bytes]] = {}
     cumulative_logprob: float | None = None  # of all the output so far, in the vllm dialect
     observations: dict[str, list[Any]] = {}

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from http_calls import CHAT, COMPLETIONS, GENERATE, HELLO, events, post, refusal
+from http_calls import CHAT, COMPLETIONS, GENERATE, HELLO, TOKENS, events, post, refusal
 from reference import greedy, load_reference, routed_experts
 from servers import assert_same_reply, serving
 from tiny_models import write_with_tokenizer
@@ -76,6 +76,9 @@ def test_routed_experts_in_each_format(server, reference):
     choices = post(server.url, COMPLETIONS, **body, n=2)["choices"]
     choices += events(server.url, COMPLETIONS, **body, **asked)[-1]["choices"]
     assert [np.array_equal(from_npy(c["routed_experts"]), expected) for c in choices] == [True] * 3
+    params = GREEDY | {"max_tokens": 9, "routed_experts_prompt_start": 50}
+    (choice,) = post(server.url, TOKENS, token_ids=PROMPT, sampling_params=params)["choices"]
+    assert np.array_equal(from_npy(choice["routed_experts"]), expected[50:])
     plain = post(server.url, COMPLETIONS, **body, return_routed_experts=False)["choices"][0]
     assert "routed_experts" not in plain
     with Client(server.info()["zmq_endpoint"]) as client:

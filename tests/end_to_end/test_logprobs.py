@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from http_calls import CHAT, COMPLETIONS, GENERATE, HELLO, events, post
+from http_calls import CHAT, COMPLETIONS, GENERATE, HELLO, TOKENS, events, post
 from transformers import AutoModelForCausalLM
 
 SAMPLED = {"temperature": 0.7, "max_new_tokens": 5, "sampling_seed": 1}
@@ -114,6 +114,33 @@ def test_chat_logprobs(tiny_url, reference):
     for record, row in zip(records, rows, strict=True):
         assert [top["logprob"] for top in record["top_logprobs"]] == close(row.topk(3).values)
     assert bytes(b for r in records for b in r["bytes"]).decode() == choice["message"]["content"]
+
+
+@pytest.mark.parametrize("mode", [None, "processed_logprobs"])
+def test_tokens_in_and_out(tiny_url, reference, mode):
+    prompt = [5, 6, 7]
+    params = {"n": 2, "temperature": 0.7, "max_tokens": 3, "seed": 1, "top_k": 0, "output_kind": 2}
+    params |= {"logprobs": 2, "prompt_logprobs": 1, "logprobs_mode": mode}
+    body = {"request_id": "mine", "token_ids": prompt, "features": None, "sampling_params": params}
+    reply = post(tiny_url, TOKENS, **body)
+    assert (reply["request_id"], reply["usage"]["completion_tokens"]) == ("mine", 6)
+    chunks = [event["choices"][0] for event in events(tiny_url, TOKENS, **body)]
+    for index, choice in enumerate(reply["choices"]):
+        ids, records = choice["token_ids"], choice["logprobs"]["content"]
+        rows = (reference(prompt + ids)[2:-1] / (0.7 if mode else 1)).log_softmax(-1)
+        assert (choice["finish_reason"], choice["routed_experts"]) == ("length", None)
+        assert [record["logprob"] for record in records] == close(of_tokens(rows, ids))
+        for i, record, row in zip(ids, records, rows, strict=True):
+            shown = list(dict.fromkeys([i, *row.topk(2).indices.tolist()]))
+            assert (record["token"], record["token_id"]) == (f"token_id:{i}", i)
+            assert [top["token_id"] for top in record["top_logprobs"]] == shown
+            assert [top["logprob"] for top in record["top_logprobs"]] == close(row[shown])
+        own = [chunk for chunk in chunks if chunk["index"] == index]
+        assert [i for chunk in own for i in chunk["token_ids"]] == ids
+        assert [r["token_id"] for chunk in own for r in chunk["logprobs"]["content"]] == ids
+    nothing, *scores = reply["prompt_logprobs"]
+    firsts = [next(iter(score.values()))["logprob"] for score in scores]  # as prime-rl reads them
+    assert (nothing, firsts) == (None, close(of_tokens(reference(prompt), prompt[1:])))
 
 
 @pytest.mark.parametrize("mode", [None, "model", "masked", "tempered", "sampled"])

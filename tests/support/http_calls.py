@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import httpx
 
 COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/generate"
-MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+MESSAGES, RESPONSES, TOKENS = "/v1/messages", "/v1/responses", "/inference/v1/generate"
 HELLO = [{"role": "user", "content": "Hello"}]
 # Only a failing test waits this long, so it is ample even on a busy machine.
 WAIT_SECONDS = 150

@@ -37,6 +37,17 @@ class VllmLogprob(msgspec.Struct, gc=False):
     decoded_token: str | None
 
 
+class IdAlternative(msgspec.Struct, gc=False):
+    token: str  # what vLLM's clients read before 0.32
+    token_id: int
+    logprob: float
+    rank: int | None
+
+
+class IdToken(IdAlternative, gc=False):
+    top_logprobs: list[IdAlternative]  # the sampled token comes first
+
+
 def _id_name(token_id: int) -> str:
     return f"token_id:{token_id}"
 
@@ -111,6 +122,8 @@ class LogprobRenderer:
                     columns |= self._sglang("output", scored, top)
                 elif dialect == "vllm":
                     columns["logprobs"] = self._vllm(scored, top)
+                elif dialect == "vllm_tokens":
+                    columns["content"] = [_id_token(v) for v in self._vllm(scored, top) if v]
         return columns
 
     def advance(self, pieces: list[bytes]) -> list[int]:
@@ -190,6 +203,11 @@ class LogprobRenderer:
             return found
 
         return [by_id(i, score) if score else None for i, score in scored]
+
+
+def _id_token(by_id: dict[int, VllmLogprob]) -> IdToken:
+    top = [IdAlternative(_id_name(i), i, each.logprob, each.rank) for i, each in by_id.items()]
+    return IdToken(top[0].token, top[0].token_id, top[0].logprob, top[0].rank, top)
 
 
 def encode_columns(columns: Columns) -> dict[str, list[bytes]]:

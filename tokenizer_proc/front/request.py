@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from ...protocol.errors import RequestError
-from ...protocol.options import Constraint, LogprobOptions, TextOptions
+from ...protocol.options import Constraint, LogprobOptions, LogprobsModeName, TextOptions
 
 Prompt: TypeAlias = str | list[int]  # text or token ids
 
@@ -82,6 +82,7 @@ class Conversation(Struct, kw_only=True):
 class SamplingOptions(Struct, kw_only=True):
     """Sampling and stopping, as the caller asked for them. None means the default."""
 
+    model_defaults: bool = True  # those of its generation_config.json, rather than neutral ones
     n: int = 1
     max_tokens: int | None = None
     min_tokens: int = 0
@@ -108,6 +109,7 @@ class SamplingOptions(Struct, kw_only=True):
 class LogprobRequest(Struct, frozen=True):
     options: LogprobOptions = LogprobOptions()  # what the engine computes
     rendering: TextOptions = TextOptions()  # how the detokenizer writes it; logprob fields only
+    mode: LogprobsModeName | None = None  # the caller's choice; `options` has the API's default
 
     @property
     def wanted(self) -> bool:
@@ -129,6 +131,7 @@ class FieldNames(Struct, frozen=True, kw_only=True):
     prompt_logprobs: str = "prompt_logprobs"
     logprob_token_ids: str = "logprob_token_ids"
     thinking_token_budget: str = "thinking_token_budget"
+    routed_experts_start: str = "routed_experts_start_len"
 
 
 class GenerationRequest(Struct, kw_only=True):

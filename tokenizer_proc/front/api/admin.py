@@ -1,8 +1,6 @@
 """Health, metrics, information about the server, cache resets and weight updates."""
 
-import asyncio
-from collections.abc import Awaitable
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from aiohttp import web
 from msgspec import Meta, Struct
@@ -14,32 +12,14 @@ from ....protocol.metrics import Scrape
 from ....protocol.sequences import Answer, FlushCaches, Load, Ping
 from ....protocol.weights import UpdateWeights, WeightsUpdated
 from ..bodies import BodyReader, RawBody
+from ..engine.rpc import with_timeout
 from ..prepare.preparer import RequestPreparer
 from ..request import FieldNames, GenerationRequest, SamplingOptions
 from ..service import Service
 from ..transport import validation
 from ..transport.errors import error_body, record_refusal
 from ..transport.http_server import HttpCall, Route
-
-Value = TypeVar("Value")
-
-# What SGLang's clients read at the top level of /server_info, and our setting for each.
-_SGLANG_SETTINGS = {
-    "model_path": "model",
-    "served_model_name": "served_model_name",
-    "host": "host",
-    "port": "port",
-    "device": "device",
-    "dtype": "dtype",
-    "tp_size": "tensor_parallel_size",
-    "dp_size": "data_parallel_size",
-    "context_length": "max_model_len",
-    "max_running_requests": "max_num_seqs",
-    "max_total_num_tokens": "kv_cache_tokens",
-    "chunked_prefill_size": "max_num_batched_tokens",
-    "page_size": "block_size",
-    "skip_tokenizer_init": "skip_tokenizer_init",
-}
+from .peer_info import peer_settings
 
 
 class UpdateWeightsRequest(Struct, kw_only=True):
@@ -73,7 +53,7 @@ async def health_generate(call: HttpCall) -> web.Response:
         priority=-(2**31),  # ahead of every waiting request
     )
     with await call.service.start(call.service.preparer.prepare([probe])) as generation:
-        await _with_timeout(20, generation.results())
+        await with_timeout(20, generation.results())
     return call.reply()
 
 
@@ -87,9 +67,7 @@ async def version(call: HttpCall) -> web.Response:
 
 
 async def server_info(call: HttpCall) -> web.Response:
-    settings = call.service.settings
-    flat = {theirs: getattr(settings, ours) for theirs, ours in _SGLANG_SETTINGS.items()}
-    return call.json(flat | {"pp_size": 1} | await describe_server(call.service))
+    return call.json(peer_settings(call.service.settings) | await describe_server(call.service))
 
 
 async def reset_prefix_cache(call: HttpCall) -> web.Response:
@@ -150,16 +128,9 @@ async def describe_server(service: Service) -> dict[str, Any]:
 
 async def _total_load(service: Service) -> dict[str, int]:
     """Sum the load of the replicas that are up."""
-    loads = await _with_timeout(10, service.engine.ask_each(Ping))
+    loads = await with_timeout(10, service.engine.ask_each(Ping))
     names = [name for name in Load.__struct_fields__ if name not in Answer.__struct_fields__]
     return {name: sum(getattr(load, name) for load in loads) for name in names}
-
-
-async def _with_timeout(seconds: int, answer: Awaitable[Value]) -> Value:
-    try:
-        return await asyncio.wait_for(answer, seconds)
-    except TimeoutError:
-        raise RequestError(f"The engine gave no answer in {seconds} s.", status=503) from None
 
 
 ROUTES = [

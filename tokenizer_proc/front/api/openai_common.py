@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ....protocol.errors import RequestError
-from ....protocol.options import LogprobOptions, LogprobsMode, TextOptions
+from ....protocol.options import LogprobDialect, LogprobOptions, LogprobsModeName, TextOptions
 from ....protocol.sequences import Delta
 from ..engine.generation import Choice, Generation
 from ..request import (
@@ -56,7 +56,7 @@ class OpenAIRequest(SamplingFields, kw_only=True):
     priority: Priority = 0
     cache_salt: Salt = ""
     observers: Observers = []
-    logprobs_mode: LogprobsMode = "masked"
+    logprobs_mode: LogprobsModeName | None = None
     prompt_logprobs: Count | None = None
     logprob_token_ids: LogprobTokenIds = []
     use_beam_search: bool = False
@@ -127,7 +127,7 @@ def shared_request(
 
 def logprob_request(
     body: OpenAIRequest,
-    dialect: Literal["completions", "chat"],
+    dialect: LogprobDialect,
     top: int | None,
     echo: bool = False,
 ) -> LogprobRequest:
@@ -143,10 +143,9 @@ def logprob_request(
     if prompt_top is not None:
         dialects.append("vllm_prompt")
     if not dialects:
-        return LogprobRequest(LogprobOptions(mode=body.logprobs_mode))
+        return LogprobRequest(mode=body.logprobs_mode)
     echo_top = top if echo else None
     options = LogprobOptions(
-        mode=body.logprobs_mode,
         top=top,
         prompt_start=None if echo_top is None and prompt_top is None else 1,
         prompt_top=max(echo_top or 0, prompt_top or 0),
@@ -158,7 +157,7 @@ def logprob_request(
         shown_prompt_top=prompt_top,
         tokens_as_ids=body.return_tokens_as_token_ids,
     )
-    return LogprobRequest(options, rendering)
+    return LogprobRequest(options, rendering, body.logprobs_mode)
 
 
 class OpenAIReply:

@@ -13,9 +13,11 @@ from . import (
     openai_chat,
     openai_completions,
     openapi,
+    peer_info,
     sagemaker,
     sglang,
     tokenization,
+    vllm_tokens,
 )
 from .anthropic import routes as anthropic
 from .responses import routes as responses
@@ -36,10 +38,12 @@ ROUTES: list[Route] = [
     *responses.ROUTES,
     *anthropic.ROUTES,
     *sglang.ROUTES,
+    *vllm_tokens.ROUTES,
     *sagemaker.ROUTES,
     *models.ROUTES,
     *tokenization.ROUTES,
     *grammars.ROUTES,
     *admin.ROUTES,
+    *peer_info.ROUTES,
     Route("GET", "/openapi.json", describe_api, "Get this document"),
 ]

@@ -201,5 +201,5 @@ def _to_request(body: _GenerationBody, request_id: str) -> GenerationRequest:
         top_logprobs_num=options.top or 0,
         token_ids_logprob=body.openai.logprob_token_ids,
     )
-    request.logprobs = sglang.logprob_request(fields, mode, body.openai.prompt_logprobs)
+    request.logprobs = sglang.logprob_request(fields, mode, prompt_top=body.openai.prompt_logprobs)
     return request

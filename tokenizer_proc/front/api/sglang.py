@@ -12,7 +12,13 @@ from msgspec.structs import replace
 
 from ....protocol.errors import RequestError
 from ....protocol.model import RoutingSpec
-from ....protocol.options import MAX_LOGPROB_TOKEN_IDS, LogprobOptions, LogprobsMode, TextOptions
+from ....protocol.options import (
+    MAX_LOGPROB_TOKEN_IDS,
+    LogprobOptions,
+    LogprobsMode,
+    LogprobsModeName,
+    TextOptions,
+)
 from ....protocol.sequences import Delta
 from ..bodies import BodyReader, RawBody
 from ..engine.generation import Choice, Generation, extend
@@ -90,7 +96,7 @@ class GenerateRequest(Struct, kw_only=True):
     token_ids_logprob: list[int | LogprobTokenIds | None] = []
     return_text_in_logprobs: bool = False
     logprob_format: LogprobFormat = "sglang"
-    logprobs_mode: LogprobsMode = "tempered"
+    logprobs_mode: LogprobsModeName | None = None
     stream: bool = False
     incremental_streaming_output: bool = False
     model: str | None = None
@@ -205,7 +211,7 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
             default_max_tokens=DEFAULT_MAX_TOKENS,
             constraint=constraint,
             stream=body.stream,
-            logprobs=logprob_request(logprobs, body.logprobs_mode),
+            logprobs=logprob_request(logprobs, body.logprobs_mode, "tempered"),
             observers=body.observers,
             routed_experts=routed,
             priority=body.priority,
@@ -232,19 +238,22 @@ def check_return_logprob(body: SglangLogprobFields | GenerateRequest) -> None:
 
 
 def logprob_request(
-    fields: SglangLogprobFields, mode: LogprobsMode, prompt_top: int | None = None
+    fields: SglangLogprobFields,
+    mode: LogprobsModeName | None,
+    default_mode: LogprobsMode = "masked",
+    prompt_top: int | None = None,
 ) -> LogprobRequest:
     """Translate the logprob fields. `prompt_top` overrides `top_logprobs_num` for the prompt."""
     if prompt_top is None:
         prompt_top = fields.top_logprobs_num
     if not fields.return_logprob:
-        return LogprobRequest(LogprobOptions(mode=mode, prompt_top=prompt_top))
+        return LogprobRequest(LogprobOptions(prompt_top=prompt_top), mode=mode)
     start = fields.logprob_start_len if fields.logprob_start_len >= 0 else None
     dialects: list[Any] = [] if fields.logprob_format == "vllm" else ["sglang"]
     if fields.logprob_format != "sglang":
         dialects += ["vllm"] if start is None else ["vllm", "vllm_prompt"]
     options = LogprobOptions(
-        mode=mode,
+        mode=default_mode,
         top=fields.top_logprobs_num,
         # SGLang lists the token at `logprob_start_len`, but gives logprobs only after it.
         prompt_start=None if start is None else start + 1,
@@ -256,7 +265,7 @@ def logprob_request(
         shown_prompt_start=start,
         text_in_logprobs=fields.return_text_in_logprobs,
     )
-    return LogprobRequest(options, rendering)
+    return LogprobRequest(options, rendering, mode)
 
 
 async def _events(

@@ -2,11 +2,21 @@
 
 import asyncio
 import itertools
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, TypeVar
 
 from ....protocol.errors import Failure, RequestError
 from ....protocol.mailbox import ProcessMailbox
 from ....protocol.sequences import Answer, Call
+
+Value = TypeVar("Value")
+
+
+async def with_timeout(seconds: int, answer: Awaitable[Value]) -> Value:
+    try:
+        return await asyncio.wait_for(answer, seconds)
+    except TimeoutError:
+        raise RequestError(f"The engine gave no answer in {seconds} s.", status=503) from None
 
 
 class RpcClient:

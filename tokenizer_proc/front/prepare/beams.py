@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ....protocol.errors import RequestError
-from ....protocol.options import Beam, Sampling
+from ....protocol.options import Beam, Sampling, logprobs_mode
 from ....protocol.sequences import Sequence
 from ..request import GenerationRequest
 
@@ -26,11 +26,12 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 
 def as_beam_search(sequence: Sequence, request: GenerationRequest, max_logprobs: int) -> Sequence:
     options = request.sampling
+    mode = sequence.logprobs.mode if sequence.logprobs else request.logprobs.mode or "masked"
     conflicts = {
         "stream": request.stream,
         **{name: getattr(options, name) not in values for name, values in _NEUTRAL_VALUES.items()},
         "observers": request.observers,
-        "logprobs_mode": request.logprobs.options.mode != "masked",
+        "logprobs_mode": logprobs_mode(mode) != "masked",
     }
     for field, conflicting in conflicts.items():
         if conflicting:

@@ -15,6 +15,7 @@ from ....protocol.options import (
     LogprobOptions,
     Sampling,
     TextOptions,
+    logprobs_mode,
 )
 from ....protocol.sequences import Sequence
 from ..request import Conversation, FieldNames, GenerationRequest, Prompt, naming_prompt
@@ -141,7 +142,8 @@ class RequestPreparer:
             return None
         self._sampling.require("logprobs", "logprobs")
         self.encoder.check_ids(options.token_ids, names.logprob_token_ids)
-        return options
+        chosen = request.logprobs.mode
+        return replace(options, mode=logprobs_mode(chosen)) if chosen else options
 
     def _text_options(self, request: GenerationRequest) -> TextOptions:
         sampling, rendering, given = request.sampling, request.logprobs.rendering, request.input

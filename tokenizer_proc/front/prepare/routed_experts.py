@@ -24,8 +24,6 @@ def routed_experts_start(
             raise RequestError(f"`{_FIELD}` {obstacle}.", _FIELD)
         return None
     if asked.start >= prompt_len:
-        raise RequestError(
-            f"`routed_experts_start_len` must be below the prompt's length, {prompt_len}.",
-            "routed_experts_start_len",
-        )
+        field = request.field_names.routed_experts_start
+        raise RequestError(f"`{field}` must be below the prompt's length, {prompt_len}.", field)
     return asked.start

@@ -39,12 +39,9 @@ class SamplingResolver:
         self._encoder = encoder
         self._unsupported = sorted(FEATURES - engine.sampling_features)
         # A default that the provider doesn't support is dropped, so that it refuses no request.
-        self._defaults = {
-            name: model.generation_defaults.get(name, default)
-            if name in engine.sampling_features
-            else getattr(_NEUTRAL, name)
-            for name, default in _DEFAULTS.items()
-        }
+        dropped = {name: getattr(_NEUTRAL, name) for name in _DEFAULTS if name in self._unsupported}
+        own = {name: model.generation_defaults.get(name, _DEFAULTS[name]) for name in _DEFAULTS}
+        self._model_defaults, self._neutral_defaults = own | dropped, _DEFAULTS | dropped
 
     def resolve(self, options: SamplingOptions, names: FieldNames) -> Sampling:
         """Resolve all but `max_tokens` and `seed`, which differ between a request's sequences."""
@@ -80,9 +77,10 @@ class SamplingResolver:
             )
 
     def _numbers(self, options: SamplingOptions) -> dict[str, Any]:
+        defaults = self._model_defaults if options.model_defaults else self._neutral_defaults
         numbers = {
             name: default if (given := getattr(options, name)) is None else given
-            for name, default in self._defaults.items()
+            for name, default in defaults.items()
         }
         if numbers["temperature"] < GREEDY_BELOW:
             return numbers | {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}

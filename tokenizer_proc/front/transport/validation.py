@@ -77,8 +77,13 @@ def generation_options(kind: type[Body]) -> type[Body]:
     A caller who sends `max_new_tokens` to /v1/completions expects it to count, so ignoring it
     would give a wrong answer.
     """
-    _generation_structs.add(kind)
     _generation_fields.update(kind.__struct_encode_fields__)
+    return refuses_generation_options(kind)
+
+
+def refuses_generation_options(kind: type[Body]) -> type[Body]:
+    """Like `generation_options`, but the other structs go on ignoring this one's own fields."""
+    _generation_structs.add(kind)
     return kind
 
 

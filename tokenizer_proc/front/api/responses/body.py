@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from .....protocol.options import LogprobsMode
+from .....protocol.options import LogprobsModeName
 from ...transport.validation import RequestId, Tolerance
 from ..blocks import Json
 from ..fields import Count, Priority, Salt, SamplingFields
@@ -210,7 +210,7 @@ class ResponsesRequest(SamplingFields, kw_only=True):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
     logprobs: bool = False
-    logprobs_mode: LogprobsMode = "masked"
+    logprobs_mode: LogprobsModeName | None = None
     priority: Priority = 0
     cache_salt: Salt = ""
     # These are refused unless they are empty or false.

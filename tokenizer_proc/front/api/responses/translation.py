@@ -95,8 +95,8 @@ def to_request(
 def _logprobs(body: ResponsesRequest) -> LogprobRequest:
     if not (body.logprobs or body.top_logprobs or LOGPROBS in body.include):
         return LogprobRequest()
-    options = LogprobOptions(mode=body.logprobs_mode, top=body.top_logprobs)
-    return LogprobRequest(options, TextOptions(dialects=("chat",), locates_text=True))
+    rendering = TextOptions(dialects=("chat",), locates_text=True)
+    return LogprobRequest(LogprobOptions(top=body.top_logprobs), rendering, body.logprobs_mode)
 
 
 def _constraint(body: ResponsesRequest) -> Constraint | None:
