@@ -72,6 +72,7 @@ class Conversation(Struct, kw_only=True):
     allowed_tools: list[str] | None = None  # all tools are shown, but a grammar allows only these
     parallel_tool_calls: bool = True
     validate_arguments: bool = False  # check at the end what a tool's grammar can't enforce
+    shows_schema: bool = True  # beside tools, tell the model the schema of its final answer
     documents: list[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}

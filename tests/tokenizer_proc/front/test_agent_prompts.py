@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from agent_requests import CLAUDE_CODE_TEXTS, CODEX, CODEX_TEXTS, claude_code
-from http_calls import MESSAGES, RESPONSES
+from http_calls import CHAT, HELLO, MESSAGES, RESPONSES
 
 EACH = "{% for m in messages %}CHECK({{ m.role }}){{ m.content }}{% endfor %}"
 CHECKS = {
@@ -35,3 +35,14 @@ def test_no_text_is_lost_or_moved(start_front, name):
         assert places[0] >= 0 and places == sorted(places), prompt
         assert "billing" not in prompt
         assert name != "any" or prompt.count("(system)") == 3
+
+
+def test_beside_tools_the_schema_is_shown_only_if_there_is_room(front):
+    def prompt(words, **options):
+        schema = {"enum": [f"word{i}" for i in range(words)]}
+        answer = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        return front.prompt(CHAT, **body, response_format=answer, **options)
+
+    body = {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}]}
+    assert "word99" in prompt(100)
+    assert prompt(2000) == prompt(100, max_tokens=7900) == front.prompt(CHAT, **body)

@@ -69,7 +69,8 @@ class ChatFormats:
             {"type": "function", "function": msgspec.to_builtins(replace(function, strict=None))}
             for function in (functions if callable_functions else ())
         ]
-        if shown and choice == "auto" and constraint and constraint.kind == "json_schema":
+        shows_schema = shown and choice == "auto" and conversation.shows_schema
+        if shows_schema and constraint and constraint.kind == "json_schema":
             # A model that expects to answer in prose finds that masked, and calls again and again.
             wish = f"Your final answer must be JSON that follows this schema:\n{constraint.text}"
             messages = tool_messages.with_instruction(messages, wish, self._template_has_system)

@@ -87,6 +87,9 @@ class RequestPreparer:
         if isinstance(request.input, Conversation):
             if request.truncate_messages:
                 request.input = truncated(request.input, functools.partial(self._fits, request))
+            elif constraint and request.input.tools and not request.clamp_max_tokens:
+                # The server's own addition to the prompt must not be what makes it too long.
+                request.input.shows_schema = self._fits(request, request.input)
             prompt, plan = self.encoder.render_chat(
                 request.input, constraint, request.field_names.input, complete
             )
