@@ -100,7 +100,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         flag("Type of weights and KV. A GPU takes bfloat16 or float16, a CPU float32."),
     ] = "auto"
-    kv_cache_dtype: Annotated[Literal["auto"], flag("Type of the KV: that of --dtype.")] = "auto"
+    quantization: Annotated[
+        str | None,
+        flag(
+            "`fp8` converts 16-bit weights as they load. A quantised checkpoint needs no flag.", "q"
+        ),
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"],
+        flag("Type of the KV: that of --dtype, or FP8 for half the size."),
+    ] = "auto"
     enforce_eager: Annotated[bool, flag("Use no CUDA graphs.", "disable-cuda-graph")] = False
     deterministic: Annotated[
         bool,

@@ -39,6 +39,8 @@ class LayerCache:
     page_table: int = 0  # into `RowTables.pages` and `ForwardBatch.slots`
     plane: int = 0
     column: int = 0  # where in its plane it starts
+    # In an FP8 cache, keys and values are stored divided by these two. The queries carry the first.
+    scales: torch.Tensor | None = None
     # [2, slots, kv_heads, head_dim]: keys and values. Slots are a plane's width apart.
     tensor: torch.Tensor = field(init=False)
 
@@ -49,7 +51,7 @@ class LayerCache:
 
 class KVCache:
     def __init__(self, tables: RowTables, dtype: torch.dtype) -> None:
-        self._tables, self._dtype = tables, dtype
+        self._tables, self._dtype, self.is_fp8 = tables, dtype, dtype.itemsize == 1
         self._layers: list[LayerCache] = []
         self.specs: list[AttentionSpec] = []  # the distinct ones
         self.routing: RoutingSpec | None = None
@@ -59,8 +61,10 @@ class KVCache:
     def add_layer(self, spec: AttentionSpec, owner: LayerCache | None) -> LayerCache:
         if spec not in self.specs:
             self.specs.append(spec)
-        self._layers.append(LayerCache(spec, self.specs.index(spec), owner))
-        return self._layers[-1]
+        self._layers.append(layer := LayerCache(spec, self.specs.index(spec), owner))
+        if self.is_fp8:
+            layer.scales = owner.scales if owner else torch.ones(2, device=self._tables.device)
+        return layer
 
     def lay_out(self, frees_windows: bool) -> tuple[CacheSpec, ...]:
         """Place the layers, once all are added. The kind without a window comes first."""
@@ -119,7 +123,7 @@ class KVCache:
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
         sources, targets = to_device(np.array(copies, np.int64).T, self._tables.device)
-        paged = self._memory.unflatten(2, (-1, self._tables.page_size))
+        paged = self._memory.view(torch.uint8).unflatten(2, (-1, self._tables.page_size))
         paged[:, :, targets] = paged[:, :, sources]
         if self.routed_experts is not None:
             paged = self.routed_experts.unflatten(0, (-1, self._tables.page_size))

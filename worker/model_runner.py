@@ -1,6 +1,7 @@
 """Runs the model over a step's tokens, from a CUDA graph if one fits, into a buffer of logits."""
 
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,8 +18,13 @@ from .layers.builder import Builder, ModelParts
 from .layers.decoder_layer import DecoderLayer
 from .layers.ops import Ops
 from .loading.loader import WeightLoader
+from .loading.safetensors import list_tensors
 from .models import registry
 from .parallel import Parallel
+from .quantization import formats
+from .quantization.matrix import FP8
+from .quantization.schemes import TO_FP8
+from .quantization.weights import Quantization
 from .rows import RowTables
 from .transfer import Event, to_device, upload
 
@@ -37,6 +43,7 @@ class ModelRunner:
         info: ModelInfo,
         parallel: Parallel,
         device: torch.device,
+        folder: str | None,  # of the weights that will be loaded first; None for dummy ones
         target: "ModelRunner | None" = None,
     ) -> None:
         """A draft model's runner shares the tables, graph memory and logits of its `target`."""
@@ -55,8 +62,22 @@ class ModelRunner:
 
         model_class = registry.model_class(info.architecture)
         model_config = registry.parse_config(info.config)
-        self.weights = WeightLoader(model_class.ignorable_weights, model_class.weight_renames)
-        self.kv_cache = KVCache(self.tables, self._dtype)
+        ignorable, renames = model_class.ignorable_weights, model_class.weight_renames
+        scheme = model_config.scheme or (
+            TO_FP8 if config.quantization == "fp8" and not target else None
+        )
+        quantization = None
+        if scheme:
+            self.weights = WeightLoader(ignorable + formats.IGNORABLE, renames, formats.COMPANIONS)
+            stored = list_tensors(Path(folder), renames) if folder else None
+            quantization = Quantization(
+                scheme, stored, self.weights, self._dtype, device, self._invariant
+            )
+        else:
+            self.weights = WeightLoader(ignorable, renames)
+        self.kv_cache = KVCache(
+            self.tables, self._dtype if config.kv_cache_dtype == "auto" else FP8
+        )
         self._ops, parts = self._choose_ops(), ModelParts(self.weights, self.kv_cache)
         build = Builder(
             model_config,
@@ -66,6 +87,7 @@ class ModelRunner:
             self._ops,
             parts,
             config.enable_expert_parallel,
+            quantization,
         )
         self.model = model_class(model_config, build)
         if config.enable_return_routed_experts and not target:
@@ -245,8 +267,11 @@ class ModelRunner:
         from .attention.triton_backend import TritonBackend
 
         largest = self._prefill_sizes[-1]
-        if self._invariant or not FlashInferBackend.supports(
-            spec, self.kv_cache.page_tables_of(spec)
+        # FlashInfer would read a prompt's own KV unrounded, and so differ after a cache hit.
+        if (
+            self._invariant
+            or self.kv_cache.is_fp8
+            or not FlashInferBackend.supports(spec, self.kv_cache.page_tables_of(spec))
         ):
             return TritonBackend(spec, self.tables, self._invariant, largest)
         return FlashInferBackend(spec, self.tables, self._dtype, self.graphs, largest)

@@ -40,16 +40,17 @@ def build(
     try:
         name = torch.cuda.get_device_name() if on_gpu else "the CPU"
         say(f"Loading {model.architecture} as {settings.dtype} on {name}")
-        runner = ModelRunner(settings, model, parallel, device)
         weights = process_config.weights or Weights(model.folder)
         dummy = settings.load_format == "dummy"
-        _load(runner, None if dummy and not weights.serial else weights.folder, say)
-        runners = [runner]
-        if model.draft:  # every rank has all of it
-            runners.append(
-                ModelRunner(settings, model.draft, Parallel(process_config, "auto"), device, runner)
-            )
-            _load(runners[1], None if dummy else model.draft.folder, say)
+        folder = None if dummy and not weights.serial else weights.folder
+        runners = [runner := ModelRunner(settings, model, parallel, device, folder)]
+        _load(runner, folder, say)
+        if draft := model.draft:  # every rank has all of it
+            folder, alone = None if dummy else draft.folder, Parallel(process_config, "auto")
+            runners.append(ModelRunner(settings, draft, alone, device, folder, runner))
+            _load(runners[1], folder, say)
+        if on_gpu:
+            torch.cuda.empty_cache()  # of what repacking the weights needed
         sampler = Sampler(
             settings, model, runner.tables, runner.graphs, runner.logits, parallel.rank == 0
         )
@@ -117,6 +118,8 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> EngineConfig:
             f"--dtype {dtype} is not supported on a {'GPU' if on_gpu else 'CPU'}; "
             f"use {' or '.join(dtypes)}"
         )
+    if on_gpu and settings.kv_cache_dtype != "auto" and torch.cuda.get_device_capability() < (8, 9):
+        raise StartError("--kv-cache-dtype fp8 needs an Ada or Hopper GPU, or a later one")
     if settings.deterministic:
         _check_determinism(settings, on_gpu)
     rows, tokens = (512, 8192) if on_gpu else (32, 512)

@@ -77,6 +77,8 @@ def describe(folder: Path, settings: Settings, tokenizer_folder: Path | None = N
     generation = _read_json(folder / "generation_config.json", required=False)
     if suppressed := generation.get("suppress_tokens"):
         fields["suppress_tokens"] = suppressed
+    if modelopt := _read_json(folder / "hf_quant_config.json", required=False).get("quantization"):
+        fields["quantization_config"] = {"quant_method": "modelopt", **modelopt}
     fields = with_overrides(fields, settings.hf_overrides)
     tokenizer_folder = tokenizer_folder or folder
     architecture = registry.architecture_of(fields)

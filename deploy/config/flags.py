@@ -29,7 +29,6 @@ ALWAYS_ON = (
 )
 # Flags of vLLM and SGLang that are refused, each with what to do instead.
 NOT_TAKEN = {
-    "quantization q": "Weights must be unquantised.",
     "enable-lora lora-modules lora-paths": "There is no LoRA: merge the adapter into the weights.",
     "pipeline-parallel-size pp pp-size": "Use --tensor-parallel-size, which can span nodes.",
     "ep-size expert-parallel-size": "Use --enable-expert-parallel, which spans all the ranks.",

@@ -86,7 +86,7 @@ def _read_draft(settings: Settings, model: ModelInfo) -> ModelInfo | None:
     context = settings.max_model_len or model.context
     own = {"revision": None, "tensor_parallel_size": 1, "max_model_len": context}
     own |= {"tokenizer": None, "hf_overrides": None, "enable_expert_parallel": False}
-    own |= {"enable_return_routed_experts": False}
+    own |= {"enable_return_routed_experts": False, "quantization": None}
     try:
         draft = read_checkpoint(replace(settings, model=settings.draft_model, **own))
     except StartError as error:

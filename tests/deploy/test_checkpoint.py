@@ -39,7 +39,7 @@ def edited(tiny_model, tmp_path):
             {"architectures": ["GPT2LMHeadModel"]},
             "GPT2LMHeadModel .* these are: .*Qwen3ForCausalLM",
         ),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "dynamic"),
         ({"rope_scaling": {"type": "linear"}}, "linear needs factor"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}, "have 8"),

@@ -105,7 +105,7 @@ def test_vllms_spellings_of_values(words, expected):
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
-        ("--kv-cache-dtype fp8", "expected one of auto"),
+        ("--kv-cache-dtype fp8_e5m2", "expected one of auto"),
         ("--max-model-len -2", "--max-model-len can't be"),
         ("--allowed-origins *", "--allowed-origins takes JSON"),
         ("--default-chat-template-kwargs []", "Expected `object"),

@@ -4,6 +4,7 @@ import functools
 
 import torch
 from architectures import write_checkpoint
+from reference import load_reference
 
 OUTPUT = 20
 
@@ -12,6 +13,15 @@ class Checkpoint:
     def __init__(self, folder, architecture, fields):
         self.folder, self.reference = folder, write_checkpoint(folder, architecture, **fields)
         self.forward = functools.cache(self._forward)
+
+    @classmethod
+    def of(cls, folder):
+        """For a checkpoint that is already written."""
+        self = cls.__new__(cls)
+        self.folder, self.forward = folder, functools.cache(self._forward)
+        self.reference = load_reference(folder)
+        self.reference.set_experts_implementation("eager")
+        return self
 
     @torch.no_grad()
     def _forward(self, token_ids, dtype=torch.float32):

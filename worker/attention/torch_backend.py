@@ -56,9 +56,10 @@ class _RowGroup:
     def attend(
         self, queries: torch.Tensor, cache: LayerCache, sinks: torch.Tensor | None
     ) -> torch.Tensor:
-        keys, values = (
-            half.index_select(0, self._slots[cache.page_table]) for half in cache.tensor
-        )
+        slots = self._slots[cache.page_table]
+        keys, values = (half.index_select(0, slots) for half in cache.tensor)
+        if cache.scales is not None:
+            keys, values = keys.to(queries.dtype), values.to(queries.dtype) * cache.scales[1]
         rows, spec = len(self._visible), self._spec
         q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (queries, keys, values))
         if sinks is None and spec.soft_cap is None:

@@ -113,6 +113,7 @@ def _decode_attention(
     queries,
     keys,
     values,
+    kv_scales,
     sinks,
     out,
     pages,
@@ -149,6 +150,8 @@ def _decode_attention(
     ends = tl.full((DOT_ROWS,), end, tl.int32)
     m, l_sum, acc = attend_over(state, query, cache, start, end, ends, layout, SLOT_STRIDE)
     acc /= l_sum[:, None]
+    if kv_scales is not None:
+        acc *= tl.load(kv_scales + 1)
 
     if count == 1:
         tl.store(out + cells, acc, is_head[:, None] & in_head)
@@ -234,6 +237,7 @@ class DecodeAttention:
             queries,
             kv[0],
             kv[1],
+            cache.scales,
             sinks,
             out,
             self._tables.pages[cache.page_table],
@@ -242,7 +246,7 @@ class DecodeAttention:
             kv.stride(1),
             self._group_block,
             num_warps=self._warps,
-            num_stages=self._stages,
+            num_stages=self._stages if cache.scales is None else 2,
             **PDL_LAUNCH,
         )
 

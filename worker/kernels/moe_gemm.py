@@ -14,12 +14,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..layers.experts import Experts, ExpertWeights
 from ..layers.ops import Activation
 from . import mxfp4
-from .activation import activate, constants
+from .activation import activate, constants, gated_activation
 from .pdl import AMPLE_SHARED_MEMORY, HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 from .routing import COUNT_STRIDE, ExpertLists
 
 _USE_TMA = HOPPER or not torch.cuda.is_available()
 _SORTED_ROWS = 4  # that a program copies
+# From here on, decoding MXFP4 once for each tile costs more than a pass to decode it all first.
+DEQUANTIZE_FROM = 384  # choices for each expert
 
 
 class GroupedTiles(NamedTuple):
@@ -30,7 +32,6 @@ class GroupedTiles(NamedTuple):
     stages: int
     weights_left: bool = True  # as an operand: few tokens then fill a tensor core's 64 rows
     sorts_inputs: bool = False  # of a gated layer, so that TMA can load them
-    tma_weights: bool = True
 
 
 @triton.jit
@@ -50,6 +51,8 @@ def _find_tile(counts, tile, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: t
 def _sort_by_expert(
     x,
     out,
+    sorted_places,
+    offsets,
     counts,
     choices,
     list_stride,
@@ -59,12 +62,23 @@ def _sort_by_expert(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """Copy each choice's token to its place, since TMA can't gather rows."""
+    """Copy each choice's token to its place, since TMA can't gather rows.
+
+    If given, `sorted_places` gets each choice's place, and `offsets` the bounds of the experts'.
+    """
     pdl_wait()
     pdl_launch_dependents()
     expert, top, length, offset = _find_tile(counts, tl.program_id(0), EXPERTS, EXPERT_BLOCK, ROWS)
     places = top + tl.arange(0, ROWS)[:, None]
-    tokens = tl.load(choices + expert * list_stride + places, places < length, other=0) // TOP_K
+    choice = tl.load(choices + expert * list_stride + places, places < length, other=0)
+    tokens = choice // TOP_K
+    if offsets is not None:
+        tl.store(sorted_places + choice, offset + places, places < length)
+        if tl.program_id(0) == 0:
+            ids = tl.arange(0, EXPERT_BLOCK)
+            ends = tl.cumsum(tl.load(counts + ids * COUNT_STRIDE, ids < EXPERTS, other=0), 0)
+            tl.store(offsets, 0)
+            tl.store(offsets + 1 + ids, ends, ids < EXPERTS)
     for start in tl.static_range(0, WIDTH, 1024):
         columns = start + tl.arange(0, 1024)[None, :]
         inside = (places < length) & (columns < WIDTH)
@@ -129,21 +143,20 @@ def _grouped_gemm(
             inputs = tl.load(x + inner, inside, other=0.0)
         else:
             inputs = x_tiles.load([offset + top, start])
-        if weight_tiles is not None:
-            column = start if scales is None else start // 8
-            if KIND is None:
-                block = weight_tiles.load([expert * WIDTH + left, column])
-            else:
-                block = weight_tiles.load([(expert * 2 * WIDTH + left) // 8, 0, 0, column])
-                block = block.reshape(LINES, block.shape[3])
-        elif scales is None:
-            block = tl.load(weights + lines * DEPTH + inner, inside, other=0.0)
-        else:
-            block = mxfp4.load_words(weights, lines, start // STEP, True, DEPTH)
         if scales is not None:
+            words = mxfp4.load_words(weights, lines, start // STEP, True, DEPTH)
             block_scales = mxfp4.load_scales(scales, lines, start // STEP, True, DEPTH)
-            block = mxfp4.decode(block, block_scales, inputs.dtype)
+            block = mxfp4.decode(words, block_scales, inputs.dtype)
+        elif weight_tiles is None:
+            block = tl.load(weights + lines * DEPTH + inner, inside, other=0.0)
+        elif KIND is None:
+            block = weight_tiles.load([expert * WIDTH + left, start])
+        else:
+            corner = [(expert * 2 * WIDTH + left) // 8, 0, 0, start]
+            block = weight_tiles.load(corner).reshape(LINES, STEP)
         total = tl.dot(block, inputs.T, total) if WEIGHTS_LEFT else tl.dot(inputs, block.T, total)
+        if scales is not None:
+            total = mxfp4.completed(total)
     if WEIGHTS_LEFT:
         total = total.T
     if bias is not None:
@@ -160,6 +173,7 @@ def _grouped_gemm(
 @triton.jit
 def _weighted_sum(
     outputs,
+    places,  # of the choices' outputs, if those are not in the choices' order
     ids,
     weights,
     out,
@@ -177,12 +191,15 @@ def _weighted_sum(
         choice = token * TOP_K + rank
         expert = tl.load(ids + choice) - FIRST
         live = (expert >= 0) & (expert < LOCAL)
-        output = tl.load(outputs + choice * WIDTH + columns, live & (columns < WIDTH), other=0.0)
+        place = choice if places is None else tl.load(places + choice, live, other=0).to(tl.int64)
+        output = tl.load(outputs + place * WIDTH + columns, live & (columns < WIDTH), other=0.0)
         total += tl.load(weights + choice, live, other=0.0) * output
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
-def choose_grouped_tiles(rows_per_expert: float, gated: bool, is_mxfp4: bool) -> GroupedTiles:
+def choose_grouped_tiles(
+    rows_per_expert: float, depth: int, gated: bool, is_mxfp4: bool
+) -> GroupedTiles:
     """Tiles are tall enough that most experts need one, so their weights are read once."""
     if not AMPLE_SHARED_MEMORY:  # to fit 100 KB of shared memory
         return GroupedTiles(16 if rows_per_expert <= 8 else 64, 64, 128, 4, 2)
@@ -192,37 +209,56 @@ def choose_grouped_tiles(rows_per_expert: float, gated: bool, is_mxfp4: bool) ->
         if rows_per_expert <= 20:
             return GroupedTiles(32, 128, 128, 4, 3, sorts_inputs=True)
         if rows_per_expert <= 48:
-            return GroupedTiles(64, 128, 128, 4, 3, sorts_inputs=True)
-        if rows_per_expert <= 512:
-            return GroupedTiles(128, 64, 128, 4, 3, sorts_inputs=True)
-        return GroupedTiles(256, 128, 128, 8, 3, sorts_inputs=True, tma_weights=False)
+            return GroupedTiles(64, 128, 128, 8, 3, sorts_inputs=True)
+        return GroupedTiles(128, 128, 128, 8, 2 if gated else 4, sorts_inputs=True)
     if rows_per_expert <= 20:
         rows = 16 if rows_per_expert <= 8 else 32
         return GroupedTiles(rows, 128, 128, 8, 3) if gated else GroupedTiles(rows, 128, 64, 4, 3)
     if rows_per_expert <= 48:
         return GroupedTiles(64, 128, 64, 4, 3)
-    return (
-        GroupedTiles(128, 256, 64, 8, 4, weights_left=False)
-        if gated
-        else GroupedTiles(128, 128, 64, 4, 3, weights_left=False)
-    )
+    if gated or depth > 1024:
+        return GroupedTiles(128, 256, 64, 8, 4, weights_left=False)
+    return GroupedTiles(128, 128, 64, 4, 3, weights_left=False)  # two at once hide their stores
 
 
 def _describe_tiles(weights: torch.Tensor, tiles: GroupedTiles, gated: bool) -> TensorDescriptor:
     """For TMA, which then interleaves a gated layer's lines as the kernel wants them."""
-    step = tiles.depth
-    if weights.dtype == torch.uint8:
-        weights, step = weights.view(torch.int32), step // 8
     (experts, lines, depth), flat = weights.shape, weights.flatten(0, 1)
     if not gated:
-        return TensorDescriptor.from_tensor(flat, [tiles.lines, step])
+        return TensorDescriptor.from_tensor(flat, [tiles.lines, tiles.depth])
     shape = [(experts * lines - lines // 2) // 8, 2, 8, depth]
     strides = [8 * depth, lines // 2 * depth, depth, 1]
-    return TensorDescriptor(flat, shape, strides, [tiles.lines // 16, 2, 8, step])
+    return TensorDescriptor(flat, shape, strides, [tiles.lines // 16, 2, 8, tiles.depth])
 
 
 def _most_tiles(choices: int, experts: int, rows: int) -> int:
     return min(choices, (choices + experts * (rows - 1)) // rows)
+
+
+def _list_arguments(lists: ExpertLists, top_k: int) -> tuple[object, ...]:
+    experts = len(lists.counts)
+    return *lists, lists.choices.stride(0), experts, 1 << (experts - 1).bit_length(), top_k
+
+
+def _sorted(
+    x: torch.Tensor,
+    lists: ExpertLists,
+    top_k: int,
+    places: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+) -> torch.Tensor:
+    out = x.new_empty(len(x) * top_k, x.shape[1])
+    _sort_by_expert[(_most_tiles(len(out), len(lists.counts), _SORTED_ROWS),)](
+        x,
+        out,
+        places,
+        offsets,
+        *_list_arguments(lists, top_k),
+        x.shape[1],
+        _SORTED_ROWS,
+        **PDL_LAUNCH,
+    )
+    return out
 
 
 def grouped_gemm(
@@ -233,18 +269,17 @@ def grouped_gemm(
     shape: tuple[int, int, int],  # tokens, top k, and the experts of all ranks
 ) -> torch.Tensor:
     (tokens, top_k, all_experts), depth, gated = shape, x.shape[1], activation is not None
-    weights, scales, bias = layer
+    weights, scales, bias, _ = layer
     choices, experts, width = tokens * top_k, len(weights), weights.shape[1] // (1 + gated)
-    tiles = choose_grouped_tiles(choices / all_experts, gated, scales is not None)
-    routed = *lists, lists.choices.stride(0), experts, 1 << (experts - 1).bit_length(), top_k
+    if scales is not None and choices >= DEQUANTIZE_FROM * all_experts:
+        weights, scales = mxfp4.dequantize(weights, scales, x.dtype), None
+    tiles = choose_grouped_tiles(choices / all_experts, depth, gated, scales is not None)
     x_tiles = weight_tiles = None
     if _USE_TMA and depth % 8 == width % 8 == 0:
-        if tiles.tma_weights:
+        if scales is None:
             weight_tiles = _describe_tiles(weights, tiles, gated)
         if gated and tiles.sorts_inputs:
-            x, unsorted = x.new_empty(choices, depth), x
-            grid = (_most_tiles(choices, experts, _SORTED_ROWS),)
-            _sort_by_expert[grid](unsorted, x, *routed, depth, _SORTED_ROWS, **PDL_LAUNCH)
+            x = _sorted(x, lists, top_k)
         if tiles.sorts_inputs or not gated:
             x_tiles = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.depth])
     out = x.new_empty(choices, width)
@@ -257,7 +292,7 @@ def grouped_gemm(
         scales,
         bias,
         out,
-        *routed,
+        *_list_arguments(lists, top_k),
         width,
         depth,
         *constants(activation),
@@ -273,12 +308,33 @@ def grouped_gemm(
 def experts_gemm(
     x: torch.Tensor, experts: Experts, ids: torch.Tensor, weights: torch.Tensor, lists: ExpertLists
 ) -> torch.Tensor:
-    (tokens, hidden), top_k, block = x.shape, ids.shape[1], 1024
-    shape = tokens, top_k, experts.total
+    shape = len(x), ids.shape[1], experts.total
     activations = grouped_gemm(x, experts.gate_up, experts.activation, lists, shape)
     outputs = grouped_gemm(activations, experts.down, None, lists, shape)
-    out, local = torch.empty_like(x), experts.local
+    return _sum_choices(outputs, None, ids, weights, experts.local)
+
+
+def quantized_experts_gemm(
+    x: torch.Tensor, experts: Experts, ids: torch.Tensor, weights: torch.Tensor, lists: ExpertLists
+) -> torch.Tensor:
+    """For `QuantizedGemm`s, whose inputs and outputs are both sorted by expert."""
+    assert experts.gate_up.gemm and experts.down.gemm
+    places, offsets = torch.empty_like(ids), ids.new_empty(len(experts.local) + 1)
+    gate_up = experts.gate_up.gemm(_sorted(x, lists, ids.shape[1], places, offsets), offsets)
+    outputs = experts.down.gemm(gated_activation(gate_up, experts.activation), offsets)
+    return _sum_choices(outputs, places, ids, weights, experts.local)
+
+
+def _sum_choices(
+    outputs: torch.Tensor,
+    places: torch.Tensor | None,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    local: range,
+) -> torch.Tensor:
+    (tokens, top_k), hidden, block = ids.shape, outputs.shape[1], 1024
+    out, sizes = outputs.new_empty(tokens, hidden), (local.start, len(local), top_k, hidden, block)
     _weighted_sum[tokens, -(-hidden // block)](
-        outputs, ids, weights, out, local.start, len(local), top_k, hidden, block, **PDL_LAUNCH
+        outputs, places, ids, weights, out, *sizes, **PDL_LAUNCH
     )
     return out

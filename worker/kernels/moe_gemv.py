@@ -60,7 +60,8 @@ def _mxfp4_sums(
         inside = live & (chunk * mxfp4.CHUNK < DEPTH)
         words = mxfp4.load_words(weights, lines, chunk, live, DEPTH)
         block_scales = mxfp4.load_scales(scales, lines, chunk, inside, DEPTH)
-        total = tl.dot(mxfp4.decode(words, block_scales, inputs.dtype), inputs.T, total)
+        block = mxfp4.decode(words, block_scales, inputs.dtype)
+        total = mxfp4.completed(tl.dot(block, inputs.T, total))
     sums = tl.sum(tl.where(live & (column[None, :] == row[:, None] % PARTS), total, 0.0), 1)
     return tl.sum(sums.reshape(shape), 2)
 
@@ -186,7 +187,7 @@ def experts_gemv(
     _moe_gate_up_gemv[-(-inner // tiles.columns), tokens * top_k](
         x,
         ids,
-        *experts.gate_up,
+        *experts.gate_up[:3],
         activations,
         *shared,
         inner,
@@ -201,7 +202,7 @@ def experts_gemv(
         activations,
         ids,
         weights,
-        *experts.down,
+        *experts.down[:3],
         out,
         *shared,
         hidden,

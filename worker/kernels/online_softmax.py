@@ -91,6 +91,8 @@ def attend_over(state, query, cache, start, end, ends, layout, SLOT_STRIDE: tl.c
     m, l_sum, acc = state
     keys, values, pages = cache
     dims, in_head = head_dims(layout)
+    if keys.dtype.element_ty.is_fp8():  # one instruction makes two float16s of them
+        query = query.to(tl.float16)
     first_tile = start
     if layout.WINDOW and layout.INVARIANT:
         first_tile = start // layout.TILE * layout.TILE
@@ -108,6 +110,7 @@ def attend_over(state, query, cache, start, end, ends, layout, SLOT_STRIDE: tl.c
         else:  # this program has a part of the values' dimensions
             stored = (slot * SLOT_STRIDE)[:, None] + tl.arange(0, acc.shape[1])
             value = tl.load(values + stored, inside[:, None], other=0.0)
+        key, value = key.to(query.dtype), value.to(query.dtype)
         scores = tl.dot(query, tl.trans(key))
         if layout.SCALE_BEFORE_CAP != 0:
             scores = tanh(scores * layout.SCALE_BEFORE_CAP)

@@ -10,7 +10,7 @@ from .activation import gated_activation, soft_cap
 from .gemm import beats_cublas, gemm
 from .gemv import gemv, normed_gemv, suits_gemv
 from .inputs import prepare_inputs
-from .moe_gemm import experts_gemm
+from .moe_gemm import experts_gemm, quantized_experts_gemm
 from .moe_gemv import experts_gemv
 from .norm import add_norm, mean_square
 from .rope_kv import rope_and_cache
@@ -55,6 +55,9 @@ class FusedOps(Ops):
             return gemm(x, layer, activation, self._invariant)
         return gated_activation(self.linear(x, layer), activation)
 
+    def gated_activation(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+        return gated_activation(gate_up, activation)
+
     def normed_linear(
         self, x: Residual, norm: NormWeights, layer: LinearWeights, activation: Activation | None
     ) -> tuple[torch.Tensor, Residual]:
@@ -72,8 +75,9 @@ class FusedOps(Ops):
         rotations: Rotations | None,
         slots: torch.Tensor,
         kv: torch.Tensor,
+        kv_scales: torch.Tensor | None = None,
     ) -> QKV:
-        return rope_and_cache(qkv, norms, rotations, slots, kv)
+        return rope_and_cache(qkv, norms, rotations, slots, kv, kv_scales)
 
     def router_logits(self, x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
         out = x.new_empty(len(x), len(layer.weight), dtype=torch.float32)
@@ -91,10 +95,12 @@ class FusedOps(Ops):
         padding_row: int,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         lists, local = None, experts.local
-        if self._invariant or len(x) > MAX_EXPERT_GEMV_TOKENS:
+        if self._invariant or experts.down.gemm or len(x) > MAX_EXPERT_GEMV_TOKENS:
             counts = rows.new_zeros(len(local), COUNT_STRIDE.value)
             lists = ExpertLists(counts, rows.new_empty(len(local), len(x)))
         ids, weights = route(logits, routing, rows, padding_row, local, lists)
         if lists is None:
             return experts_gemv(x, experts, ids, weights), ids
+        if experts.down.gemm:
+            return quantized_experts_gemm(x, experts, ids, weights, lists), ids
         return experts_gemm(x, experts, ids, weights, lists), ids

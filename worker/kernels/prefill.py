@@ -33,6 +33,7 @@ def _prefill_attention(
     queries,
     keys,
     values,
+    kv_scales,
     sinks,
     out,
     pages,
@@ -72,7 +73,10 @@ def _prefill_attention(
     if PARTS > 1:
         cells = head[:, None] * layout.DIM + part * WIDTH + tl.arange(0, WIDTH)
         used = (token < tokens)[:, None]
-    tl.store(out + cells, acc / l_sum[:, None], used)
+    acc /= l_sum[:, None]
+    if kv_scales is not None:
+        acc *= tl.load(kv_scales + 1)
+    tl.store(out + cells, acc, used)
 
 
 class PrefillTiles(NamedTuple):
@@ -127,6 +131,7 @@ class PrefillAttention:
             queries,
             kv[0],
             kv[1],
+            cache.scales,
             sinks,
             out,
             self._tables.pages[cache.page_table],

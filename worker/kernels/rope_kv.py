@@ -6,8 +6,19 @@ import triton.language as tl
 
 from ..forward_batch import QKV, Rotations
 from ..layers.ops import HeadNorms
+from ..quantization.matrix import FP8_MAX
 from .norm import shifted
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
+
+_FP8_MAX = tl.constexpr(FP8_MAX)
+
+
+@triton.jit
+def _as_cached(x, kv_scales, WHICH: tl.constexpr):
+    if kv_scales is not None:
+        x /= tl.load(kv_scales + WHICH)
+        x = tl.where(tl.abs(x) > _FP8_MAX, tl.where(x > 0, _FP8_MAX, -_FP8_MAX), x)  # NaN stays
+    return x
 
 
 @triton.jit
@@ -20,6 +31,7 @@ def _rope_and_cache(
     slots,
     keys,
     values,
+    kv_scales,
     queries,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -64,8 +76,8 @@ def _rope_and_cache(
         tl.store(source, low, is_value)
         tl.store(source + gap, high, is_value)
     target = values + slot * SLOT_STRIDE + (heads - HEADS - KV_HEADS) * DIM + low_at
-    tl.store(target, low, is_value)
-    tl.store(target + gap, high, is_value)
+    tl.store(target, _as_cached(low, kv_scales, 1), is_value)
+    tl.store(target + gap, _as_cached(high, kv_scales, 1), is_value)
     # Ragged attention reads `qkv`, where a tile may reach into the next request's values. It gives
     # them no weight, but zero times NaN is NaN. So values that aren't finite become 0 there.
     tl.store(source, 0.0, is_value & (low - low != 0))
@@ -82,11 +94,12 @@ def _rope_and_cache(
         low, high = low * factor, high * factor
 
     target = queries + (token * HEADS + heads) * DIM + low_at
-    tl.store(target, low, is_query)
-    tl.store(target + gap, high, is_query)
+    key_scale = 1.0 if kv_scales is None else tl.load(kv_scales)
+    tl.store(target, low * key_scale, is_query)
+    tl.store(target + gap, high * key_scale, is_query)
     target = keys + slot * SLOT_STRIDE + (heads - HEADS) * DIM + low_at
-    tl.store(target, low, is_key)
-    tl.store(target + gap, high, is_key)
+    tl.store(target, _as_cached(low, kv_scales, 0), is_key)
+    tl.store(target + gap, _as_cached(high, kv_scales, 0), is_key)
     tl.store(source, low, is_key)
     tl.store(source + gap, high, is_key)
 
@@ -97,6 +110,7 @@ def rope_and_cache(
     rotations: Rotations | None,
     slots: torch.Tensor,
     kv: torch.Tensor,
+    kv_scales: torch.Tensor | None,
 ) -> QKV:
     """The keys and values that it returns are views of `qkv`, which it rewrites."""
     tokens, all_heads, head_dim = qkv.shape
@@ -111,6 +125,7 @@ def rope_and_cache(
         slots,
         kv[0],
         kv[1],
+        kv_scales,
         queries,
         heads,
         kv_heads,

@@ -8,6 +8,7 @@ from ..forward_batch import QKV, ForwardBatch
 from ..kv_cache import AttentionSpec, LayerCache
 from ..loading.loader import DUMMY_BIAS, DummyValues
 from ..models.rope_config import RopeConfig
+from ..quantization.kv_scales import stored_kv_scales
 from .builder import Axis, Builder
 from .linear import Linear, RowParallelLinear
 from .norm import AllHeadsNorm, RMSNorm
@@ -71,6 +72,8 @@ class Attention:
             spec, kv_from._cache if kv_from else None
         )
         build.note_kernel_options(spec, rope)
+        if self._cache.scales is not None and not kv_from:
+            build.parts.weights.add_computed(stored_kv_scales(build.prefix, self._cache.scales))
 
     def cache_kv(self, x: Residual, norm: RMSNorm, batch: ForwardBatch) -> tuple[QKV, Residual]:
         """Project the norm of `x`, and write its keys and values to the cache."""
@@ -81,7 +84,9 @@ class Attention:
         rotations = batch.rotations[self._rotary] if self._rotary else None
         kv = cache.tensor[:, :, :0] if cache.spec.shares_kv else cache.tensor
         slots = batch.slots[cache.page_table]
-        return self._ops.rope_and_cache(heads, self._head_norms, rotations, slots, kv), x
+        return self._ops.rope_and_cache(
+            heads, self._head_norms, rotations, slots, kv, cache.scales
+        ), x
 
     def attend(self, qkv: QKV, batch: ForwardBatch) -> torch.Tensor:
         plan = batch.attention[self._cache.backend_index]

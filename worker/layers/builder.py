@@ -12,6 +12,8 @@ from ..loading.loader import DummyValues, Source, WeightLoader
 from ..models.config import DecoderConfig
 from ..models.rope_config import RopeConfig
 from ..parallel import Parallel
+from ..quantization.formats import StoredMatrix
+from ..quantization.weights import Quantization, QuantizedWeights
 from ..rows import RowTables
 from .ops import Ops
 from .rotary import Rotary
@@ -69,6 +71,7 @@ class Builder:
     ops: Ops
     parts: ModelParts
     expert_parallel: bool
+    quantization: Quantization | None = None
     prefix: str = ""
     layer_index: int = -1  # outside the decoder layers
 
@@ -128,3 +131,13 @@ class Builder:
             )
             offset += axis.size if fused_as else 0
         return weight
+
+    def quantized(
+        self, matrices: list[list[StoredMatrix]], inputs: Axis, is_sensitive: bool = False
+    ) -> QuantizedWeights | None:
+        """None if all the matrices are to be loaded in 16 bits."""
+        if not self.quantization:
+            return None
+        weights = QuantizedWeights(self.quantization, matrices, inputs.as_slice(), is_sensitive)
+        self.note_kernel_options(weights.shape, frozenset(weights.formats))
+        return None if weights.formats == {None} else weights

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 
 from ..loading.loader import DUMMY_BIAS, DUMMY_MATRIX, DummyValues, Source
+from ..quantization.formats import StoredMatrix
+from ..quantization.weights import QuantizedWeights
 from .builder import Axis, Builder
 from .experts import MXFP4_BLOCK, MXFP4_SCALES_ALIGNMENT, ExpertWeights, repack_mxfp4
 
@@ -30,6 +32,11 @@ def usual_experts(
 ) -> tuple[ExpertWeights, ExpertWeights]:
     """Stored one by one, under the `names` of gate, up and down; or else stacked."""
     (experts, inner, _), hidden = shard, build.hidden.size
+    for expert in set(range(experts.size)).difference(experts.part):  # other ranks read these
+        for name in names:
+            build.parts.weights.skip(f"{build.prefix}{expert}.{name}.weight")
+    if build.quantization and (quantized := _quantized_experts(build, shard, names)):
+        return quantized
     gate_up = build.empty(len(experts.part), 2, len(inner.part), hidden)
     down = build.empty(len(experts.part), hidden, len(inner.part))
     own, part, count, size = experts.as_slice(), inner.as_slice(), experts.size, inner.size
@@ -55,10 +62,49 @@ def usual_experts(
             source(out, (hidden, size), (slice(None), part), down[at]),
         ]
     build.parts.weights.add_alternatives(stacked, separate)
-    for expert in set(range(count)).difference(experts.part):  # other ranks read these
-        for name in names:
-            build.parts.weights.skip(f"{build.prefix}{expert}.{name}.weight")
     return ExpertWeights(gate_up.flatten(1, 2), None, None), ExpertWeights(down, None, None)
+
+
+def _quantized_experts(
+    build: Builder, shard: ExpertShard, names: tuple[str, str, str]
+) -> tuple[ExpertWeights, ExpertWeights] | None:
+    assert build.quantization
+    (experts, inner, _), hidden, size = shard, build.hidden, shard.inner.size
+    rows = inner.as_slice(), inner.as_slice(size), hidden.as_slice()
+
+    def matrices(expert: int) -> list[StoredMatrix]:
+        """Its gate, up and down."""
+        assert build.quantization
+        gate_up, down = (build.prefix + name for name in ("gate_up_proj", "down_proj"))
+        if gate_up in (build.quantization.stored or ()):
+            stacked = [(gate_up, (2 * size, hidden.size))] * 2 + [(down, (hidden.size, size))]
+            return [
+                StoredMatrix(*s, r, (expert, experts.size))
+                for s, r in zip(stacked, rows, strict=True)
+            ]
+        gate, up, down = (f"{build.prefix}{expert}.{name}.weight" for name in names)
+        return [
+            *(StoredMatrix(name, (size, hidden.size), rows[0]) for name in (gate, up)),
+            StoredMatrix(down, (hidden.size, size), rows[2]),
+        ]
+
+    each = [*map(matrices, experts.part)]
+    if not any(build.quantization.format_of(m, False) for three in each for m in three):
+        return None
+    pair = (
+        QuantizedWeights(build.quantization, [three[:2] for three in each], hidden.as_slice()),
+        QuantizedWeights(build.quantization, [three[2:] for three in each], inner.as_slice()),
+    )
+    stay_quantized = all(weights.stays_quantized for weights in pair)
+
+    def held(weights: QuantizedWeights) -> ExpertWeights:
+        build.note_kernel_options(weights.shape, frozenset(weights.formats))
+        if stay_quantized:
+            return ExpertWeights(build.empty(0), None, None, weights.as_gemm(are_experts=True))
+        weights.dequantize_into(dense := build.empty(*weights.shape))
+        return ExpertWeights(dense, None, None)
+
+    return held(pair[0]), held(pair[1])
 
 
 def interleaved_experts(

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 if TYPE_CHECKING:
+    from ..quantization.gemm import QuantizedGemm
     from .ops import Activation
 
 MXFP4_BLOCK = 32  # weights that share a scale
@@ -69,6 +70,7 @@ class ExpertWeights(NamedTuple):
     weight: torch.Tensor  # [experts, outputs, inputs]; in MXFP4, uint8 from `repack_mxfp4`
     scales: torch.Tensor | None  # MXFP4 only: uint8 [experts, outputs, inputs / 32, padded]
     bias: torch.Tensor | None  # [experts, outputs]
+    gemm: "QuantizedGemm | None" = None  # for other quantised formats; `weight` is then empty
 
     def project(self, expert: int, x: torch.Tensor) -> torch.Tensor:
         weight = self.weight[expert]

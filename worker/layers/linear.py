@@ -3,6 +3,7 @@
 import torch
 
 from ..loading.loader import DUMMY_BIAS, DUMMY_MATRIX
+from ..quantization.formats import StoredMatrix
 from .builder import Axis, Builder
 from .norm import RMSNorm
 from .ops import Activation, LinearWeights, Residual
@@ -18,29 +19,49 @@ class Linear:
         inputs: Axis,
         bias: bool = False,
         fused_as: str | None = None,  # the one module that holds them all in the checkpoint
+        is_sensitive: bool = False,  # it is held in 16 bits, however it is stored
     ) -> None:
         def named(kind: str) -> list[tuple[str, Axis]]:
             return [(f"{name}.{kind}", axis) for name, axis in outputs]
 
-        weight = build.weight(
-            named("weight"), inputs, dummy=DUMMY_MATRIX, fused_as=fused_as and f"{fused_as}.weight"
-        )
+        self._ops, self._gemm = build.ops, None
+        matrices = _stored_matrices(build.prefix, outputs, inputs, fused_as)
+        if not (quantized := build.quantized([matrices], inputs, is_sensitive)):
+            fused = fused_as and f"{fused_as}.weight"
+            weight = build.weight(named("weight"), inputs, dummy=DUMMY_MATRIX, fused_as=fused)
+        elif quantized.stays_quantized:
+            weight, self._gemm = build.empty(0), quantized.as_gemm(are_experts=False)
+        else:
+            weight = build.empty(*quantized.shape[1:])
+            quantized.dequantize_into(weight[None])
         biases = None
         if bias:
             biases = build.weight(
                 named("bias"), dummy=DUMMY_BIAS, fused_as=fused_as and f"{fused_as}.bias"
             )
         self.weights = LinearWeights(weight, biases)
-        self._ops = build.ops
-        build.parts.layer_weights += weight.numel()
+        build.parts.layer_weights += sum(len(axis.part) for _, axis in outputs) * len(inputs.part)
+
+    def project(self, x: torch.Tensor, activation: Activation | None = None) -> torch.Tensor:
+        """This rank's product. With an activation, the outputs are a gate's and then an up's."""
+        if self._gemm:
+            out = self._gemm(x)
+            if self.weights.bias is not None:
+                out += self.weights.bias
+            return self._ops.gated_activation(out, activation) if activation else out
+        if activation:
+            return self._ops.gated_linear(x, self.weights, activation)
+        return self._ops.linear(x, self.weights)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._ops.linear(x, self.weights)
+        return self.project(x)
 
     def after_norm(
         self, x: Residual, norm: RMSNorm, activation: Activation | None = None
     ) -> tuple[torch.Tensor, Residual]:
         """Project the norm of `x`. Also returns `x` with its pending update added."""
+        if self._gemm:
+            return self.project(norm(x), activation), Residual(x.stream)
         return self._ops.normed_linear(x, norm.weights, self.weights, activation)
 
 
@@ -54,4 +75,17 @@ class RowParallelLinear(Linear):
             self.weights = self.weights._replace(bias=None)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._parallel.all_reduce(super().__call__(x))
+        return self._parallel.all_reduce(self.project(x))
+
+
+def _stored_matrices(
+    prefix: str, outputs: list[tuple[str, Axis]], inputs: Axis, fused_as: str | None
+) -> list[StoredMatrix]:
+    matrices, offset, fused_size = [], 0, sum(axis.size for _, axis in outputs)
+    for name, axis in outputs:
+        shape = fused_size if fused_as else axis.size, inputs.size
+        matrices.append(
+            StoredMatrix(f"{prefix}{fused_as or name}.weight", shape, axis.as_slice(offset))
+        )
+        offset += axis.size if fused_as else 0
+    return matrices

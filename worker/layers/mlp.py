@@ -18,7 +18,7 @@ class GatedMLP:
         fused_as: str | None = None,  # the module that holds gate and up, if one does
         down: str = "down_proj",
     ) -> None:
-        inner, self._ops = build.shard(size), build.ops
+        inner = build.shard(size)
         outputs = [("gate_proj", inner), ("up_proj", inner)]
         self._activation = Activation.named(build.config.activation)
         self._gate_up = Linear(build, outputs, build.hidden, bias, fused_as)
@@ -32,5 +32,4 @@ class GatedMLP:
 
     def partial_sum(self, normed: torch.Tensor) -> torch.Tensor:
         """This rank's part of the output, for a caller that has an all-reduce of its own."""
-        inner = self._ops.gated_linear(normed, self._gate_up.weights, self._activation)
-        return self._ops.linear(inner, self._down.weights)
+        return self._down.project(self._gate_up.project(normed, self._activation))

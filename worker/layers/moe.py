@@ -32,7 +32,7 @@ class Router:
         expert_scales: str | None = None,  # that tensor's name
     ) -> None:
         every = Axis.whole(experts)
-        self.linear = Linear(build, [(name, every)], build.hidden, bias)
+        self.linear = Linear(build, [(name, every)], build.hidden, bias, is_sensitive=True)
         self.experts = experts
         biases = scales = None
         if selection_bias:

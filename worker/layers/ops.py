@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from ..forward_batch import QKV, Rotations, TokenInputs
+from ..quantization.matrix import FP8, FP8_MAX
 from ..rows import RowTables
 from .experts import Experts, Routing
 
@@ -122,7 +123,10 @@ class Ops:
         self, x: torch.Tensor, layer: LinearWeights, activation: Activation
     ) -> torch.Tensor:
         """The weight's rows are the gate's, and then the up projection's."""
-        return activation(*self.linear(x, layer).chunk(2, dim=-1))
+        return self.gated_activation(self.linear(x, layer), activation)
+
+    def gated_activation(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+        return activation(*gate_up.chunk(2, dim=-1))
 
     def normed_linear(
         self, x: Residual, norm: NormWeights, layer: LinearWeights, activation: Activation | None
@@ -144,6 +148,7 @@ class Ops:
         rotations: Rotations | None,
         slots: torch.Tensor,
         kv: torch.Tensor,  # [2, slots, kv_heads, head_dim]; no heads if the layer shares KV
+        kv_scales: torch.Tensor | None = None,  # see `LayerCache.scales`
     ) -> QKV:
         """Normalise and rotate queries and keys, and write keys and values to the cache."""
         kv_heads, head_dim = kv.shape[2:]
@@ -165,9 +170,13 @@ class Ops:
             qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
             if rotations.query_scales is not None:
                 qk[:, :heads] *= rotations.query_scales[:, None, None]
-        kv[0, slots] = qk[:, heads:]
-        kv[1, slots] = values
-        return QKV(qk[:, :heads], qk[:, heads:], values)
+        queries, keys = qk[:, :heads], qk[:, heads:]
+        if kv_scales is None:
+            kv[0, slots], kv[1, slots] = keys, values
+            return QKV(queries, keys, values)
+        scaled = torch.stack([keys, values]) / kv_scales[:, None, None, None]
+        kv.view(torch.uint8)[:, slots] = scaled.clamp_(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
+        return QKV(queries * kv_scales[0], keys, values)
 
     def router_logits(self, x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
         """At least float32, since rounding them would change which experts win."""

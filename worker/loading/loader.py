@@ -3,7 +3,7 @@
 import itertools
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from ...protocol.errors import StartError
 from .safetensors import StoredTensor, open_tensors
 
-_FLOATS = ("F32", "F16", "BF16")
+FLOATS = ("F32", "F16", "BF16")
 
 
 class DummyValues(NamedTuple):
@@ -25,6 +25,35 @@ class DummyValues(NamedTuple):
 DUMMY_MATRIX, DUMMY_BIAS, DUMMY_ONES = DummyValues(std=0.02), DummyValues(), DummyValues(mean=1.0)
 
 
+class Needed(NamedTuple):
+    """A stored tensor, with the shapes and types that it may have."""
+
+    name: str
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[str, ...]
+    optional: bool = False
+
+    def check(self, stored: Mapping[str, StoredTensor], folder: str) -> None:
+        if (name := self.name) not in stored:
+            if not self.optional:
+                raise StartError(f"the weights in {folder} lack {name}")
+        elif (dtype := stored[name].get_dtype()) not in self.dtypes:
+            raise StartError(
+                f"{name} is {dtype}, but with its config's quantisation the model needs "
+                + " or ".join(self.dtypes)
+            )
+        elif tuple(shape := stored[name].get_shape()) not in self.shapes:
+            raise StartError(f"{name} has shape {shape}, but the model needs {[*self.shapes[0]]}")
+
+
+class ComputedSource(NamedTuple):
+    """Weights that are made from several stored tensors, as quantised ones are."""
+
+    needed: list[Needed]
+    size: int  # about that many bytes
+    fill: Callable[[Mapping[str, StoredTensor] | None], None]  # with None, randomly
+
+
 class Source(NamedTuple):
     """The stored tensor `name` must have `shape`. Its part `part` is copied to `target`."""
 
@@ -34,6 +63,12 @@ class Source(NamedTuple):
     target: torch.Tensor  # a view with the part's elements in their order, in any shape
     dummy: DummyValues
     repack: Callable[[torch.Tensor], torch.Tensor] | None = None  # on the target's device
+
+    @property
+    def needed(self) -> Needed:
+        return Needed(
+            self.name, (self.shape,), FLOATS if self.target.is_floating_point() else ("U8",)
+        )
 
     def copy_from(self, stored: StoredTensor | torch.Tensor) -> None:
         values = stored[self.part]
@@ -46,8 +81,15 @@ class Source(NamedTuple):
 class WeightLoader:
     """Loads in place, so that CUDA graphs stay valid when the weights are updated."""
 
-    def __init__(self, ignorable: Iterable[str], renames: dict[str, str]) -> None:
-        """`renames` turn parts of stored names into those that the layers know."""
+    def __init__(
+        self, ignorable: Iterable[str], renames: dict[str, str], companions: Iterable[str] = ()
+    ) -> None:
+        """`renames` turn parts of stored names into those that the layers know.
+
+        `companions` name the tensors that are stored beside a quantised "weight", or in its place.
+        """
+        self._companions = list(companions)
+        self._computed: list[ComputedSource] = []
         self._ignorable = [re.compile(pattern) for pattern in ignorable]
         self._renames = renames
         self._alternatives: list[tuple[list[Source], ...]] = []
@@ -62,9 +104,15 @@ class WeightLoader:
         self._alternatives.append(layouts)
         self.claim(_module_of(layouts[0][0].name))
 
+    def add_computed(self, source: ComputedSource) -> None:
+        self._computed.append(source)
+        self.claim(_module_of(source.needed[0].name))
+
     def skip(self, name: str) -> None:
         """The tensor may be stored, and isn't needed. Others of its module would be."""
         self._skipped.add(name)
+        if name.endswith(".weight"):
+            self._skipped.update(_module_of(name) + end for end in self._companions)
         self.claim(_module_of(name))
 
     def claim(self, prefix: str) -> None:
@@ -74,22 +122,13 @@ class WeightLoader:
     def check(self, folder: str) -> list[str]:
         """Raise `StartError` unless the folder's tensors fit. Returns those of other modules."""
         with open_tensors(Path(folder), self._renames) as stored:
-            sources = self._sources(stored)
-            for name, needed, _, target, *_ in sources:
-                if name not in stored:
-                    raise StartError(f"the weights in {folder} lack {name}")
-                dtype, shape = stored[name].get_dtype(), stored[name].get_shape()
-                if target.is_floating_point() and dtype not in _FLOATS:
-                    raise StartError(f"{name} is {dtype}: quantisation is not supported")
-                if not target.is_floating_point() and dtype != "U8":
-                    raise StartError(f"{name} is {dtype}, but the model needs U8")
-                if shape != list(needed):
-                    raise StartError(
-                        f"{name} has shape {shape}, but the model needs {list(needed)}"
-                    )
+            needed = [each for source in self._computed for each in source.needed]
+            needed += [source.needed for source in self._sources(stored)]
+            for each in needed:
+                each.check(stored, folder)
             unread = [
                 name
-                for name in sorted(stored.keys() - {s.name for s in sources} - self._skipped)
+                for name in sorted(stored.keys() - {each.name for each in needed} - self._skipped)
                 if not any(pattern.fullmatch(name) for pattern in self._ignorable)
             ]
         if claimed := [name for name in unread if name.startswith(tuple(self._claimed))]:
@@ -109,6 +148,9 @@ class WeightLoader:
             for source in self._sources(stored):
                 before_copy(source.target.nbytes)
                 source.copy_from(stored[source.name])
+            for computed in self._computed:
+                before_copy(computed.size)
+                computed.fill(stored)
         return unused
 
     def load_dummy(self) -> None:
@@ -125,6 +167,8 @@ class WeightLoader:
                 values.random_(generator=generator)
             for source in (first, *others):
                 source.copy_from(values)
+        for computed in self._computed:
+            computed.fill(None)
 
     def _sources(self, stored: Collection[str]) -> list[Source]:
         chosen = (

@@ -4,7 +4,8 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from types import EllipsisType
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,7 +23,17 @@ class StoredTensor(Protocol):
 
     def get_shape(self) -> list[int]: ...
 
-    def __getitem__(self, index: tuple[slice, ...]) -> torch.Tensor: ...
+    def __getitem__(self, index: tuple[slice, ...] | EllipsisType) -> torch.Tensor: ...
+
+
+class TensorInfo(NamedTuple):
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+
+
+def list_tensors(folder: Path, renames: dict[str, str]) -> dict[str, TensorInfo]:
+    with open_tensors(folder, renames) as stored:
+        return {name: TensorInfo(t.get_dtype(), tuple(t.get_shape())) for name, t in stored.items()}
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import msgspec
 
 from ...protocol.errors import StartError
 from ...protocol.settings import Settings
+from ..quantization.schemes import Scheme, parse_scheme
 from .rope_config import RopeConfig
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
@@ -68,7 +69,6 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     has_partial_rotary: ClassVar[bool] = False
     overflows_float16: ClassVar[bool] = False
     norm_offset: ClassVar[float] = 0.0  # added to the weights of RMS norms
-    quant_methods: ClassVar[tuple[str, ...]] = ()
 
     def num_kv_heads(self, layer: int) -> int:
         return self.num_key_value_heads or self.num_attention_heads
@@ -101,6 +101,10 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     def context(self) -> int:
         return self.rope.extended_context(self.max_position_embeddings)
 
+    @property
+    def scheme(self) -> Scheme | None:
+        return parse_scheme(self.quantization_config) if self.quantization_config else None
+
     def layer_rope(self, layer: int) -> RopeConfig:
         return self.rope
 
@@ -124,12 +128,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.convert(fields, RopeConfig)
 
     def validate(self) -> None:
-        if self.quantization_config:
-            method = self.quantization_config.get("quant_method", "unnamed")
-            if method not in self.quant_methods:
-                raise StartError(
-                    f"quantisation ({method}) is not supported; use unquantised weights"
-                )
+        _ = self.scheme  # refuses an unknown one
         if self.activation not in _ACTIVATIONS:
             raise StartError(
                 f"activation {self.activation} is not supported; {' and '.join(_ACTIVATIONS)} are"
@@ -168,6 +167,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
                 f"{' or '.join(map(str, kv_heads))} KV heads; "
                 f"these do: {', '.join(map(str, fitting))}"
             )
+        if settings.quantization:
+            self._check_quantization(settings.quantization)
         if settings.enable_return_routed_experts and not self.expert_count:
             raise StartError("--enable-return-routed-experts needs a model with experts")
         if settings.enable_expert_parallel and self.expert_count < ranks:
@@ -175,6 +176,17 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
                 f"--enable-expert-parallel needs an expert for each of {ranks} ranks, "
                 f"and the model has {self.expert_count}"
             )
+
+    def _check_quantization(self, asked: str) -> None:
+        """The flag converts a 16-bit checkpoint to FP8. Of any other, it can only name the kind."""
+        stored = (self.quantization_config or {}).get("quant_method")
+        same = stored and asked.lower().startswith(str(stored).lower())  # such as "awq_marlin"
+        if asked == "fp8" and (scheme := self.scheme):
+            same = scheme.default.kind == "fp8"
+        if stored and not same:
+            raise StartError(f"--quantization {asked}: the checkpoint is quantised with {stored}")
+        if not stored and asked != "fp8":
+            raise StartError(f"--quantization {asked}: 16-bit weights can only be converted to fp8")
 
     def summary(self) -> dict[str, Any]:
         """What shapes the forward pass, however it was spelled. Weight updates must keep it."""
@@ -188,9 +200,10 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             "rope_parameters": lambda layer: self.layer_rope(layer).essentials(),
         }
         layers = range(self.num_hidden_layers)
+        scheme = self.scheme and self.scheme._replace(ignored=())  # the loader checks each matrix
         return (
             fields
-            | {"num_experts": self.expert_count}
+            | {"num_experts": self.expert_count, "quantization_config": scheme}
             | {name: [*map(value, layers)] for name, value in by_layer.items()}
         )
 

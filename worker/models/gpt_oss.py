@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 from ...protocol.errors import StartError
 from ...protocol.settings import Settings
@@ -32,7 +32,9 @@ class GptOssConfig(DecoderConfig, frozen=True, kw_only=True):
     num_experts_per_tok: Size = 4
     swiglu_limit: Positive = 7.0
 
-    quant_methods: ClassVar[tuple[str, ...]] = ("mxfp4",)
+    @property
+    def scheme(self) -> None:
+        """Its MXFP4 experts have a layout and kernels of their own."""
 
     @property
     def expert_count(self) -> int:
@@ -51,10 +53,14 @@ class GptOssConfig(DecoderConfig, frozen=True, kw_only=True):
         self.check_per_layer("layer_types")
         super().validate()
         self.check_experts(self.num_experts_per_tok)
+        if (method := (self.quantization_config or {}).get("quant_method", "mxfp4")) != "mxfp4":
+            raise StartError(f"quantisation ({method}) is not supported for gpt-oss; mxfp4 is")
         if self.quantization_config and (self.hidden_size | self.intermediate_size) % _MXFP4_BLOCK:
             raise StartError(f"MXFP4 needs sizes that are multiples of {_MXFP4_BLOCK}")
 
     def check_serving(self, settings: Settings) -> None:
+        if settings.quantization == "fp8":
+            raise StartError("--quantization fp8 is not supported for gpt-oss")
         super().check_serving(settings)
         blocks, ranks = self.intermediate_size // _MXFP4_BLOCK, settings.tensor_parallel_size
         if self.quantization_config and ranks > blocks and not settings.enable_expert_parallel:

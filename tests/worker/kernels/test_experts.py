@@ -92,10 +92,15 @@ def test_experts(randn, hidden, inner, activation, local, is_mxfp4, tokens, padd
 
 @pytest.mark.parametrize("is_mxfp4", [False, True])
 def test_inputs_that_are_sorted_for_tma(randn, is_mxfp4, monkeypatch):
-    tiles = moe_gemm.GroupedTiles(16, 64, 128, 4, 2, sorts_inputs=True, tma_weights=not is_mxfp4)
+    tiles = moe_gemm.GroupedTiles(16, 64, 128, 4, 2, sorts_inputs=True)
     monkeypatch.setattr(moe_gemm, "choose_grouped_tiles", lambda *_: tiles)
     experts = make_experts(randn, 96, 64, 3, CLAMPED, range(1, 3), is_mxfp4)
     check(randn, experts, 96, 2, 30, padding=2)
+
+
+def test_mxfp4_experts_that_are_decoded_ahead_of_a_large_step(randn, monkeypatch):
+    monkeypatch.setattr(moe_gemm, "DEQUANTIZE_FROM", 1)
+    check(randn, make_experts(randn, 160, 64, 3, CLAMPED, is_mxfp4=True), 160, 2, 6)
 
 
 def test_a_few_tokens_choose_three_mxfp4_experts_on_two_ranks(randn):
@@ -119,8 +124,10 @@ def test_real_shapes_and_their_bits_in_any_batch(hidden, inner, count, top_k, ac
     torch.manual_seed(0)
     experts = make_experts(randn, hidden, inner, count, activation, is_mxfp4=is_mxfp4)
     for tokens in (1, 4):
-        check(randn, experts, hidden, top_k, tokens)
+        x, logits, first = check(randn, experts, hidden, top_k, tokens)
+        few = x, logits, Routing(top_k), experts, rows_of(tokens), PADDING
+        assert all(FusedOps(False).experts(*few)[0].equal(first) for _ in range(500))
     x, logits, whole = check(randn, experts, hidden, top_k, 8192, invariant=True)
-    for tokens in (1, 30, 130, 300, 700, 2000):
+    for tokens in (1, 30, 130, 300, 700, 2000, 5000) * 30:  # often, since a race may be rare
         part = x[:tokens], logits[:tokens], Routing(top_k), experts, rows_of(tokens), PADDING
         assert torch.equal(FusedOps(invariant=True).experts(*part)[0], whole[:tokens]), tokens

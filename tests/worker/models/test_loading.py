@@ -47,7 +47,7 @@ def test_weights_that_do_not_fit_the_config_are_refused_by_name(folder, changes,
 
 def test_integer_weights_are_refused(folder):
     edit_weights(folder, lambda weights: {n: w.to(torch.int8) for n, w in weights.items()})
-    with pytest.raises(StartError, match="I8: quantisation"):
+    with pytest.raises(StartError, match="is I8, but"):
         LocalEngine(folder)
 
 
