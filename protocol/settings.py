@@ -265,6 +265,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     complete_within_budget: Annotated[
         bool, flag("By default, steer JSON and tool calls to a valid end within max_tokens.")
     ] = False
+    show_response_schema: Annotated[
+        bool, flag("Beside tools, add the schema of the final answer to the system message.")
+    ] = False
     tool_call_parser: Annotated[
         str, flag("Format of tool calls, such as hermes. auto reads the chat template.")
     ] = "auto"

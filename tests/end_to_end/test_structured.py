@@ -184,8 +184,11 @@ def test_what_cannot_be_enforced_is_refused_or_validated(tiny_url, complete, tok
 
 def test_an_error_in_a_tools_schema_names_the_tool(tiny_url):
     parameters = {"type": "object", "properties": {"ids": UNIQUE}}
-    tools = [{"function": {"name": "f"}}, {"function": {"name": "g", "parameters": parameters}}]
-    error = refusal(tiny_url, CHAT, messages=HELLO, tools=tools, tool_choice="required")
+    strict = {"name": "g", "parameters": parameters, "strict": True}
+    tools = [{"function": {"name": "f"}}, {"function": strict}]
+    error = refusal(
+        tiny_url, CHAT, messages=HELLO, tools=tools, tool_choice="required", max_tokens=1
+    )
     assert 'at tools["g"].parameters#/properties/ids/uniqueItems' in error["message"]
 
 

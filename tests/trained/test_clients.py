@@ -25,6 +25,7 @@ QUIET |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "OTEL_SDK_DISABLED": "true", "HF
 @pytest.fixture(scope="module")
 def environment():
     flags = "--device=cpu --served-model-name=granite --api-key=sk-test --log-level=warning"
+    flags += " --show-response-schema"
     with serving("ibm-granite/granite-4.0-350m", *flags.split()) as server:
         yield QUIET | {"STRETTO_URL": server.url, "STRETTO_API_KEY": "sk-test"}
 

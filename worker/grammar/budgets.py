@@ -15,6 +15,7 @@ from ...grammar.completion.steering import CostCache, NarrowedMask, Steering
 from ...grammar.vocabulary import Vocabulary
 from ...protocol.errors import Failure, RequestError
 from ...protocol.grammars import CompletionSource, MaskFailed
+from ...protocol.recoveries import recovered
 from ...protocol.steps import NewRequest
 from ..host_tokens import HostTokenTable
 from ..sampling.drafts import Drafts
@@ -163,6 +164,11 @@ class BudgetEnforcer:
             budget.result = error.failure
         except RecursionError:
             budget.result = Failure(400, "the output nests too deeply for `complete_within_budget`")
+        except Exception as error:
+            recovered("internal_error", "Steering a reply raised", error)
+            budget.result = Failure(
+                500, f"The reply could not be steered ({type(error).__name__})."
+            )
         budget.work = None
         if isinstance(budget.result, Failure):
             self._report(MaskFailed(budget.sequence_id, budget.result))

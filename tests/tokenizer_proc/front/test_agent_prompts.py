@@ -37,12 +37,14 @@ def test_no_text_is_lost_or_moved(start_front, name):
         assert name != "any" or prompt.count("(system)") == 3
 
 
-def test_beside_tools_the_schema_is_shown_only_if_there_is_room(front):
-    def prompt(words, **options):
+def test_beside_tools_the_schema_is_shown_only_if_asked_and_there_is_room(front, start_front):
+    def prompt(words, front, **options):
         schema = {"enum": [f"word{i}" for i in range(words)]}
         answer = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
         return front.prompt(CHAT, **body, response_format=answer, **options)
 
     body = {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}]}
-    assert "word99" in prompt(100)
-    assert prompt(2000) == prompt(100, max_tokens=7900) == front.prompt(CHAT, **body)
+    showing, plain = start_front(show_response_schema=True), front.prompt(CHAT, **body)
+    assert "word99" in prompt(100, showing)
+    assert prompt(100, front) == prompt(2000, showing) == plain
+    assert prompt(100, showing, max_tokens=7900) == plain

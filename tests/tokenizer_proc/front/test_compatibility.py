@@ -233,7 +233,8 @@ def test_cors_lets_in_only_what_is_listed(start_front):
     assert "Access-Control-Allow-Origin" not in listing.headers
 
 
-def test_a_model_that_may_call_tools_is_told_the_format_of_its_answer(front):
+def test_a_model_that_may_call_tools_is_told_the_format_of_its_answer(start_front):
+    front = start_front(show_response_schema=True)
     body = {"messages": HELLO, "json_schema": {"type": "boolean"}}
     assert 'schema:\n{"type":"boolean"}' in front.prompt(CHAT, **body, tools=TOOLS)
     assert "boolean" not in front.prompt(CHAT, **body)

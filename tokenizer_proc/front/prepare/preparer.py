@@ -85,9 +85,11 @@ class RequestPreparer:
         complete = wants_completion(request, self.settings)
         prompts: list[Prompt]
         if isinstance(request.input, Conversation):
+            request.input.shows_schema |= self.settings.show_response_schema
+            adds_schema = request.input.shows_schema and constraint and request.input.tools
             if request.truncate_messages:
                 request.input = truncated(request.input, functools.partial(self._fits, request))
-            elif constraint and request.input.tools and not request.clamp_max_tokens:
+            elif adds_schema and not request.clamp_max_tokens:
                 # The server's own addition to the prompt must not be what makes it too long.
                 request.input.shows_schema = self._fits(request, request.input)
             prompt, plan = self.encoder.render_chat(

@@ -116,6 +116,7 @@ def _conversation(
     return Conversation(
         messages=messages,
         adapt_roles=True,
+        shows_schema=True,
         tools=tools,
         tool_choice=choice,
         allowed_tools=[tool.function.name for tool in tools] if restricted else None,
