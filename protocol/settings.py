@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from .options import LogprobsModeName
+
 
 def flag(description: str, *aliases: str, **bounds: Any) -> msgspec.Meta:
     """Describe a setting. Its own name is vLLM's; `aliases` are SGLang's."""
@@ -212,6 +214,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_logprobs: Annotated[
         int, flag("Most alternatives that a request may ask for at a position.", ge=0, le=1024)
     ] = 64
+    logprobs_mode: Annotated[
+        LogprobsModeName | None,
+        flag("Distribution of logprobs, for requests that name none. Default: each route's own."),
+    ] = None
     observer: Annotated[
         tuple[str, ...], flag("Observer to load, as module:Class. Repeatable.")
     ] = ()
@@ -271,6 +277,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     tool_call_parser: Annotated[
         str, flag("Format of tool calls, such as hermes. auto reads the chat template.")
     ] = "auto"
+    exclude_tools_when_tool_choice_none: Annotated[
+        bool, flag('Leave the tools out of the prompt if tool_choice is "none".')
+    ] = True
     reasoning_parser: Annotated[
         str | None,
         flag("Format of thinking, such as qwen3. auto reads the chat template. Default: none."),

@@ -39,7 +39,6 @@ NOT_TAKEN = {
     ),
     "structured-outputs-config": "Use --grammar-backend.",
     "scheduling-policy schedule-policy": "The order is always by priority, then by arrival.",
-    "logprobs-mode": "Each request sets its own logprobs_mode.",
     "incremental-streaming-output": "Each request sets its own incremental_streaming_output.",
     "disable-decode-cuda-graph disable-prefill-cuda-graph": "Use --enforce-eager.",
 }

@@ -1,11 +1,21 @@
 """What RL trainers send, and what they read about the server."""
 
 import pytest
-from http_calls import CHAT, COMPLETIONS, GENERATE, HELLO, RESPONSES, TOKENS, http, refusal
+from http_calls import (
+    CHAT,
+    COMPLETIONS,
+    GENERATE,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    TOKENS,
+    http,
+    refusal,
+)
 from msgspec.structs import replace
 
 from stretto.protocol.control import Weights
-from stretto.protocol.sequences import Load, Ping
+from stretto.protocol.sequences import Delta, Deltas, Finish, Load, Ping
 
 
 def get_with_load(front, path):
@@ -36,6 +46,42 @@ def test_logprobs_modes_under_vllms_names(front):
     assert modes(front, "processed_logprobs") == ["sampled"] * 5
     error = refusal(front.url, COMPLETIONS, prompt="a", logprobs_mode="raw_logits")
     assert "'raw_logprobs'" in error["message"]
+
+
+def test_the_flag_sets_the_default_mode_of_every_route(start_front):
+    front = start_front(logprobs_mode="processed_logprobs")
+    assert modes(front, None) == ["sampled"] * 5
+    assert modes(front, "model") == ["model"] * 5
+    config = get_with_load(front, "/server_info")["vllm_config"]
+    assert config["model_config"]["logprobs_mode"] == "processed_logprobs"
+
+    search = {"prompt": "a", "use_beam_search": True}
+    assert front.submitted(COMPLETIONS, **search)
+    assert "--logprobs-mode" in refusal(front.url, COMPLETIONS, **search, logprobs=0)["message"]
+    assert front.submitted(COMPLETIONS, **search, logprobs=0, logprobs_mode="raw_logprobs")
+
+
+def test_tools_that_may_not_be_called_are_shown_or_named_as_ignored(front, start_front):
+    showing = start_front(exclude_tools_when_tool_choice_none=False)
+    tool = {"type": "function", "function": {"name": "look"}}
+    bodies = {
+        CHAT: {"messages": HELLO, "tools": [tool]},
+        RESPONSES: {"input": "a", "store": False, "tools": [{"type": "function", "name": "look"}]},
+        MESSAGES: {
+            "messages": HELLO,
+            "max_tokens": 5,
+            "tools": [{"name": "look", "input_schema": {"type": "object"}}],
+        },
+    }
+    for path, body in bodies.items():
+        none = {"type": "none"} if path == MESSAGES else "none"
+        for server, like, header in ((front, {"tools": None}, "tools"), (showing, {}, None)):
+            response, (sequence,) = server.begin(path, **body, tool_choice=none)
+            server.send(Deltas([Delta(sequence.id, finish=Finish("length"))]))
+            assert response.result(20).headers.get("X-Stretto-Ignored") == header
+            assert (sequence.constraint, sequence.text.tool_format) == (None, None)
+            (expected,) = front.submitted(path, **body | like)
+            assert sequence.prompt_ids.tolist() == expected.prompt_ids.tolist()
 
 
 def test_the_tokens_route_takes_no_sampling_default_from_the_model(start_front):

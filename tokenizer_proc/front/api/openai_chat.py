@@ -115,15 +115,17 @@ async def answer(
 
 @BodyReader
 def _read(raw: RawBody, preparer: RequestPreparer) -> tuple[PreparedRequest, ReplyOptions]:
-    return prepare(validation.read(raw, ChatRequest), raw.request_id, preparer)
+    return prepare(validation.read(raw, ChatRequest), raw, preparer)
 
 
 def prepare(
-    body: ChatRequest, request_id: str, preparer: RequestPreparer
+    body: ChatRequest, raw: RawBody, preparer: RequestPreparer
 ) -> tuple[PreparedRequest, ReplyOptions]:
     check_stream_options(body)
     preparer.check_model(body.model)
-    return preparer.prepare([to_request(body, request_id)]), chat_reply_options(body)
+    request = to_request(body, raw.request_id)
+    raw.ignored += preparer.ignored_fields(request.input)
+    return preparer.prepare([request]), chat_reply_options(body)
 
 
 def chat_reply_options(body: ChatRequest) -> ReplyOptions:

@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 
 from ....protocol.errors import RequestError
-from ....protocol.options import VLLM_LOGPROBS_MODES
+from ....protocol.options import VLLM_LOGPROBS_MODES, logprobs_mode
 from ....protocol.sequences import Load, Ping
 from ....protocol.settings import EngineConfig
 from ..engine.rpc import with_timeout
@@ -43,6 +43,7 @@ def peer_settings(settings: EngineConfig) -> Json:
 
 
 def _vllm_config(settings: EngineConfig) -> Json:
+    mode = logprobs_mode(settings.logprobs_mode or "masked")
     vllm_names = {ours: theirs for theirs, ours in VLLM_LOGPROBS_MODES.items()}
     return {
         "model_config": {
@@ -50,7 +51,7 @@ def _vllm_config(settings: EngineConfig) -> Json:
             "served_model_name": settings.served_model_name,
             "dtype": f"torch.{settings.dtype}",
             "max_model_len": settings.max_model_len,
-            "logprobs_mode": vllm_names["masked"],
+            "logprobs_mode": vllm_names.get(mode, mode),
             "enable_return_routed_experts": settings.enable_return_routed_experts,
             "return_sampling_mask": False,
         },

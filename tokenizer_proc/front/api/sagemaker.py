@@ -22,7 +22,7 @@ def _read(raw: RawBody, preparer: RequestPreparer) -> tuple[bool, PreparedReques
     fields = validation.decode(raw)
     if fields.get("messages") is not None:
         chat, raw.ignored = validation.parse(fields, openai_chat.ChatRequest)
-        return True, *openai_chat.prepare(chat, raw.request_id, preparer)
+        return True, *openai_chat.prepare(chat, raw, preparer)
     body, raw.ignored = validation.parse(fields, openai_completions.CompletionRequest)
     return False, *openai_completions.prepare(body, raw.request_id, preparer)
 

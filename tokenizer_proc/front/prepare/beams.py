@@ -27,6 +27,12 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 def as_beam_search(sequence: Sequence, request: GenerationRequest, max_logprobs: int) -> Sequence:
     options = request.sampling
     mode = sequence.logprobs.mode if sequence.logprobs else request.logprobs.mode or "masked"
+    if logprobs_mode(mode) != "masked" and not request.logprobs.mode:
+        raise RequestError(
+            'The logprobs of a beam search are "masked", which is not the --logprobs-mode of this '
+            "server. Set `logprobs_mode` to that.",
+            "logprobs_mode",
+        )
     conflicts = {
         "stream": request.stream,
         **{name: getattr(options, name) not in values for name, values in _NEUTRAL_VALUES.items()},

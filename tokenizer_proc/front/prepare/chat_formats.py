@@ -39,6 +39,7 @@ class ChatPlan(msgspec.Struct, frozen=True):
 class ChatFormats:
     def __init__(self, settings: Settings, template: ChatTemplate) -> None:
         source = template.source_with_tools or ""
+        self._excludes_tools = settings.exclude_tools_when_tool_choice_none
         self._probe = probe = TemplateProbe(template)
         named = _named("--tool-call-parser", settings.tool_call_parser, TOOL_PARSERS)
         found = probe.tool_format(named or TOOL_FORMATS.values()) or next(iter(named), None)
@@ -51,6 +52,11 @@ class ChatFormats:
         paired = THINK_FORMATS.get(self.tools.thinking or "")
         self.template_thinking = _thinking_of(source, paired)
         self.think = _chosen_thinking(settings.reasoning_parser, self.template_thinking, paired)
+
+    def hides_tools(self, conversation: Conversation) -> bool:
+        """Return whether it has tools that the model isn't shown, since it may call none."""
+        is_none = conversation.tool_choice == "none"
+        return is_none and self._excludes_tools and bool(conversation.tools)
 
     def plan(
         self,
@@ -65,9 +71,10 @@ class ChatFormats:
         callable_functions = _callable_functions(functions, choice, tool_format)
         if restricted := conversation.allowed_tools is not None and choice != "none":
             callable_functions = _only(callable_functions, conversation.allowed_tools or [], choice)
+        shows = callable_functions or (choice == "none" and not self._excludes_tools)
         shown = [
             {"type": "function", "function": msgspec.to_builtins(replace(function, strict=None))}
-            for function in (functions if callable_functions else ())
+            for function in (functions if shows else ())
         ]
         shows_schema = shown and choice == "auto" and conversation.shows_schema
         if shows_schema and constraint and constraint.kind == "json_schema":

@@ -58,6 +58,11 @@ class RequestPreparer:
                 f"The model {name[:200]!r} does not exist. This server has {served}.", "model", 404
             )
 
+    def ignored_fields(self, given: list[Prompt] | Conversation) -> list[str]:
+        """Return the fields that this server leaves out of the prompt, to be named in a header."""
+        hidden = isinstance(given, Conversation) and self.encoder.formats.hides_tools(given)
+        return ["tools"] if hidden else []
+
     def prepare(self, requests: Iterable[GenerationRequest]) -> PreparedRequest:
         """The requests form one generation, in which they succeed or fail together.
 
@@ -147,7 +152,7 @@ class RequestPreparer:
             return None
         self._sampling.require("logprobs", "logprobs")
         self.encoder.check_ids(options.token_ids, names.logprob_token_ids)
-        chosen = request.logprobs.mode
+        chosen = request.logprobs.mode or self.settings.logprobs_mode
         return replace(options, mode=logprobs_mode(chosen)) if chosen else options
 
     def _text_options(self, request: GenerationRequest) -> TextOptions:

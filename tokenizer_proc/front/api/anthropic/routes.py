@@ -30,7 +30,9 @@ async def messages(call: HttpCall) -> web.StreamResponse:
 def _read(raw: RawBody, preparer: RequestPreparer) -> tuple[PreparedRequest, bool]:
     body = validation.read(raw, MessagesRequest, TOLERANCE)
     preparer.check_model(body.model)
-    return preparer.prepare([to_request(body, raw.request_id, preparer, raw.ignored)]), body.stream
+    request = to_request(body, raw.request_id, preparer, raw.ignored)
+    raw.ignored += preparer.ignored_fields(request.input)
+    return preparer.prepare([request]), body.stream
 
 
 async def count_tokens(call: HttpCall) -> web.Response:

@@ -96,7 +96,9 @@ def _translate(
     preparer.check_model(body.model)
     items, tools = history + input_items(body), ToolTable(body.tools)
     try:
-        prepared = preparer.prepare([to_request(body, items, tools, raw.request_id, raw.ignored)])
+        request = to_request(body, items, tools, raw.request_id, raw.ignored)
+        raw.ignored += preparer.ignored_fields(request.input)
+        prepared = preparer.prepare([request])
     except RequestError as error:
         if body.stream and error.failure.too_long:
             return error.failure
