@@ -236,8 +236,10 @@ def test_each_bad_request_of_a_batch_gets_its_error_and_a_full_queue_is_waited_o
         raise OSError("The input has gone.")
 
     done = in_thread(batch, outcomes, requests())
-    for status in (400, 429, 429, None):
-        reply_to(router, router.recv_multipart(), status=status)
+    statuses = {"refused": [400], "late": [429, 429, None]}
+    while any(statuses.values()):
+        call = router.recv_multipart()
+        reply_to(router, call, status=statuses[json.loads(call[2])["prompt"]].pop(0))
     assert isinstance(done.exception(20), OSError)
     assert [type(each) for each in outcomes] == [BadRequestError] * (len(unsent) + 1) + [Result]
     assert outcomes[-1].text == "late"
@@ -253,12 +255,12 @@ def test_closing_a_batch_cancels_its_open_requests(endpoint, listen, in_thread):
 
     with Client(endpoint) as client:
         first = in_thread(next, results := client.batch(requests()))
-        calls = [router.recv_multipart() for _ in range(3)]
+        calls = sorted((router.recv_multipart() for _ in range(3)), key=lambda call: call[2])
         reply_to(router, calls[0])
         assert first.result(20).text == "a"
         results.close()
         cancelled = [json.loads(router.recv_multipart()[1]) for _ in range(2)]
-    assert cancelled == [json.loads(call[1]) | {"method": "cancel"} for call in calls[1:]]
+    assert all(json.loads(call[1]) | {"method": "cancel"} in cancelled for call in calls[1:])
 
 
 def test_a_batch_shows_progress_only_on_a_terminal(batch, capsys, monkeypatch):
