@@ -2,11 +2,10 @@
 
 import json
 import os
-from pathlib import Path
 
 import pytest
 import torch
-from servers import serving
+from servers import importing, serving
 from tiny_models import write_tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -23,10 +22,7 @@ REQUESTS = [
 
 
 def environment():
-    if torch.cuda.device_count() > 1:
-        return os.environ
-    paths = [str(Path(__file__).parents[1] / "support/shared_gpu"), os.environ.get("PYTHONPATH")]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    return os.environ if torch.cuda.device_count() > 1 else importing("shared_gpu")
 
 
 def assert_same_until_a_near_tie(ours, theirs):

@@ -17,10 +17,10 @@ import psutil
 import pytest
 from http_calls import COMPLETIONS, http, load, post, refusal, send_only, wait_until
 from servers import (
-    PLUG_INS,
     all_gone,
     assert_same_reply,
     await_replacement,
+    importing,
     listening_hosts,
     serving,
 )
@@ -35,8 +35,7 @@ LONG = {
     "logprobs": 1,
     "observers": ["entropy"],
 }
-SUPPORT = PLUG_INS["PYTHONPATH"]
-POISONED = PLUG_INS | {"PYTHONPATH": os.pathsep.join([SUPPORT, f"{SUPPORT}/poisoned"])}
+POISONED = importing(".", "poisoned")
 ENDLESS = {"prompt": "Snow", "max_tokens": 8000, "ignore_eos": True}
 
 

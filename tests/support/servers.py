@@ -13,8 +13,14 @@ from pathlib import Path
 import psutil
 from http_calls import COMPLETIONS, http, strict_json, wait_until
 
-# So that a server finds the plug-ins of this folder.
-PLUG_INS = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+
+def importing(*folders):
+    """The environment, with these folders of tests/support first on the import path."""
+    paths = [*(str(Path(__file__).parent / folder) for folder in folders), os.getenv("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+PLUG_INS = importing(".")  # so that a server finds the plug-ins of this folder
 
 
 class Server:
