@@ -1,17 +1,19 @@
 """Values that the replies of several APIs have in common."""
 
+from msgspec import Raw
+
 from ....protocol.model import ModelInfo
 from ....protocol.sequences import Delta, Segment
 from ...formats.ids import call_id
 from ..engine.generation import Choice
-from ..transport.json_reply import Encoded
+from ..transport import json_reply
 
 BUDGET = "budget"  # the stop reason of a reply that `complete_within_budget` has steered
 
 
-def logprob_column(delta: Delta, name: str) -> Encoded:
+def logprob_column(delta: Delta, name: str) -> Raw | json_reply.Encoded:
     """Return one column of logprobs as a JSON array. The detokenizer has encoded its values."""
-    return Encoded(delta.logprobs.get(name, []), array=True)
+    return json_reply.array(delta.logprobs.get(name, []))
 
 
 def stop_reason(delta: Delta, model: ModelInfo) -> str | int | None:

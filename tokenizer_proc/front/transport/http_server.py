@@ -6,7 +6,7 @@ import itertools
 import re
 import secrets
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -33,12 +33,12 @@ def sse_event(data: Any) -> Iterable[bytes]:
     return json_reply.pieces(data, b"data: %b\n\n")
 
 
-def sse_events(items: Iterable[Any], done: bool = False) -> Iterator[bytes]:
+def sse_events(items: Iterable[Any], done: bool = False) -> Iterable[bytes]:
     """Encode each item only when its turn comes. `done` ends the stream."""
-    for item in items:
-        yield from sse_event(item)
-    if done:
-        yield SSE_DONE
+    if not done and isinstance(items, list) and len(items) == 1:  # nearly every streamed token
+        return sse_event(items[0])
+    events = itertools.chain.from_iterable(map(sse_event, items))
+    return itertools.chain(events, [SSE_DONE] * done)
 
 
 def _error_events(failure: Failure) -> Iterable[bytes]:
@@ -162,7 +162,8 @@ def _decompress(body: bytes, encoding: str) -> bytes:
 async def _write(
     response: web.StreamResponse, transport: asyncio.Transport, pieces: Iterable[bytes]
 ) -> None:
-    for block in json_reply.blocks(pieces):
+    is_one_piece = isinstance(pieces, tuple) and len(pieces) == 1
+    for block in pieces if is_one_piece else json_reply.blocks(pieces):
         # A timeout costs as much as the write itself, so only writes that may block get one.
         if len(block) > 16384 or transport.get_write_buffer_size():
             async with asyncio.timeout(STALL_SECONDS):

@@ -37,6 +37,13 @@ class Encoded:
         yield b"]"
 
 
+def array(runs: list[bytes]) -> msgspec.Raw | Encoded:
+    """An array, from runs of its encoded items. A small one is joined at once, which is faster."""
+    if len(runs) == 1 and len(runs[0]) < BLOCK_BYTES:  # a streamed token's
+        return msgspec.Raw(b"[%b]" % runs[0])
+    return Encoded(runs, array=True)
+
+
 _deferred: list[Encoded | Generator[Any, None, None]] = []  # the values of one encoding's holes
 
 
