@@ -35,7 +35,7 @@ class Cluster:
         for disk in self.disks.values():
             disk.mkdir()
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
-        kept = ("PATH", "LANG", "OMP_NUM_THREADS", "LD_LIBRARY_PATH")
+        kept = ("PATH", "LANG", "OMP_NUM_THREADS", "LD_LIBRARY_PATH", "PYTHONPATH")
         self.env = {name: os.environ[name] for name in kept if name in os.environ} | {
             "HOME": folder,
             "HF_HUB_CACHE": self.disks[HEAD],
@@ -46,6 +46,7 @@ class Cluster:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_enable_worker_prestart": "0",
+            "RAY_worker_niceness": "0",  # at the default of 15, they starve on a busy machine
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "500",
         }
