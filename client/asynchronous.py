@@ -78,7 +78,7 @@ class AsyncClient:
                     if isinstance(end, StopAsyncIteration):
                         return
                     raise
-                started.futures.append(asyncio.create_task(self._batch_outcome(item)))
+                started.futures.append(asyncio.create_task(batch_outcome(self, item)))
                 if started.must_yield:
                     yield started.pop(await started.futures[0])
 
@@ -142,26 +142,27 @@ class AsyncClient:
         async with aclosing(call) as replies:
             return request.outcome(await anext(replies))
 
-    async def _batch_outcome(self, request: EncodedRequest | StrettoError) -> Any:
-        """Return the result or the error. A full queue is waited out: the batch may fill it."""
-        if isinstance(request, StrettoError):
-            return request
-        started, timeout, pause = time.monotonic(), request.timeout, 0.05
-        while True:
-            try:
-                return await self._send(request)
-            except StrettoError as error:
-                left = None if timeout is None else timeout - (time.monotonic() - started) - pause
-                if error.status != 429 or (left is not None and left <= 0):
-                    return error
-            await asyncio.sleep(pause * _jitter.uniform(0.5, 1))
-            request, pause = request._replace(timeout=left), min(pause * 2, 2)
-
     async def _stream(self, method: str, /, **body: Any) -> AsyncGenerator[Result]:
         async with aclosing(self._call(method, list[Result], body | {"stream": True})) as replies:
             async for deltas in replies:
                 for delta in deltas:
                     yield delta
+
+
+async def batch_outcome(client: AsyncClient, request: EncodedRequest | StrettoError) -> Any:
+    """Return the result or the error. A full queue is waited out: the batch may fill it."""
+    if isinstance(request, StrettoError):
+        return request
+    started, timeout, pause = time.monotonic(), request.timeout, 0.05
+    while True:
+        try:
+            return await client._send(request)
+        except StrettoError as error:
+            left = None if timeout is None else timeout - (time.monotonic() - started) - pause
+            if error.status != 429 or (left is not None and left <= 0):
+                return error
+        await asyncio.sleep(pause * _jitter.uniform(0.5, 1))
+        request, pause = request._replace(timeout=left), min(pause * 2, 2)
 
 
 async def _each(requests: Requests | AsyncIterable[Mapping[str, Any]]) -> AsyncGenerator[Any]:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from ..protocol.sdk import Result
-from .asynchronous import AsyncClient, Messages, Prompt, Requests
+from .asynchronous import AsyncClient, Messages, Prompt, Requests, batch_outcome
 from .batch import DEFAULT_WINDOW, RequestWindow
 from .errors import ServerUnavailableError, StrettoError
 from .requests import encode_batch_item
@@ -28,7 +28,7 @@ class Client:
         timeout: float | None = None,
         connect_timeout: float = 5.0,
     ) -> None:
-        self.endpoint = endpoint
+        self.endpoint, self._timeout = endpoint, timeout
         self._client = AsyncClient(
             endpoint,
             api_key=api_key,
@@ -52,18 +52,18 @@ class Client:
         self, requests: Requests, *, window: int = DEFAULT_WINDOW, progress: bool = True
     ) -> Generator[Any]:
         # `requests` is read on the caller's thread: it may be a cursor, or use this client.
-        source, client = iter(requests), self._client
+        source = iter(requests)
         with RequestWindow[Future[Any]](window, requests, progress) as started:
             while True:
                 try:
-                    item = encode_batch_item(next(source), client._timeout)
+                    item = encode_batch_item(next(source), self._timeout)
                 except Exception as end:  # even if `requests` fails, no earlier result is lost
                     while started.futures:
                         yield started.pop(started.futures[0].result())
                     if isinstance(end, StopIteration):
                         return
                     raise
-                started.futures.append(self._start(client._batch_outcome(item)))
+                started.futures.append(self._start(batch_outcome(self._client, item)))
                 if started.must_yield:
                     yield started.pop(started.futures[0].result())
 

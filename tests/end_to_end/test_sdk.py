@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
+import torch
 from http_calls import CHAT, COMPLETIONS, GENERATE, HELLO, load, post, wait_until
 
 from stretto.client import AsyncClient, BadRequestError, RequestTimeoutError
@@ -127,3 +128,9 @@ def test_many_calls_share_an_async_client(tiny_server):
             assert result.finish_reason == "abort"
 
     asyncio.run(main())
+
+
+def test_a_tensor_of_token_ids_is_one_prompt_and_a_matrix_is_several(tiny_server):
+    ids = torch.tensor([[5, 6], [7, 8]])
+    assert tiny_server.generate(ids[0], max_tokens=1).prompt_tokens == 2
+    assert len(tiny_server.generate(ids[:1], max_tokens=1)) == 1
