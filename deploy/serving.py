@@ -15,6 +15,7 @@ from ..protocol.logs import configure, log
 from ..protocol.model import ModelInfo
 from ..protocol.settings import Settings
 from ..tokenizer_proc.front.response_store import check_store_file
+from .config.adapters import resolve_lora
 from .config.checkpoint import read_checkpoint
 from .config.speculation import resolve_speculation
 from .launchers.local import Launcher, LocalLauncher, private_folder
@@ -45,9 +46,10 @@ def serve(settings: Settings, on_ready: Callable[[Directory], None]) -> None:
         log.info("Reading %s", settings.model)
         model = read_checkpoint(settings)
         settings, model = resolve_speculation(_with_model_defaults(settings, model), model)
+        settings, adapters = resolve_lora(settings, model)
         folder = stack.enter_context(private_folder())
         launcher = stack.enter_context(contextlib.closing(_launcher(settings, folder)))
-        Supervisor(settings, model, folder, launcher, listeners, announce).run()
+        Supervisor(settings, model, adapters, folder, launcher, listeners, announce).run()
 
 
 def _launcher(settings: Settings, folder: str) -> Launcher:

@@ -26,6 +26,19 @@ class Weights(msgspec.Struct, frozen=True):
     serial: int = 0  # the number of updates so far
 
 
+class Adapter(msgspec.Struct, frozen=True):
+    name: str
+    path: str  # as the user gave it
+    serial: int  # from 1; one that replaces it under the same name has another
+
+
+class AdapterList(msgspec.Struct, frozen=True):
+    """The LoRA adapters that a new request may name."""
+
+    adapters: tuple[Adapter, ...] = ()
+    version: int = 0  # the number of changes so far
+
+
 class Network(msgspec.Struct, frozen=True):
     """The network settings of a server that spans hosts."""
 
@@ -101,6 +114,7 @@ class Directory(Message, frozen=True):
     weights: Weights = Weights("")  # the only ones that requests may run on
     state: ServerState = "serving"  # see weights.py
     next_weights: Weights | None = None  # unless it is serving
+    adapters: AdapterList = AdapterList()
 
     def find(self, role: Role, replica: int | None = None) -> list[Peer]:
         return [p for p in self.peers if p.role == role and replica in (None, p.replica)]

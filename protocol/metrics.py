@@ -35,8 +35,11 @@ def _timing(text: str, **labels: tuple[str, ...]) -> Metric:
 METRICS = {
     "replica_up": Metric("gauge", "1 while the replica serves."),
     "requests_running": Metric("gauge", "Sequences in the running batch, one row each."),
-    "requests_waiting": Metric("gauge", "Sequences that wait for a batch row or for KV pages."),
+    "requests_waiting": Metric("gauge", "Sequences that wait for a row, KV pages or a LoRA slot."),
     "requests_waiting_grammar": Metric("gauge", "Sequences whose grammar is compiling."),
+    "requests_waiting_adapter": Metric(
+        "gauge", "Sequences whose LoRA adapter waits for a slot, or is being copied to one."
+    ),
     "kv_cache_usage_ratio": Metric("gauge", "Share of the KV pages that live sequences hold."),
     "prompt_tokens_total": Metric("counter", "Prompt tokens, as in `usage`."),
     "generation_tokens_total": Metric("counter", "Output tokens, as in `usage`."),
@@ -63,6 +66,8 @@ METRICS = {
     "routed_experts_requests_total": Metric(
         "counter", "Sequences that return their routed experts."
     ),
+    "adapter_requests_total": Metric("counter", "Sequences with a LoRA adapter."),
+    "adapter_loads_total": Metric("counter", "Times that a LoRA adapter was copied to a slot."),
     "preemptions_total": Metric("counter", "Sequences taken out of the batch, to resume later."),
     "resumed_requests_total": Metric("counter", "Sequences sent again after a process died."),
     "replica_restarts_total": Metric("counter", "Times that the replica died or hung."),

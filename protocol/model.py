@@ -64,6 +64,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     # that grows past this length is prefilled again.
     rope_switch_length: int | None = None
     routing: RoutingSpec | None = None  # only with --enable-return-routed-experts
+    # With --enable-lora: the outputs and inputs of each module that an adapter may change.
+    lora_modules: dict[str, tuple[int, int]] = {}
 
     @property
     def page_tables(self) -> int:

@@ -39,6 +39,8 @@ class Sequence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     observers: tuple[str, ...] = ()
     priority: int = 0  # lowest first
     cache_salt: str = ""
+    adapter: str = ""  # the name of its LoRA adapter
+    adapter_serial: int = 0  # that adapter's, when the sequence was first submitted
     # Set only if a delta was delivered, and with it any prompt text and logprobs.
     resumed: Resumed | None = None
     repeats: int = 0  # within a message only: the parts that sharing.py has left out

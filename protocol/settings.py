@@ -197,6 +197,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         str | None, flag("Folder under which new weights may be loaded. Default: no updates.")
     ] = None
 
+    enable_lora: Annotated[bool, flag("Serve LoRA adapters. --lora-modules implies it.")] = False
+    lora_modules: Annotated[
+        tuple[str | dict[str, Any], ...],
+        flag("Adapters, each as NAME=PATH with a PEFT folder or a hub id.", "lora-paths"),
+    ] = ()
+    max_loras: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=1024)] | None,
+        flag("Adapters in one batch; further ones take turns. Default: 4.", "max-loras-per-batch"),
+    ] = None
+    max_lora_rank: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=1024)] | None,
+        flag("Largest rank of an adapter. Default: the largest in --lora-modules, or at least 16."),
+    ] = None
+
     metrics_compat: Annotated[
         Literal["vllm", "sglang"] | None, flag("Also expose that engine's metric names.")
     ] = None

@@ -25,6 +25,7 @@ class NewRequest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprobs: LogprobOptions | None = None
     grammar_id: int | None = None
     observers: tuple[str, ...] = ()
+    adapter_slot: int = 0  # 0 for the base model
     # For a beam: the row, removed in this step, whose sequence it continues by one token.
     parent_row: int | None = None
 

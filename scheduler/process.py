@@ -8,6 +8,7 @@ from collections import defaultdict
 
 from torch.distributed import ProcessGroupGloo
 
+from ..protocol.adapters import AdapterPart, FetchAdapter, WriteAdapter
 from ..protocol.collectives import join_gloo
 from ..protocol.control import Directory, Message, ProcessConfig, ReplicaHealthy
 from ..protocol.errors import Failure
@@ -42,7 +43,7 @@ from .workers import Workers
 
 FromFronts = Work | FlushCaches | Ping | ValidateText | Isolate | EndIsolation
 FromWorkers = StepReport | Checksum | MaskFailed | LoadProgress | WeightsLoaded | Samples
-Incoming = FromFronts | FromWorkers | CompilerNews | Verdicts | Directory | Poll
+Incoming = FromFronts | FromWorkers | CompilerNews | Verdicts | AdapterPart | Directory | Poll
 
 
 class SchedulerProcess:
@@ -132,6 +133,8 @@ class SchedulerProcess:
                     self._grammars.on_mask_failed(request, message)
             case Verdicts():
                 self._grammars.cache.decide(message)
+            case AdapterPart():
+                self._pass_on(message)
             case Isolate():
                 self._isolation.calls.append(message)
             case EndIsolation(front):
@@ -171,6 +174,7 @@ class SchedulerProcess:
                 scheduler.running.remove(request)
                 if not request.is_idle_beam:
                     scheduler.waiting.push(request)
+            scheduler.adapters.suspend()
         outdated = directory.state == "loading" or workers.weights != directory.weights
         scheduler.waiting.hold_back(math.inf if outdated else self._isolated_from)
         while len(scheduler.in_flight) < 2:
@@ -181,6 +185,8 @@ class SchedulerProcess:
             self._report_withheld = step.runs
             if not step.runs:
                 break
+        while scheduler.adapters.to_fetch:
+            self._fetch(scheduler.adapters.to_fetch.pop(0), 0)
         for front, committed in scheduler.outbox.take(self._config.id):
             self._mailbox.send(self._routes[front].detokenizer, committed)
         if outdated and not scheduler.in_flight and not scheduler.table.requests:
@@ -189,10 +195,28 @@ class SchedulerProcess:
             isolation.granted = True
             self._answer(isolation.calls[0], Answer(call_id=isolation.calls[0].call_id))
 
+    def _fetch(self, serial: int, index: int) -> None:
+        self._mailbox.tell_supervisor(FetchAdapter(self._mailbox.address, serial, index))
+
+    def _pass_on(self, part: AdapterPart) -> None:
+        """One part is under way at a time, so steps run between them."""
+        adapters = self._scheduler.adapters
+        if not part.count:
+            for request in adapters.lost(part.serial):
+                self._scheduler.end(request, "error", Failure(404, "The adapter was unloaded."))
+            return
+        slot = adapters.slots[part.serial]
+        self._workers.write_adapter(WriteAdapter(slot, part.index == 0, part.matrices))
+        if part.index + 1 < part.count:
+            self._fetch(part.serial, part.index + 1)
+        else:
+            adapters.loaded(part.serial)
+
     def _end_isolation(self, fronts: set[str]) -> None:
         deferred = self._isolation.end(fronts)
         if not self._isolation.calls:
             self._isolated_from = 0
+            self._scheduler.adapters.resume()
         for message in deferred:
             self.handle(message)
 
@@ -230,7 +254,7 @@ class SchedulerProcess:
             elif sequence.constraint:
                 self._grammars.hold(request, submit.replayed)
             else:
-                self._scheduler.waiting.push(request)
+                self._scheduler.enqueue(request)
 
     def _abort(self, requests: list[Request]) -> None:
         for request in requests:
@@ -253,7 +277,7 @@ class SchedulerProcess:
         return Load(
             call_id=call_id,
             running=len(scheduler.table.requests),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + scheduler.adapters.num_waiting,
             waiting_grammar=sum(
                 bool(request.sequence.constraint)
                 and (not request.search or request is request.search.lead)
@@ -270,6 +294,7 @@ class SchedulerProcess:
         meter.add("requests_running", load.running)
         meter.add("requests_waiting", load.waiting)
         meter.add("requests_waiting_grammar", load.waiting_grammar)
+        meter.add("requests_waiting_adapter", self._scheduler.adapters.num_waiting)
         meter.add("kv_cache_usage_ratio", load.pages_in_use / self._scheduler.cache.pool.size)
         self._mailbox.tell_supervisor(Samples(self._config.id, poll, meter.take()))
 

@@ -2,6 +2,7 @@
 
 import copy
 import heapq
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -98,6 +99,14 @@ class WaitingQueue:
 
     def pop(self) -> None:
         heapq.heappop(self._heap).waiting = False
+
+    def take(self, wanted: Callable[[Request], bool]) -> list[Request]:
+        """Remove and return these requests, wherever they are."""
+        live = [request for request in self._heap + self._held if not request.ended]
+        for request in live:
+            request.waiting = not wanted(request)
+        self._heap, self._held, self._ended = sorted(r for r in live if r.waiting), [], 0
+        return [request for request in live if not request.waiting]
 
     def note_ended(self) -> None:
         self._ended += 1

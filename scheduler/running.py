@@ -12,8 +12,10 @@ from .step_builder import StepBuilder
 
 
 class RunningBatch:
-    def __init__(self, config: EngineConfig, model: ModelInfo, spec: ModelSpec) -> None:
-        self.changes = StepBuilder()
+    def __init__(
+        self, config: EngineConfig, model: ModelInfo, spec: ModelSpec, changes: StepBuilder
+    ) -> None:
+        self.changes = changes
         self.table = RequestTable(config, model)
         self.cache = CacheManager(config, spec, self.changes)
         self.speculation = SpeculationPolicy(config)

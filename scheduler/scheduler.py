@@ -13,12 +13,14 @@ from ..protocol.model import ModelInfo, ModelSpec
 from ..protocol.sequences import Ending
 from ..protocol.settings import EngineConfig
 from ..protocol.steps import Chunk, Step, StepReport
+from .adapters import AdapterSlots
 from .beam_search import advance_beam
 from .cache.manager import Prefix
 from .outbox import Outbox
 from .output_processor import OutputProcessor
 from .request import Request, WaitingQueue
 from .running import RunningBatch
+from .step_builder import StepBuilder
 
 Reason = Literal["stop", "length", "abort", "error"]
 
@@ -51,9 +53,10 @@ class Scheduler:
         meter: Meter,
         on_end: Callable[[Request, Ending], None],
     ) -> None:
-        self.running = RunningBatch(config, model, spec)
-        self.table, self.cache = self.running.table, self.running.cache
         self.waiting = WaitingQueue()
+        self.adapters = AdapterSlots(config.max_loras or 0, self.waiting, meter)
+        self.running = RunningBatch(config, model, spec, StepBuilder(self.adapters.slots))
+        self.table, self.cache = self.running.table, self.running.cache
         self.outbox = Outbox()
         self.output_processor = OutputProcessor(self.table, self.outbox, meter)
         self.in_flight: deque[InFlightStep] = deque()
@@ -64,9 +67,18 @@ class Scheduler:
         self._token_budget = config.max_num_batched_tokens
         self._switches_rope = spec.rope_switch_length is not None
 
+    def enqueue(self, request: Request) -> None:
+        """Take a new request, whose grammar is ready if it has one."""
+        if request.sequence.adapter_serial:
+            self.meter.add("adapter_requests_total")
+            self.adapters.hold(request)
+        else:
+            self.waiting.push(request)
+
     def schedule(self, now: float) -> Step:
         """Decoding rows go first, and prefill chunks fill the rest of the token budget."""
         self.cache.start_step()
+        self.adapters.assign()
         self._preempt_for_priority()
         decode_rows, draft_limits = self._schedule_decoding()
         chunks = self._schedule_chunks(len(decode_rows), now)
@@ -144,6 +156,8 @@ class Scheduler:
                 self.outbox.end(member, ending)
         for member, ending in zip(members, endings, strict=True):
             member.ended = True
+            if member.sequence.adapter_serial:
+                self.adapters.release(member)
             if member.opened:
                 self.running.changes.end_request(member)
             self._on_end(member, ending)

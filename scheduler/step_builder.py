@@ -1,6 +1,7 @@
 """Collects the changes that the workers have yet to hear of, until the next `Step`."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import chain
 
 import numpy as np
@@ -10,10 +11,12 @@ from .request import Request
 
 
 class StepBuilder:
-    def __init__(self) -> None:
+    def __init__(self, adapter_slots: Mapping[int, int]) -> None:
+        self._adapter_slots = adapter_slots  # see `AdapterSlots.slots`
         self._start_afresh()
 
     def add_request(self, row: int, request: Request, parent_row: int | None) -> None:
+        serial = request.sequence.adapter_serial
         self._new_requests[row] = NewRequest(
             row=row,
             sequence_id=request.sequence.id,
@@ -23,6 +26,7 @@ class StepBuilder:
             logprobs=request.logprobs,
             grammar_id=request.grammar_id,
             observers=request.sequence.observers,
+            adapter_slot=self._adapter_slots[serial] if serial else 0,
             parent_row=parent_row,
         )
 

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from typing import Any
 
+from ..protocol.adapters import WriteAdapter
 from ..protocol.control import Directory, Message, Weights
 from ..protocol.errors import Fault
 from ..protocol.mailbox import ProcessMailbox
@@ -51,6 +52,9 @@ class Workers:
             if step.draft_limits is not None:
                 tokens += self._draft_prefill_tokens
             self._expect(tokens * self._token_seconds + pairs * self._pair_seconds)
+
+    def write_adapter(self, part: WriteAdapter) -> None:
+        self._tell(part)
 
     def note_report(self, now: float) -> float:
         """Returns how long the step took."""

@@ -19,6 +19,7 @@ from .layers.decoder_layer import DecoderLayer
 from .layers.ops import Ops
 from .loading.loader import WeightLoader
 from .loading.safetensors import list_tensors
+from .lora import LoraSlots
 from .models import registry
 from .parallel import Parallel
 from .quantization import formats
@@ -78,7 +79,10 @@ class ModelRunner:
         self.kv_cache = KVCache(
             self.tables, self._dtype if config.kv_cache_dtype == "auto" else FP8
         )
-        self._ops, parts = self._choose_ops(), ModelParts(self.weights, self.kv_cache)
+        self.lora = None  # a draft model has no adapters; the target still verifies its tokens
+        if config.max_loras and config.max_lora_rank and not target:
+            self.lora = LoraSlots(config.max_loras, config.max_lora_rank, self.tables, self._dtype)
+        self._ops, parts = self._choose_ops(), ModelParts(self.weights, self.kv_cache, self.lora)
         build = Builder(
             model_config,
             self._dtype,
@@ -213,6 +217,7 @@ class ModelRunner:
 
     def _forward(self, batch: ForwardBatch, blocks: Blocks) -> torch.Tensor:
         batch.routed_experts = {} if self.spec.routing else None
+        batch.other_slots = self.lora.other_slots(batch.rows) if self.lora else None
         hidden = self.model.forward(batch, blocks)
         if batch.routed_experts:
             self.kv_cache.store_routed_experts(batch.slots[0], batch.routed_experts)

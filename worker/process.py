@@ -4,6 +4,7 @@ import gc
 
 import torch
 
+from ..protocol.adapters import WriteAdapter
 from ..protocol.control import Directory, EngineInfo, Message, ProcessConfig, Progress
 from ..protocol.mailbox import ProcessMailbox, inbox_address
 from ..protocol.metrics import Poll, Samples
@@ -15,7 +16,7 @@ from .startup import build, build_drafter
 from .step import StepExecutor
 from .weight_updates import RankWeights
 
-Incoming = Directory | Step | CheckWeights | LoadWeights | Poll
+Incoming = Directory | Step | WriteAdapter | CheckWeights | LoadWeights | Poll
 
 
 @torch.inference_mode()
@@ -62,6 +63,9 @@ def run(process_config: ProcessConfig) -> None:
         match early.pop(0) if early else mailbox.receive():
             case Step() as step:
                 executor.step(step)
+            case WriteAdapter() as part:
+                assert runner.lora
+                runner.lora.write(part)
             case Poll(number):
                 mailbox.send(scheduler, Samples(process_config.id, number, []))
             case CheckWeights(weights):

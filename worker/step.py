@@ -101,6 +101,8 @@ class StepExecutor:
             self._logprob_options |= {
                 request.row: request.logprobs for request in step.new_requests
             }
+            if self._runner.lora:
+                self._runner.lora.add_rows(step.new_requests)
             if self._drafter:
                 self._drafter.add(step.new_requests)
         if self._constraints:

@@ -56,7 +56,7 @@ def read_checkpoint(settings: Settings) -> ModelInfo:
 def weight_files(folder: Path) -> list[str]:
     """Patterns to download. An index may name any file, as GLM-4.6's does mtp.safetensors."""
     index = folder / "model.safetensors.index.json"
-    files = _read_json(index, required=False).get("weight_map", {})
+    files = read_json(index, required=False).get("weight_map", {})
     if not isinstance(files, dict):
         raise StartError(f"the weight_map of {index} must be a JSON object")
     return [*WEIGHTS, *sorted({glob.escape(str(name)) for name in files.values()})]
@@ -73,11 +73,11 @@ def _require_safetensors(folder: Path, name: str) -> None:
 
 
 def describe(folder: Path, settings: Settings, tokenizer_folder: Path | None = None) -> ModelInfo:
-    fields = text_fields(_read_json(folder / "config.json"))
-    generation = _read_json(folder / "generation_config.json", required=False)
+    fields = text_fields(read_json(folder / "config.json"))
+    generation = read_json(folder / "generation_config.json", required=False)
     if suppressed := generation.get("suppress_tokens"):
         fields["suppress_tokens"] = suppressed
-    if modelopt := _read_json(folder / "hf_quant_config.json", required=False).get("quantization"):
+    if modelopt := read_json(folder / "hf_quant_config.json", required=False).get("quantization"):
         fields["quantization_config"] = {"quant_method": "modelopt", **modelopt}
     fields = with_overrides(fields, settings.hf_overrides)
     tokenizer_folder = tokenizer_folder or folder
@@ -138,7 +138,7 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
         raise StartError(message) from None
 
 
-def _read_json(path: Path, required: bool = True) -> dict[str, Any]:
+def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     if not required and not path.exists():
         return {}
     try:
@@ -160,7 +160,7 @@ def _read_vocabulary(folder: Path, settings: Settings) -> tuple[int | None, list
     if settings.skip_tokenizer_init and not (folder / "tokenizer.json").exists():
         return None, []
     ids = TokenIds(folder).by_piece
-    eos = _read_json(folder / "tokenizer_config.json", required=False).get("eos_token")
+    eos = read_json(folder / "tokenizer_config.json", required=False).get("eos_token")
     eos_id = eos and ids.get(eos["content"] if isinstance(eos, dict) else eos)
     eos_ids = [eos_id] if isinstance(eos_id, int) else []
     if ids.keys() >= set(_HARMONY_EOS):

@@ -29,7 +29,8 @@ ALWAYS_ON = (
 )
 # Flags of vLLM and SGLang that are refused, each with what to do instead.
 NOT_TAKEN = {
-    "enable-lora lora-modules lora-paths": "There is no LoRA: merge the adapter into the weights.",
+    "max-cpu-loras max-loaded-loras": "Every loaded adapter stays in the supervisor's memory.",
+    "lora-target-modules": "Adapters may change any attention or dense MLP projection.",
     "pipeline-parallel-size pp pp-size": "Use --tensor-parallel-size, which can span nodes.",
     "ep-size expert-parallel-size": "Use --enable-expert-parallel, which spans all the ranks.",
     "distributed-executor-backend nnodes dist-init-addr": "For several nodes, use --ray-address.",
@@ -87,6 +88,8 @@ def add_flags(parser: argparse.ArgumentParser, other_positionals: bool = False) 
             options["action"] = "append" if flag.default == () else "store"
         if flag.setting == "served_model_name" and not other_positionals:
             options["nargs"] = "+"
+        if flag.setting == "lora_modules" and not other_positionals:
+            options |= {"action": "extend", "nargs": "+"}
         if flag.default not in (None, (), False):
             options["help"] += f" Default: {flag.default}."
         parser.add_argument(*flag.spellings(), dest=flag.setting, default=None, **options)

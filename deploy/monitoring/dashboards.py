@@ -129,6 +129,12 @@ _TRAFFIC = {
         ),
         ratio("Drafted tokens accepted", "accepted_draft_tokens_total", "draft_tokens_total"),
     ],
+    "LoRA": [
+        rates(
+            "Sequences and loads", sequences="adapter_requests_total", loads="adapter_loads_total"
+        ),
+        split("Waiting for a slot", "requests_waiting_adapter", "short"),
+    ],
     "Replicas": [
         split("Up", "replica_up", "short"),
         Panel(

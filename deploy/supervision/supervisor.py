@@ -33,7 +33,9 @@ from ...protocol.metrics import Samples, Scrape, Series
 from ...protocol.model import ModelInfo
 from ...protocol.recoveries import Recovered, Recovery, count_recoveries_with, recovered
 from ...protocol.settings import Settings
+from ..config.adapters import StoredAdapter
 from ..launchers.local import Launcher, LocalProcess
+from .adapters import AdapterNews, AdapterStore
 from .listeners import url_of
 from .polling import Polling
 from .restart_groups import Child, ProcessDied, RestartGroup
@@ -41,7 +43,7 @@ from .weight_updates import WeightNews, WeightUpdates
 
 Lifecycle = Hello | Progress | CannotStart | Listening | ReplicaHealthy | Recovered
 Compilers = MeasureCompiler | ReplaceCompiler
-Incoming = Lifecycle | Compilers | Samples | Scrape | WeightNews
+Incoming = Lifecycle | Compilers | Samples | Scrape | WeightNews | AdapterNews
 
 _STOPPING = "The server is shutting down."
 _FRONT_GRACE = 2  # seconds for a front to send its clients their errors
@@ -59,6 +61,7 @@ class Supervisor:
         self,
         settings: Settings,
         model: ModelInfo,
+        adapters: list[StoredAdapter],
         folder: str,
         launcher: Launcher,
         listeners: list[socket.socket],
@@ -77,6 +80,7 @@ class Supervisor:
         self._mailbox = Mailbox[Incoming](address, Incoming)
         self._polling = Polling(settings, self._mailbox.send)
         self._weights = WeightUpdates(settings, model, self._mailbox.send)
+        self._adapters = AdapterStore(settings, model, adapters, self._mailbox.send)
         # Links recover on a thread of their own, so the counts go through a queue.
         self._recoveries = SimpleQueue[Recovered]()
         count_recoveries_with(self._recoveries.put)
@@ -184,6 +188,7 @@ class Supervisor:
                 if late := group.late_child(self._settings.restart_timeout):
                     self._on_failure(group, late, f"is not ready after {late.age:.0f} s")
             self._weights.tend(self._directory)
+            self._adapters.tend(self._directory)
             self._publish_directory()
             self._weights.send_answers()
         if self._drain_until is None:
@@ -198,6 +203,7 @@ class Supervisor:
         times = [
             self._polling.next_deadline,
             self._weights.next_deadline,
+            self._adapters.next_deadline,
             self._drain_until,
             *(c.start_at for c in self._groups),
         ]
@@ -275,6 +281,8 @@ class Supervisor:
                 self._polling.scrape(message, self._directory)
             case _ if isinstance(message, WeightNews):
                 self._weights.handle(message)
+            case _ if isinstance(message, AdapterNews):
+                self._adapters.handle(message)
 
     def _measure_compiler(self, call: MeasureCompiler) -> None:
         """A compiler that has died gets no answer: the next directory says so."""
@@ -303,10 +311,13 @@ class Supervisor:
             in_force = replace(self._engine.settings, zmq_endpoint=self._settings.zmq_endpoint)
             self._engine = replace(self._engine, settings=in_force)
             self._settings = replace(in_force, sampling_backend=self._settings.sampling_backend)
+            self._adapters.start(self._engine)
         assert self._engine
         peers = tuple(peer for group in self._groups for peer in group.peers)
         url, weights = url_of(self._listeners[0]), self._weights
-        directory = Directory(peers, self._engine, url, weights.current, *weights.state)
+        directory = Directory(
+            peers, self._engine, url, weights.current, *weights.state, self._adapters.listed
+        )
         if directory != self._directory:
             self._directory = directory
             self._mailbox.follow(directory)

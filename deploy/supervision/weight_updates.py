@@ -39,7 +39,7 @@ _CONFIRMED_BY: dict[Phase, Role] = {
     "loading": "scheduler",
 }
 _MAX_CRASHES = 2  # of one replica, while it checks or loads
-_READING_POLL_SECONDS = 0.005
+READING_POLL_SECONDS = 0.005
 
 
 @dataclass
@@ -74,7 +74,7 @@ class WeightUpdates:
     @property
     def next_deadline(self) -> float | None:
         reading = self._queue and self._queue[0].phase in ("queued", "reading")
-        return time.monotonic() + _READING_POLL_SECONDS if reading else None
+        return time.monotonic() + READING_POLL_SECONDS if reading else None
 
     def handle(self, message: WeightNews) -> None:
         if isinstance(message, UpdateWeights):
@@ -154,14 +154,7 @@ class WeightUpdates:
             update.folder.set_exception(error)
 
     def _check_folder(self, given: str) -> str:
-        """Links are followed first, so that none leads out of the allowed folder."""
-        assert self._settings.allow_weight_updates
-        root = Path(self._settings.allow_weight_updates).resolve()
-        folder = (root / given).resolve()
-        if not folder.is_relative_to(root) or not all(
-            entry.resolve().is_relative_to(root) for entry in folder.iterdir()
-        ):
-            raise StartError("`model_path` leads outside the folder of --allow-weight-updates")
+        folder = allowed_folder(self._settings, given, "model_path")
         model = describe(folder, replace(self._settings, skip_tokenizer_init=True))
         ours, theirs = (
             registry.parse_config(each.config).summary() for each in (self._model, model)
@@ -172,3 +165,15 @@ class WeightUpdates:
                     f"{name} is {theirs.get(name)} there, and {ours.get(name)} in the served model"
                 )
         return str(folder)
+
+
+def allowed_folder(settings: Settings, given: str, field: str) -> Path:
+    """Links are followed first, so that none leads out of the folder of --allow-weight-updates."""
+    assert settings.allow_weight_updates
+    root = Path(settings.allow_weight_updates).resolve()
+    folder = (root / given).resolve()
+    if not folder.is_relative_to(root) or not all(
+        entry.resolve().is_relative_to(root) for entry in folder.iterdir()
+    ):
+        raise StartError(f"`{field}` leads outside the folder of --allow-weight-updates")
+    return folder

@@ -70,7 +70,7 @@ class GrammarManager:
                     for each in request.search.members if request.search else [request]:
                         text = replace(each.sequence.text, skips_space=True)
                         each.sequence = replace(each.sequence, text=text)
-                self._scheduler.waiting.push(request)
+                self._scheduler.enqueue(request)
 
         assert request.sequence.constraint
         claim = self._claims[request] = Claim(resolve, owed=replayed)

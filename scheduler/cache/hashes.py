@@ -9,6 +9,7 @@ import numpy as np
 @dataclass
 class PageHashes:
     salt: str
+    adapter_serial: int
     long_rope: bool  # see `ModelSpec.rope_switch_length`: the same tokens then have other KV
     hashes: list[bytes] = field(default_factory=list)
 
@@ -23,4 +24,5 @@ class PageHashes:
             hashes.append(digest)
 
     def _root(self) -> bytes:
-        return hashlib.sha256(bytes([self.long_rope]) + self.salt.encode()).digest()
+        fixed = bytes([self.long_rope]) + self.adapter_serial.to_bytes(8)
+        return hashlib.sha256(fixed + self.salt.encode()).digest()

@@ -202,5 +202,7 @@ class CacheManager:
         long_rope = len(request.token_ids) > self._rope_switch_length
         hashes = self._hashes.get(request)
         if hashes is None or hashes.long_rope != long_rope:
-            hashes = self._hashes[request] = PageHashes(request.sequence.cache_salt, long_rope)
+            sequence = request.sequence
+            hashes = PageHashes(sequence.cache_salt, sequence.adapter_serial, long_rope)
+            self._hashes[request] = hashes
         return hashes

@@ -17,10 +17,15 @@ class Checkpoint:
     @classmethod
     def of(cls, folder):
         """For a checkpoint that is already written."""
+        reference = load_reference(folder)
+        reference.set_experts_implementation("eager")
+        return cls.judged_by(reference, folder)
+
+    @classmethod
+    def judged_by(cls, reference, folder):
         self = cls.__new__(cls)
-        self.folder, self.forward = folder, functools.cache(self._forward)
-        self.reference = load_reference(folder)
-        self.reference.set_experts_implementation("eager")
+        self.folder, self.reference = folder, reference
+        self.forward = functools.cache(self._forward)
         return self
 
     @torch.no_grad()

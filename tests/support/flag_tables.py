@@ -12,6 +12,7 @@ SECTIONS = {
     "host": "HTTP and the SDK",
     "device": "Device, batches and KV cache",
     "tensor_parallel_size": "Replicas",
+    "enable_lora": "LoRA",
     "metrics_compat": "Metrics and logs",
     "seed": "Sampling",
     "speculative_algorithm": "Speculative decoding",

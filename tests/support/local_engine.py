@@ -12,6 +12,7 @@ import torch
 from fake_engine import make_sequence
 
 from stretto.deploy.config.checkpoint import read_checkpoint
+from stretto.protocol.adapters import WriteAdapter
 from stretto.protocol.control import ProcessConfig
 from stretto.protocol.metrics import Meter
 from stretto.protocol.options import LogprobOptions
@@ -85,6 +86,7 @@ class LocalEngine:
         self.drafts_from, self.meter = drafts_from, Meter(0)
         self.ranks = range(self.settings.tensor_parallel_size)
         self.reports = [deque() for _ in self.ranks]
+        self.loras, self.adapters = {}, {}  # by rank; and each one's matrices, by serial
         self.threads = ThreadPoolExecutor(len(self.ranks))
         with tempfile.TemporaryDirectory() as self.rendezvous:
             self.workers = self.on_all_ranks(self.start_worker)
@@ -108,15 +110,15 @@ class LocalEngine:
             rendezvous=f"{self.rendezvous}/store",
         )
         config, (runner,), sampler = build(process, self.said.append)
-        self.config, self.runner = config, runner
+        self.config, self.runner, self.loras[rank] = config, runner, runner.lora
         tokens, drafter = HostTokenTable(config.table_rows, config.max_model_len), None
         if self.drafts_from:
             drafter = Drafter([Oracle(self.drafts_from)], tokens, (), runner.parallel)
         report = self.reports[rank].append
         return StepExecutor(runner, sampler, tokens, self.late_masks, drafter, report)
 
-    def generate(self, prompts, max_tokens, score_prompts=False, **fields):
-        """Greedily, all at once."""
+    def generate(self, prompts, max_tokens, score_prompts=False, serials=(), **fields):
+        """Greedily, all at once. `serials` has each prompt's key in `adapters`, or 0."""
         logprobs = LogprobOptions(mode="model", top=TOP, prompt_start=1 if score_prompts else None)
         sampling = {"ignore_eos": True}
         if self.settings.enable_return_routed_experts:
@@ -124,13 +126,20 @@ class LocalEngine:
         first, scheduler = len(self.outputs), self.scheduler
         for number, prompt in enumerate(prompts, first):
             self.outputs.append(Output(prompt))
+            fields["adapter_serial"] = serials[number - first] if serials else 0
             sequence = make_sequence(
                 number, prompt, max_tokens, sampling, logprobs=logprobs, **fields
             )
-            scheduler.waiting.push(Request(sequence, number))
-        while len(scheduler.waiting) or scheduler.table.requests or scheduler.in_flight:
+            scheduler.enqueue(Request(sequence, number))
+        while (
+            len(scheduler.waiting) + scheduler.adapters.num_waiting
+            or scheduler.table.requests
+            or scheduler.in_flight
+        ):
             step = scheduler.schedule(0)
             self.on_all_ranks(lambda rank, step=step: self.workers[rank].step(step))
+            while scheduler.adapters.to_fetch:
+                self.write_adapter(scheduler.adapters.to_fetch.pop())
             # Like the real loop, it schedules a step before it takes the last one's report.
             while all(self.reports) and (len(scheduler.in_flight) > 1 or not step.runs):
                 reports = [each.popleft() for each in self.reports]
@@ -139,6 +148,11 @@ class LocalEngine:
                 for _, committed in scheduler.outbox.take():
                     self.receive(committed)
         return self.outputs[first:]
+
+    def write_adapter(self, serial):
+        message = WriteAdapter(self.scheduler.adapters.slots[serial], True, self.adapters[serial])
+        self.on_all_ranks(lambda rank: self.loras[rank].write(message))
+        self.scheduler.adapters.loaded(serial)
 
     def receive(self, committed):
         for opening in committed.openings:

@@ -8,15 +8,15 @@ from contextlib import suppress
 from ...protocol.logs import configure
 from ...protocol.mailbox import decoder, encode
 from .api import routes, sdk  # noqa: F401 (importing them registers their readers)
-from .bodies import READERS, RawBody
-from .offload import HelperOutcome, HelperSetup, read_frame, write_frames
+from .bodies import READERS
+from .offload import HelperJob, HelperOutcome, HelperSetup, read_frame, write_frames
 from .prepare.preparer import RequestPreparer
 from .prepare.prompts import PromptEncoder
 from .transport.errors import failure_of
 
 
-def _answer(preparer: RequestPreparer, job: bytes, data: bytes) -> tuple[bytes, bytes]:
-    reader, body = decoder(tuple[str, RawBody]).decode(job)
+def _answer(preparer: RequestPreparer, job: HelperJob, data: bytes) -> tuple[bytes, bytes]:
+    reader, body = job.reader, job.body
     body.data, result, failure = data, b"", None
     try:
         result = encode(READERS[reader].read(body, preparer))
@@ -31,11 +31,14 @@ def main() -> None:
     setup = decoder(HelperSetup).decode(read_frame(jobs))
     settings = setup.engine.settings
     configure(settings, "front helper")
-    preparer = RequestPreparer(setup.engine, setup.model, PromptEncoder(settings, setup.model))
+    encoder, adapters = PromptEncoder(settings, setup.model), list[str]()
+    preparer = RequestPreparer(setup.engine, setup.model, encoder, lambda: adapters)
     os.nice(5)  # a large body must not take a core from a step
     gc.set_threshold(1_000_000)  # a decoded body has many containers, and no cycles
     while True:
-        write_frames(answers, *_answer(preparer, read_frame(jobs), read_frame(jobs)))
+        job = decoder(HelperJob).decode(read_frame(jobs))
+        adapters[:] = job.adapters
+        write_frames(answers, *_answer(preparer, job, read_frame(jobs)))
 
 
 if __name__ == "__main__":

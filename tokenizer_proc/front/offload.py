@@ -35,10 +35,16 @@ _FRAME_SIZE = struct.Struct("<Q")
 
 
 class HelperSetup(Struct):
-    """The first frame that a helper gets. Then each job is a reader's name and a `RawBody`."""
+    """The first frame that a helper gets. Then each job is a `HelperJob`, and the body's data."""
 
     engine: EngineInfo
     model: ModelInfo
+
+
+class HelperJob(Struct):
+    reader: str  # its name
+    body: RawBody  # without its data
+    adapters: list[str]  # the names of those that are loaded
 
 
 class HelperOutcome(Struct):
@@ -94,11 +100,12 @@ class Offloader:
 
     async def _read_in_helper(self, reader: str, body: RawBody) -> tuple[HelperOutcome, bytes]:
         """A helper's death may not be this body's fault, so it is tried again in a new one."""
+        job = HelperJob(reader, replace(body, data=b""), [*self._preparer.model_names.adapters()])
         for retry in (False, True):
             helper = self._idle.pop() if self._idle and not retry else _Helper(self._setup)
             try:
                 async with asyncio.timeout(HELPER_SECONDS):
-                    answer = await asyncio.to_thread(helper.ask, reader, body)
+                    answer = await asyncio.to_thread(helper.ask, job, body.data)
             except BaseException as error:
                 helper.stop()
                 if not isinstance(error, EOFError | OSError):  # a timeout is an OSError
@@ -122,12 +129,12 @@ class _Helper:
             stdout=subprocess.PIPE,
         )
 
-    def ask(self, reader: str, body: RawBody) -> tuple[HelperOutcome, bytes]:
+    def ask(self, job: HelperJob, data: bytes) -> tuple[HelperOutcome, bytes]:
         """Blocks, without the GIL."""
         jobs, answers = self._process.stdin, self._process.stdout
         assert jobs and answers
         frames, self._unsent = self._unsent, []
-        write_frames(jobs, *frames, encode((reader, replace(body, data=b""))), body.data)
+        write_frames(jobs, *frames, encode(job), data)
         return decoder(HelperOutcome).decode(read_frame(answers)), read_frame(answers)
 
     def stop(self) -> None:

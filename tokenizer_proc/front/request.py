@@ -139,6 +139,8 @@ class GenerationRequest(Struct, kw_only=True):
     """A conversation, or prompts that share their options. Each prompt gets `n` choices."""
 
     request_id: str
+    model: str | None  # as the caller named it, since it may be an adapter
+    lora_path: Any = None  # SGLang's field for an adapter's name
     input: list[Prompt] | Conversation
     field_names: FieldNames
     prompt_index: int | None = None  # if its one prompt is among several with their own options

@@ -28,7 +28,9 @@ class Service:
         self.model = model
         self.encoder = encoder
         self.keys = keys
-        self.preparer = RequestPreparer(engine.directory.engine, model, encoder)
+        self.preparer = RequestPreparer(
+            engine.directory.engine, model, encoder, lambda: engine.adapters.by_name
+        )
         setup, config = HelperSetup(engine.directory.engine, model), engine.process_config
         self.offloader = Offloader(self.preparer, setup, f"{config.folder}/reads-{config.rank}")
         self.settings = engine.directory.engine.settings
@@ -38,6 +40,10 @@ class Service:
         self._request_numbers = itertools.count()
         seed = self.settings.seed
         self._seeds = random.Random(None if seed is None else f"{seed}/{engine.rank}")
+
+    def name_of(self, generation: Generation) -> str:
+        """The `model` of its reply."""
+        return generation.choices[0].sequence.adapter or self.model_name
 
     def _count_stored(self, event: str, number: int) -> None:
         self.engine.meters[None].add("stored_responses_total", number, event)

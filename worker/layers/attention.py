@@ -77,7 +77,7 @@ class Attention:
 
     def cache_kv(self, x: Residual, norm: RMSNorm, batch: ForwardBatch) -> tuple[QKV, Residual]:
         """Project the norm of `x`, and write its keys and values to the cache."""
-        qkv, x = self._qkv.after_norm(x, norm)
+        qkv, x = self._qkv.after_norm(x, norm, batch)
         if self._all_heads_norm:
             self._all_heads_norm(qkv)
         cache, heads = self._cache, qkv.view(len(qkv), -1, self._head_dim)
@@ -90,4 +90,4 @@ class Attention:
 
     def attend(self, qkv: QKV, batch: ForwardBatch) -> torch.Tensor:
         plan = batch.attention[self._cache.backend_index]
-        return self._output(plan.run(qkv, self._cache, self._sinks).flatten(1))
+        return self._output(plan.run(qkv, self._cache, self._sinks).flatten(1), batch)

@@ -9,6 +9,7 @@ import torch
 from ...protocol.model import CacheSpec, ModelSpec, RoutingSpec
 from ..kv_cache import KVCache
 from ..loading.loader import DummyValues, Source, WeightLoader
+from ..lora import LoraSlots
 from ..models.config import DecoderConfig
 from ..models.rope_config import RopeConfig
 from ..parallel import Parallel
@@ -42,6 +43,7 @@ class ModelParts:
 
     weights: WeightLoader
     kv_cache: KVCache
+    lora: LoraSlots | None = None
     rotaries: dict[tuple[RopeConfig, int], Rotary] = field(default_factory=dict)
     # For each decoder layer, all that decides which kernels it launches.
     layer_signatures: list[tuple[Hashable, ...]] = field(default_factory=list)
@@ -57,6 +59,7 @@ class ModelParts:
             flops_per_pair=self.kv_cache.flops_per_pair,
             rope_switch_length=next(filter(None, switches), None),
             routing=routing,
+            lora_modules=self.lora.modules if self.lora else {},
         )
 
 

@@ -27,12 +27,12 @@ class PerLayerEmbedding:
         self._projection_scale = build.hidden.size**-0.5
         self._norm = RMSNorm(build.at("per_layer_projection_norm"), size=size)
 
-    def __call__(self, token_ids: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
+    def __call__(self, embedded: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """[tokens, layers, size]"""
-        projected = self._projection(embedded).mul_(self._projection_scale).view(-1, self._size)
-        own = Residual(self._embedding(token_ids).view(-1, self._size))
-        summed = self._norm.add_to(own, Residual(projected)).stream
-        return summed.mul_(0.5**0.5).view(len(token_ids), -1, self._size)
+        projected = self._projection(embedded, batch).mul_(self._projection_scale)
+        own = Residual(self._embedding(batch.token_ids).view(-1, self._size))
+        summed = self._norm.add_to(own, Residual(projected.view(-1, self._size))).stream
+        return summed.mul_(0.5**0.5).view(len(embedded), -1, self._size)
 
 
 class Gemma4Layer(PostNormLayer):
@@ -66,6 +66,6 @@ class Gemma4Layer(PostNormLayer):
             return self._after_mlp.add_to(x, update, self._scalar)
         x = self._after_mlp.add_to(x, update)
         assert batch.layer_inputs is not None
-        gate = functional.gelu(self._input_gate(x.stream), approximate="tanh")
-        update = Residual(self._input_proj(gate * batch.layer_inputs[:, self._index]))
+        gate = functional.gelu(self._input_gate(x.stream, batch), approximate="tanh")
+        update = Residual(self._input_proj(gate * batch.layer_inputs[:, self._index], batch))
         return self._after_input.add_to(x, update, self._scalar)

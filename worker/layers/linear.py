@@ -2,6 +2,7 @@
 
 import torch
 
+from ..forward_batch import ForwardBatch
 from ..loading.loader import DUMMY_BIAS, DUMMY_MATRIX
 from ..quantization.formats import StoredMatrix
 from .builder import Axis, Builder
@@ -19,7 +20,7 @@ class Linear:
         inputs: Axis,
         bias: bool = False,
         fused_as: str | None = None,  # the one module that holds them all in the checkpoint
-        is_sensitive: bool = False,  # it is held in 16 bits, however it is stored
+        is_sensitive: bool = False,  # it is held in 16 bits, however it is stored, and has no LoRA
     ) -> None:
         def named(kind: str) -> list[tuple[str, Axis]]:
             return [(f"{name}.{kind}", axis) for name, axis in outputs]
@@ -40,28 +41,37 @@ class Linear:
                 named("bias"), dummy=DUMMY_BIAS, fused_as=fused_as and f"{fused_as}.bias"
             )
         self.weights = LinearWeights(weight, biases)
+        self._lora = None
+        if build.parts.lora and not is_sensitive:
+            self._lora = build.parts.lora.add_layer(matrices, inputs.as_slice())
         build.parts.layer_weights += sum(len(axis.part) for _, axis in outputs) * len(inputs.part)
 
-    def project(self, x: torch.Tensor, activation: Activation | None = None) -> torch.Tensor:
+    def project(
+        self, x: torch.Tensor, batch: ForwardBatch, activation: Activation | None = None
+    ) -> torch.Tensor:
         """This rank's product. With an activation, the outputs are a gate's and then an up's."""
         if self._gemm:
             out = self._gemm(x)
             if self.weights.bias is not None:
                 out += self.weights.bias
-            return self._ops.gated_activation(out, activation) if activation else out
-        if activation:
+        elif activation and not self._lora:
             return self._ops.gated_linear(x, self.weights, activation)
-        return self._ops.linear(x, self.weights)
+        else:
+            out = self._ops.linear(x, self.weights)
+        if self._lora:
+            assert batch.other_slots is not None
+            self._lora.add_to(out, x, batch.other_slots)
+        return self._ops.gated_activation(out, activation) if activation else out
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self.project(x)
+    def __call__(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        return self.project(x, batch)
 
     def after_norm(
-        self, x: Residual, norm: RMSNorm, activation: Activation | None = None
+        self, x: Residual, norm: RMSNorm, batch: ForwardBatch, activation: Activation | None = None
     ) -> tuple[torch.Tensor, Residual]:
         """Project the norm of `x`. Also returns `x` with its pending update added."""
-        if self._gemm:
-            return self.project(norm(x), activation), Residual(x.stream)
+        if self._gemm or self._lora:
+            return self.project(norm(x), batch, activation), Residual(x.stream)
         return self._ops.normed_linear(x, norm.weights, self.weights, activation)
 
 
@@ -74,8 +84,8 @@ class RowParallelLinear(Linear):
         if self._parallel.rank:  # the sum must have the bias only once
             self.weights = self.weights._replace(bias=None)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._parallel.all_reduce(self.project(x))
+    def __call__(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        return self._parallel.all_reduce(self.project(x, batch))
 
 
 def _stored_matrices(

@@ -27,9 +27,9 @@ class GatedMLP:
     def __call__(
         self, x: Residual, norm: RMSNorm, batch: ForwardBatch
     ) -> tuple[torch.Tensor, Residual]:
-        inner, x = self._gate_up.after_norm(x, norm, self._activation)
-        return self._down(inner), x
+        inner, x = self._gate_up.after_norm(x, norm, batch, self._activation)
+        return self._down(inner, batch), x
 
-    def partial_sum(self, normed: torch.Tensor) -> torch.Tensor:
+    def partial_sum(self, normed: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """This rank's part of the output, for a caller that has an all-reduce of its own."""
-        return self._down.project(self._gate_up.project(normed, self._activation))
+        return self._down.project(self._gate_up.project(normed, batch, self._activation), batch)

@@ -78,7 +78,7 @@ class MoE:
         normed = norm(x)
         out = self.partial_sum(normed, normed, batch)
         if self._shared:
-            out += self._shared.partial_sum(normed)
+            out += self._shared.partial_sum(normed, batch)
         return self._parallel.all_reduce(out), Residual(x.stream)
 
     def partial_sum(

@@ -129,7 +129,7 @@ class Gemma4(Gemma[Gemma4Config]):
     def embed(self, batch: ForwardBatch) -> Tensor:
         embedded = super().embed(batch)
         if self._per_layer:
-            batch.layer_inputs = self._per_layer(batch.token_ids, embedded)
+            batch.layer_inputs = self._per_layer(embedded, batch)
         return embedded
 
     def build_layer(self, build: layers.Builder, index: int) -> layers.DecoderLayer:

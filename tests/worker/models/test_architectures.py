@@ -7,7 +7,9 @@ import torch
 from architectures import CASES, VOCAB
 from checkpoints import OUTPUT, Checkpoint
 from local_engine import LocalEngine
+from peft_adapters import adapted, linear_modules
 
+from stretto.deploy.config.adapters import read_adapter
 from stretto.deploy.config.checkpoint import read_checkpoint
 from stretto.protocol.settings import Settings
 from stretto.worker.models.registry import parse_config
@@ -69,6 +71,18 @@ def test_drafts(checkpoint):
 def test_two_ranks(checkpoint):
     engine = LocalEngine(checkpoint.folder, tensor_parallel_size=2, max_num_batched_tokens=64)
     checkpoint.check(engine.generate(PROMPTS, OUTPUT))
+
+
+def test_more_adapters_than_slots_on_two_ranks(checkpoint, tmp_path):
+    """The last adapter has fewer modules, so it shows what an earlier one left in its slot."""
+    few = {"r": 2, "target_modules": linear_modules(checkpoint.reference)[-3:]}
+    judges = [adapted(checkpoint, tmp_path / "all"), adapted(checkpoint, tmp_path / "few", **few)]
+    lora = {"max_loras": 1, "max_lora_rank": 4}
+    engine = LocalEngine(checkpoint.folder, tensor_parallel_size=2, **lora)
+    engine.adapters = {i: read_adapter(j.folder, engine.model) for i, j in enumerate(judges, 1)}
+    outputs = engine.generate(PROMPTS[:3], OUTPUT, serials=[0, 1, 2])
+    for judge, output in zip([checkpoint, *judges], outputs, strict=True):
+        judge.check([output])
 
 
 def test_experts_spread_over_two_ranks(checkpoint):

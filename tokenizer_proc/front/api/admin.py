@@ -47,6 +47,7 @@ async def health_generate(call: HttpCall) -> web.Response:
         raise RequestError("No replica or no detokenizer is up.", status=503)
     probe = GenerationRequest(
         request_id=call.request_id,
+        model=None,
         input=[[0]],
         field_names=FieldNames(),
         sampling=SamplingOptions(max_tokens=1, temperature=0, seed=0),

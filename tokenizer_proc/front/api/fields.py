@@ -22,6 +22,7 @@ Phrase = Annotated[str, Meta(min_length=1, max_length=1024)]
 LogprobTokenIds = Annotated[list[int], Meta(max_length=MAX_LOGPROB_TOKEN_IDS)]
 Priority = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
 Salt = Annotated[str, Meta(max_length=1024)]
+LoraPath = Annotated[Any, Meta(description="The name of a LoRA adapter.")]  # anything empty is none
 Observers = Annotated[list[str], Meta(max_length=64)]
 
 

@@ -12,22 +12,24 @@ _STARTED = int(time.time())
 
 
 async def list_models(call: HttpCall) -> web.Response:
-    cards = [_model_card(call.service, name) for name in call.service.settings.model_names]
-    return call.json({"object": "list", "data": cards})
+    service = call.service
+    names = [*service.settings.model_names, *service.engine.adapters.by_name]
+    return call.json({"object": "list", "data": [_model_card(service, name) for name in names]})
 
 
 async def retrieve_model(call: HttpCall) -> web.Response:
-    call.service.preparer.check_model(name := call.request.match_info["id"])
-    return call.json(_model_card(call.service, name))
+    return call.json(_model_card(call.service, call.request.match_info["id"]))
 
 
 def _model_card(service: Service, name: str) -> dict[str, Any]:
+    adapter = service.engine.adapters.by_name.get(service.preparer.model_names.adapter_of(name))
     return {
         "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "stretto",
-        "root": service.settings.model,
+        "root": adapter.path if adapter else service.settings.model,
+        "parent": adapter and service.model_name,
         "max_model_len": service.settings.max_model_len,
     }
 
@@ -49,7 +51,7 @@ async def model_info(call: HttpCall) -> web.Response:
 
 
 ROUTES = [
-    Route("GET", "/v1/models", list_models, "List the served model"),
+    Route("GET", "/v1/models", list_models, "List the served model and its adapters"),
     Route("GET", "/v1/models/{id:.+}", retrieve_model, "Describe the served model"),
     Route("GET", "/model_info", model_info, "Describe the model as SGLang does"),
     Route("GET", "/get_model_info", model_info, "Describe the model as SGLang did"),

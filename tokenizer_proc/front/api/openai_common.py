@@ -28,6 +28,7 @@ from .constraints import constraint_of
 from .fields import (
     Count,
     LogprobTokenIds,
+    LoraPath,
     Observers,
     Priority,
     Salt,
@@ -46,6 +47,7 @@ class StreamOptions(Struct, kw_only=True):
 
 class OpenAIRequest(SamplingFields, kw_only=True):
     model: str | None = None
+    lora_path: LoraPath = None
     request_id: RequestId | None = None
     rid: RequestId | None = None  # SGLang's name for the same
     stream: bool = False
@@ -108,6 +110,8 @@ def shared_request(
         routed = RoutedExpertsRequest(required=False)
     return GenerationRequest(
         request_id=request_id,
+        model=body.model,
+        lora_path=body.lora_path,
         input=input,
         field_names=names,
         truncate_prompt_tokens=body.truncate_prompt_tokens,
@@ -178,7 +182,7 @@ class OpenAIReply:
             "id": self.id_prefix + generation.request_id,
             "object": self.chunk_object if options.stream else self.whole_object,
             "created": int(time.time()),
-            "model": service.model_name,
+            "model": service.name_of(generation),
         }
 
     async def send(self, call: HttpCall) -> web.StreamResponse:

@@ -45,6 +45,7 @@ def peer_settings(settings: EngineConfig) -> Json:
 def _vllm_config(settings: EngineConfig) -> Json:
     mode = logprobs_mode(settings.logprobs_mode or "masked")
     vllm_names = {ours: theirs for theirs, ours in VLLM_LOGPROBS_MODES.items()}
+    lora = {"max_loras": settings.max_loras, "max_lora_rank": settings.max_lora_rank}
     return {
         "model_config": {
             "model": settings.model,
@@ -60,7 +61,7 @@ def _vllm_config(settings: EngineConfig) -> Json:
             "pipeline_parallel_size": 1,
             "data_parallel_size": settings.data_parallel_size,
         },
-        "lora_config": None,
+        "lora_config": lora if settings.enable_lora else None,
         "weight_transfer_config": None,
     }
 

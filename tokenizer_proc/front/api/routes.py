@@ -7,6 +7,7 @@ from aiohttp import web
 
 from ..transport.http_server import HttpCall, Route
 from . import (
+    adapters,
     admin,
     grammars,
     models,
@@ -44,6 +45,7 @@ ROUTES: list[Route] = [
     *tokenization.ROUTES,
     *grammars.ROUTES,
     *admin.ROUTES,
+    *adapters.ROUTES,
     *peer_info.ROUTES,
     Route("GET", "/openapi.json", describe_api, "Get this document"),
 ]

@@ -33,6 +33,7 @@ from .constraints import constraint_of
 from .fields import (
     Count,
     LogprobTokenIds,
+    LoraPath,
     Observers,
     Priority,
     Salt,
@@ -100,6 +101,7 @@ class GenerateRequest(Struct, kw_only=True):
     stream: bool = False
     incremental_streaming_output: bool = False
     model: str | None = None
+    lora_path: LoraPath = None  # or a list, with one for each prompt
     priority: Priority = 0
     cache_salt: Salt = ""
     observers: Observers = []
@@ -185,6 +187,7 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
     rows = zip(prompts, ids, *map(per_prompt, fields), per_prompt("sampling_params"), strict=True)
     check_return_logprob(body)
     routed = routed_experts.asked_for(body.return_routed_experts, body.routed_experts_start_len)
+    adapters = per_prompt("lora_path") if body.lora_path else [None] * len(prompts)
     last_params = None
     for i, (prompt, own_id, return_logprob, start, top, token_ids, params) in enumerate(rows):
         index = i if len(prompts) > 1 else None
@@ -203,6 +206,8 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
         )
         yield GenerationRequest(
             request_id=own_id,
+            model=body.model,
+            lora_path=adapters[i],
             input=[prompt],
             field_names=names,
             prompt_index=index,

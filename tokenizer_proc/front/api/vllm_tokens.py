@@ -103,6 +103,7 @@ def _read(raw: RawBody, preparer: RequestPreparer) -> tuple[PreparedRequest, Rep
     sampling.model_defaults = False
     request = GenerationRequest(
         request_id=raw.request_id,
+        model=body.model,
         input=[body.token_ids],
         field_names=_FIELD_NAMES,
         sampling=sampling,

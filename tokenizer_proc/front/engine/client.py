@@ -40,6 +40,7 @@ from ....protocol.sequences import (
 )
 from ....protocol.sharing import PART_SEQUENCES, in_parts, without_repeats
 from ....protocol.weights import Drained
+from .adapters import AdapterTable
 from .generation import Choice, Generation
 from .router import ReplicaRouter
 from .rpc import RpcClient
@@ -55,6 +56,7 @@ class EngineClient:
         self.process_config = mailbox.process_config
         self.rank = mailbox.process_config.rank
         self.rpc = RpcClient(mailbox)
+        self.adapters = AdapterTable(mailbox.process_config.id, mailbox.tell_supervisor)
         self.shutdown_failure: Failure | None = None  # set once the server is stopping
         self._on_idle: Callable[[], object] = lambda: None
         self._mailbox = mailbox
@@ -86,6 +88,8 @@ class EngineClient:
         settings = self.directory.engine.settings
         if len(self._unsent) >= settings.max_queued_requests + settings.max_num_seqs:
             raise RequestError.of(Failure.queue_full(settings.max_queued_requests))
+        if settings.enable_lora:
+            groups = [[*map(self.adapters.pin, group)] for group in groups]
         generation = Generation(groups, self.abort, self._release)
         self._generations.add(generation)
         self._send(generation.choices, replayed=False)
@@ -157,6 +161,7 @@ class EngineClient:
         """Answer the supervisor's poll for metrics, which is also its liveness check."""
         for generation in self._generations:
             self._count_tokens(generation)
+        self.adapters.follow(self.directory.adapters, self._live.values())
         series = [each for meter in self.meters.values() for each in meter.take()]
         self._mailbox.tell_supervisor(Samples(self._mailbox.process_config.id, number, series))
 
@@ -164,6 +169,7 @@ class EngineClient:
         """Take the new list of processes. Resubmit the sequences of dead ones, and any unsent."""
         gone = self._mailbox.follow(directory)
         self.directory = directory
+        self.adapters.follow(directory.adapters, self._live.values())
         self.schedulers = directory.find("scheduler")
         mine = (peer for peer in directory.find("detokenizer") if peer.rank == self.rank)
         self.detokenizer = next(mine, None)

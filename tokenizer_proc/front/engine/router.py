@@ -50,12 +50,12 @@ class ReplicaRouter:
 
 
 def _keys(sequence: Sequence, max_blocks: int) -> list[int]:
-    """Hash the grammar and each prefix. A hit on a later key saves more work."""
-    keys = []
+    """Hash the adapter, the grammar and each prefix. A hit on a later key saves more work."""
+    keys = [sequence.adapter_serial] if sequence.adapter_serial else []
     if sequence.constraint:
         text = sequence.constraint.text
         keys.append(zlib.crc32(text[:: 1 + len(text) // _GRAMMAR_SAMPLES].encode()))
-    key = zlib.crc32(sequence.cache_salt.encode())
+    key = zlib.crc32(sequence.cache_salt.encode(), sequence.adapter_serial)
     blocks = min(len(sequence.prompt_ids) // _BLOCK, max_blocks)
     for block in sequence.prompt_ids[: blocks * _BLOCK].reshape(blocks, _BLOCK):
         keys.append(key := zlib.crc32(block.tobytes(), key))

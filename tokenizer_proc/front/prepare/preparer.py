@@ -1,7 +1,7 @@
 """Checks a `GenerationRequest` against the model and the server, and builds its sequences."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from ..request import Conversation, FieldNames, GenerationRequest, Prompt, namin
 from .beams import as_beam_search
 from .budgets import COMPLETE, check_thinking_budget, wants_completion
 from .choices import PreparedPrompt, PreparedRequest, collect_within_limits
+from .model_names import ModelNames
 from .prompts import PromptEncoder
 from .routed_experts import routed_experts_start
 from .sampling import SamplingResolver
@@ -35,9 +36,15 @@ _NO_TOKENS = np.empty(0, np.int32)
 class RequestPreparer:
     """Has no mutable state, so any thread may use it."""
 
-    def __init__(self, engine: EngineInfo, model: ModelInfo, encoder: PromptEncoder) -> None:
+    def __init__(
+        self,
+        engine: EngineInfo,
+        model: ModelInfo,
+        encoder: PromptEncoder,
+        adapters: Callable[[], Collection[str]],
+    ) -> None:
         self.settings = engine.settings
-        self._model_names = engine.settings.model_names
+        self.model_names = ModelNames(engine.settings.model_names, adapters)
         self.enforces_grammars = (
             engine.settings.grammar_backend != "none" and "grammar" in engine.sampling_features
         )
@@ -52,11 +59,7 @@ class RequestPreparer:
         )
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self._model_names:
-            served = ", ".join(map(repr, self._model_names))
-            raise RequestError(
-                f"The model {name[:200]!r} does not exist. This server has {served}.", "model", 404
-            )
+        self.model_names.adapter_of(name)
 
     def ignored_fields(self, given: list[Prompt] | Conversation) -> list[str]:
         """Return the fields that this server leaves out of the prompt, to be named in a header."""
@@ -204,6 +207,7 @@ class RequestPreparer:
             observers=tuple(dict.fromkeys(request.observers)),
             priority=request.priority,
             cache_salt=request.cache_salt,
+            adapter=self.model_names.adapter_of(request.model, request.lora_path),
         )
         if request.use_beam_search:
             self._sampling.require("logprobs", "use_beam_search")

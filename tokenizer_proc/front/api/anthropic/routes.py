@@ -18,7 +18,7 @@ async def messages(call: HttpCall) -> web.StreamResponse:
     prepared, streamed = await call.read(_read)
     with await call.service.start(prepared) as generation:
         call.unenforced = generation.unenforced
-        writer = MessageWriter(generation, call.service.model_name, streamed)
+        writer = MessageWriter(generation, call.service.name_of(generation), streamed)
         if streamed:
             return await call.stream(writer.stream(), writer.failure_events)
         ((_, delta),) = await generation.results()

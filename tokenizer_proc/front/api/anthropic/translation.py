@@ -64,6 +64,7 @@ def to_request(
     schemas = [(field, "json_schema", each.schema) for field, each in formats.items() if each]
     request = GenerationRequest(
         request_id=request_id,
+        model=body.model,
         input=_conversation(body, preparer, ignored),
         field_names=_FIELD_NAMES,
         sampling=sampling_options(body, body.max_tokens),

@@ -71,7 +71,7 @@ class ResponseWriter(BlockWriter):
             "id": response_id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.model_name,
+            "model": service.name_of(generation),
             "status": "in_progress",
             "output": self._items,
             "temperature": sampling.temperature,

@@ -80,6 +80,7 @@ def to_request(
     logprobs = _logprobs(body)
     return GenerationRequest(
         request_id=request_id,
+        model=body.model,
         input=conversation,
         field_names=FieldNames(input="input", max_tokens=limit_field),
         truncate_messages=body.truncation == "auto",
