@@ -22,7 +22,7 @@ serve: install
 
 test:
 	$(MAKE) install EXTRAS='dev $(CUDA)'
-	.venv/bin/pytest -n 2 --dist loadfile -m 'not trained' $(ARGS)
+	.venv/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not trained' $(ARGS)
 
 .venv/clients/installed: tests/trained/clients/requirements.txt
 	$(PYTHON) -m venv .venv/clients
