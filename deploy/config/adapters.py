@@ -27,12 +27,13 @@ _TOWER = re.compile(r"(model\.)?(\w+_tower|multi_modal_projector|embed_vision|em
 # Fields that concern only training, or that the stored tensors show anyway. Any other that is set,
 # and isn't in `_PeftConfig`, may change the arithmetic.
 _WITHOUT_EFFECT = """
-    auto_mapping base_model_name_or_path ensure_weight_tying eva_config exclude_modules
-    fan_in_fan_out inference_mode layers_pattern layers_to_transform lora_dropout megatron_core
-    peft_version qalora_group_size revision runtime_config target_modules task_type
+    astra_config auto_mapping base_model_name_or_path bias corda_config ensure_weight_tying
+    eva_config exclude_modules fan_in_fan_out inference_mode layers_pattern layers_to_transform
+    loftq_config lora_dropout lora_ga_config megatron_core peft_version qalora_group_size revision
+    runtime_config target_modules task_type
 """.split()  # noqa: SIM905
 # PiSSA, OLoRA, LoftQ and others change the base weights as well.
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class _PeftConfig(msgspec.Struct):
@@ -42,7 +43,6 @@ class _PeftConfig(msgspec.Struct):
     use_rslora: bool = False
     rank_pattern: dict[str, int] | None = None
     alpha_pattern: dict[str, float] | None = None
-    bias: str = "none"
     init_lora_weights: bool | str = True
 
 
@@ -55,9 +55,11 @@ class StoredAdapter(NamedTuple):
     def rank(self) -> int:
         return max(len(each.a) for each in self.matrices)
 
-    def check_fits(self, modules: dict[str, tuple[int, int]], max_rank: int) -> None:
+    def check_rank(self, max_rank: int) -> None:
         if self.rank > max_rank:
             raise StartError(f"{self.path} has rank {self.rank}, over --max-lora-rank {max_rank}")
+
+    def check_modules(self, modules: dict[str, tuple[int, int]]) -> None:
         for each in self.matrices:
             if each.module not in modules:
                 raise StartError(
@@ -87,12 +89,14 @@ def resolve_lora(settings: Settings, model: ModelInfo) -> tuple[Settings, list[S
         if not folder.is_dir():
             folder = download(path, None, [_CONFIG, _WEIGHTS])
         adapters.append(StoredAdapter(name, path, read_adapter(folder, model)))
-    rank = max([_LEAST_DEFAULT_RANK, *(each.rank for each in adapters)])
+    rank = settings.max_lora_rank or max([_LEAST_DEFAULT_RANK, *(each.rank for each in adapters)])
+    for adapter in adapters:
+        adapter.check_rank(rank)
     settings = replace(
         settings,
         enable_lora=True,
         max_loras=settings.max_loras or _DEFAULT_SLOTS,
-        max_lora_rank=settings.max_lora_rank or rank,
+        max_lora_rank=rank,
     )
     return settings, adapters
 
@@ -156,7 +160,6 @@ def _read_config(path: Path) -> _PeftConfig:
     known = {*_WITHOUT_EFFECT, *_PeftConfig.__struct_fields__}
     refused = {
         "peft_type": config.peft_type != "LORA",
-        "bias": config.bias != "none",
         "init_lora_weights": config.init_lora_weights not in _PLAIN_INITS,
     }
     refused |= {name: bool(value) for name, value in fields.items() if name not in known}

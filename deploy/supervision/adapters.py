@@ -55,7 +55,8 @@ class AdapterStore:
         """List those of --lora-modules. Only a worker knows which modules the model has."""
         self._modules = engine.spec.lora_modules
         while self._first:
-            self._add(self._checked(self._first.pop(0)))
+            (adapter := self._first.pop(0)).check_modules(self._modules)
+            self._add(adapter)
 
     @property
     def next_deadline(self) -> float | None:
@@ -121,14 +122,11 @@ class AdapterStore:
         try:
             folder = allowed_folder(self._settings, call.path, "lora_path")
             adapter = StoredAdapter(call.name, call.path, read_adapter(folder, self._model))
-            result.set_result(self._checked(adapter))
+            adapter.check_rank(self._settings.max_lora_rank or 0)
+            adapter.check_modules(self._modules)
+            result.set_result(adapter)
         except Exception as error:  # no file, however malformed, may end the supervisor
             result.set_exception(error)
-
-    def _checked(self, adapter: StoredAdapter) -> StoredAdapter:
-        assert self._settings.max_lora_rank
-        adapter.check_fits(self._modules, self._settings.max_lora_rank)
-        return adapter
 
     def _add(self, adapter: StoredAdapter) -> None:
         serial, size = self.listed.version + 1, _PART_BYTES

@@ -52,6 +52,7 @@ def test_the_spellings_of_both_peers(base, folder):
     ("words", "complaint"),
     [
         ("--max-loras 2", "need --enable-lora"),
+        ("--lora-modules a=FOLDER --max-lora-rank 16", "rank 24, over --max-lora-rank 16"),
         ("--enable-lora", "needs --lora-modules"),
         ("--lora-modules m=FOLDER", "'m' is already taken"),
         ("--lora-modules a=FOLDER a=FOLDER", "'a' is already taken"),
@@ -72,7 +73,6 @@ def test_bad_flags(base, folder, words, complaint):
         {"modules_to_save": ["norm"]},
         {"init_lora_weights": "pissa"},
         {"trainable_token_indices": [3]},
-        {"bias": "all"},
     ],
     ids=str,
 )
@@ -110,16 +110,19 @@ def test_a_config_saved_on_windows_is_the_same_and_a_cut_file_is_named(base, fol
         read_adapter(folder, base[1])
 
 
-@pytest.mark.parametrize(
-    ("modules", "rank", "complaint"),
-    [
-        ({Q_PROJ: (64, 64)}, 16, "rank 24, over --max-lora-rank 16"),
-        ({Q_PROJ: (32, 64)}, 24, "for another model"),
-        ({}, 24, f"adapts {Q_PROJ}"),
-    ],
-)
-def test_an_adapter_that_does_not_fit(base, folder, modules, rank, complaint):
+def test_trained_biases_are_refused_only_if_the_model_has_some(base, tmp_path):
+    write_adapter(base[0], tmp_path / "none", bias="all")
+    assert len(read_adapter(tmp_path / "none", base[1])) == 7
+    biased = write_checkpoint(tmp_path / "model", "LlamaForCausalLM", attention_bias=True)
+    write_adapter(biased, tmp_path / "some", bias="all")
+    with pytest.raises(StartError, match=r"\.bias, which is no LoRA matrix"):
+        read_adapter(tmp_path / "some", base[1])
+
+
+def test_an_adapter_for_other_modules(base, folder):
     _, (adapter,) = resolved(base, "--lora-modules", f"a={folder}")
-    adapter.check_fits({Q_PROJ: (64, 64)}, 24)
-    with pytest.raises(StartError, match=complaint):
-        adapter.check_fits(modules, rank)
+    adapter.check_modules({Q_PROJ: (64, 64)})
+    with pytest.raises(StartError, match="for another model"):
+        adapter.check_modules({Q_PROJ: (32, 64)})
+    with pytest.raises(StartError, match=f"adapts {Q_PROJ}"):
+        adapter.check_modules({})

@@ -99,6 +99,7 @@ def test_every_route_picks_it_and_names_it(server, judges):
     assert client.models.retrieve("b").root.endswith("/b")
     assert client.chat.completions.create(model="a", messages=HELLO, max_tokens=1).model == "a"
     assert post(server.url, MESSAGES, model="a", messages=HELLO, max_tokens=1)["model"] == "a"
+    assert post(server.url, MESSAGES, lora_path="b", messages=HELLO, max_tokens=1)["model"] == "b"
     assert post(server.url, RESPONSES, model="b", input="Hi", max_output_tokens=16)["model"] == "b"
     one = {"sampling_params": {"max_tokens": 1}}
     assert post(server.url, TOKENS, model="a", token_ids=[1], **one)["model"] == "a"

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ...transport.validation import RequestId, Tolerance
-from ..fields import Count, Phrase, Priority, Salt, SamplingFields
+from ..fields import Count, LoraPath, Phrase, Priority, Salt, SamplingFields
 
 # Claude Code gains fields with each release, and can't go on if one is refused. Tools that
 # Anthropic defines or runs have a date in their type.
@@ -150,3 +150,4 @@ class MessagesRequest(SamplingFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     priority: Priority = 0
     cache_salt: Salt = ""
+    lora_path: LoraPath = None

@@ -65,6 +65,7 @@ def to_request(
     request = GenerationRequest(
         request_id=request_id,
         model=body.model,
+        lora_path=body.lora_path,
         input=_conversation(body, preparer, ignored),
         field_names=_FIELD_NAMES,
         sampling=sampling_options(body, body.max_tokens),
