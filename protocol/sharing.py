@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from .options import Sampling, TextOptions
 from .sequences import Opening, Sequence
 
-PART_SEQUENCES = 2048
+PART_SEQUENCES = 512
 
 _PROMPT, _OPTIONS, _LOGPROBS = 1, 2, 4  # the bits of `Sequence.repeats`
 

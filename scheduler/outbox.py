@@ -104,6 +104,7 @@ def _without_output_options(sequence: Sequence) -> Sequence:
     return replace(
         sequence,
         prompt_ids=sequence.prompt_ids if shows_prompt else sequence.prompt_ids[:0],
+        logprobs=sequence.logprobs if shows_prompt else None,
         sampling=_NO_SAMPLING,
         text=replace(sequence.text, stop=()),
     )

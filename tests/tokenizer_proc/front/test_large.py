@@ -145,17 +145,17 @@ def test_choices_share_one_copy_of_their_prompt_and_options(front, kind):
 
 
 def test_a_long_submission_comes_in_parts_that_keep_each_search_whole(front):
-    body = {"prompt": ["a"] * 150, "n": 30, "use_beam_search": True}
+    body = {"prompt": ["a"] * 40, "n": 30, "use_beam_search": True}
     response = front.call(http.post, front.url + COMPLETIONS, json=body)
     parts = [front.expect(Submit) for _ in range(3)]
     sizes = [(len(part.sequences), part.continued) for part in parts]
-    assert sizes == [(2070, False), (2070, True), (360, True)]
+    assert sizes == [(540, False), (540, True), (120, True)]
     front.send(Deltas([Delta(s.id, [5], finish=LENGTH) for part in parts for s in part.sequences]))
-    assert [choice["index"] for choice in response.result(20).json()["choices"]] == [*range(4500)]
+    assert [choice["index"] for choice in response.result(20).json()["choices"]] == [*range(1200)]
 
 
 def test_many_choices_are_dropped_in_parts_and_the_running_ones_last(front):
-    with send_only(front.url, COMPLETIONS, prompt=["a"] * 3, n=1000):
+    with send_only(front.url, COMPLETIONS, prompt=["a"] * 3, n=300):
         parts = [[each.id for each in front.expect(Submit).sequences] for _ in range(2)]
     assert [front.expect(Drop).sequence_ids for _ in parts] == parts[::-1]
 
