@@ -1,6 +1,6 @@
 """The ZMQ SDK. It needs only pyzmq and msgspec. Everything named here is public."""
 
-from ..protocol.sdk import Logprob, Result, ToolCall
+from ..protocol.sdk import Logprob, PoolingResult, Result, ToolCall
 from .asynchronous import AsyncClient
 from .blocking import Client
 from .errors import (
@@ -23,6 +23,7 @@ __all__ = [
     "CutOffError",
     "Logprob",
     "ParseError",
+    "PoolingResult",
     "RequestTimeoutError",
     "Result",
     "ServerError",

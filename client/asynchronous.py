@@ -17,6 +17,7 @@ from .requests import EncodedRequest, encode_batch_item, encode_body, encode_req
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 Messages = Sequence[dict[str, Any]]
+Texts = str | Sequence[str]
 Requests = Iterable[Mapping[str, Any]]
 
 _jitter = random.Random()  # the caller may have seeded the global one
@@ -56,6 +57,25 @@ class AsyncClient:
         options["messages"] = messages
         return await self._send(encode_request("chat", options, self._timeout))
 
+    async def embed(self, input: Prompt | Messages, **options: Any) -> Any:
+        """Return a `PoolingResult` with an `embedding`; for a list of inputs, a list of them."""
+        return await self._send(encode_request("embed", options | {"input": input}, self._timeout))
+
+    async def classify(self, input: Prompt | Messages, **options: Any) -> Any:
+        """Return a `PoolingResult` with `probs`; for a list of inputs, a list of them."""
+        options["input"] = input
+        return await self._send(encode_request("classify", options, self._timeout))
+
+    async def score(self, queries: Texts, documents: Texts, **options: Any) -> Any:
+        """Return a `PoolingResult` with a `score`; for a list of documents, a list of them."""
+        options |= {"queries": queries, "documents": documents}
+        return await self._send(encode_request("score", options, self._timeout))
+
+    async def rerank(self, query: str, documents: Texts, **options: Any) -> Any:
+        """Return a `PoolingResult` for each document, the most relevant first."""
+        options |= {"query": query, "documents": documents}
+        return await self._send(encode_request("rerank", options, self._timeout))
+
     async def batch(
         self,
         requests: Requests | AsyncIterable[Mapping[str, Any]],
@@ -63,7 +83,7 @@ class AsyncClient:
         window: int = DEFAULT_WINDOW,
         progress: bool = True,
     ) -> AsyncGenerator[Any]:
-        """Yield for each request, in order, what `generate` or `chat` returns, or its error.
+        """Yield for each request, in order, what its method returns, or its error.
 
         At most `window` requests are held at once. Closing the generator cancels them.
         """
@@ -138,7 +158,7 @@ class AsyncClient:
             return await anext(replies)
 
     async def _send(self, request: EncodedRequest) -> Any:
-        call = self._connected().call(request.method, request.body, list[Result], request.timeout)
+        call = self._connected().call(request.method, request.body, request.answer, request.timeout)
         async with aclosing(call) as replies:
             return request.outcome(await anext(replies))
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from ..protocol.sdk import Result
-from .asynchronous import AsyncClient, Messages, Prompt, Requests, batch_outcome
+from .asynchronous import AsyncClient, Messages, Prompt, Requests, Texts, batch_outcome
 from .batch import DEFAULT_WINDOW, RequestWindow
 from .errors import ServerUnavailableError, StrettoError
 from .requests import encode_batch_item
@@ -47,6 +47,18 @@ class Client:
 
     def chat(self, messages: Messages, **options: Any) -> Any:
         return self._run(self._client.chat(messages, **options))
+
+    def embed(self, input: Prompt | Messages, **options: Any) -> Any:
+        return self._run(self._client.embed(input, **options))
+
+    def classify(self, input: Prompt | Messages, **options: Any) -> Any:
+        return self._run(self._client.classify(input, **options))
+
+    def score(self, queries: Texts, documents: Texts, **options: Any) -> Any:
+        return self._run(self._client.score(queries, documents, **options))
+
+    def rerank(self, query: str, documents: Texts, **options: Any) -> Any:
+        return self._run(self._client.rerank(query, documents, **options))
 
     def batch(
         self, requests: Requests, *, window: int = DEFAULT_WINDOW, progress: bool = True

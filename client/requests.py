@@ -5,13 +5,24 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
-from ..protocol.sdk import Result
+from ..protocol.sdk import PoolingResult, Result
 from .errors import BadRequestError
 from .typed import is_type, reply_type, schema_of, with_type
 
+# The field that holds a method's inputs, of which there may be one or a list.
+_INPUTS = {"embed": "input", "classify": "input", "pool": "input", "score": "documents"}
+# The method of a batch's request, by the field that it has.
+_BATCH_METHODS = {
+    "prompt": "generate",
+    "messages": "chat",
+    "input": "pool",
+    "query": "rerank",
+    "queries": "score",
+}
+
 
 class EncodedRequest(NamedTuple):
-    """An unstreamed `generate` or `chat`. Later changes to the caller's objects don't affect it."""
+    """An unstreamed call. Later changes to the caller's objects don't affect it."""
 
     method: str
     body: bytes
@@ -19,7 +30,11 @@ class EncodedRequest(NamedTuple):
     reply_type: Any  # None if the caller gave none
     is_list: bool  # a list of prompts gives a list of results, even if it has only one
 
-    def outcome(self, results: list[Result]) -> Any:
+    @property
+    def answer(self) -> Any:
+        return list[Result] if self.method in ("generate", "chat") else list[PoolingResult]
+
+    def outcome(self, results: list[Any]) -> Any:
         if self.reply_type is not None:
             results = [with_type(result, self.reply_type) for result in results]
         return results if self.is_list or len(results) > 1 else results[0]
@@ -29,11 +44,15 @@ def encode_request(method: str, options: dict[str, Any], timeout: float | None) 
     """`timeout` is the default, for options that have none."""
     if options.get("stream"):
         raise BadRequestError("For a stream, call `stream` or `stream_chat`.", 400, "stream")
+    given = options.get("input")
+    if isinstance(given, list) and given and isinstance(given[0], Mapping):  # a conversation
+        options["messages"] = options.pop("input")
     own: Any = options.pop("timeout", timeout)
     if own is not None and not isinstance(own, Real):
         raise BadRequestError("`timeout` must be a number of seconds.", 400, "timeout")
     timeout = None if own is None else float(own)
-    kind, is_list = reply_type(options), _is_list(options.get("prompt"))
+    kind = reply_type(options)
+    is_list = method == "rerank" or _is_list(options.get(_INPUTS.get(method, "prompt")))
     return EncodedRequest(method, encode_body(options), timeout, kind, is_list)
 
 
@@ -42,10 +61,12 @@ def encode_batch_item(request: Any, timeout: float | None) -> EncodedRequest | B
     if not isinstance(request, Mapping) or not all(isinstance(key, str) for key in request):
         return BadRequestError(f"A request must be a dict of options, not {request!r:.80}.", 400)
     options = {name: value for name, value in request.items() if value is not None}
-    if ("prompt" in options) == ("messages" in options):
-        return BadRequestError("Give exactly one of `prompt` and `messages`.", 400, "prompt")
+    methods = [method for field, method in _BATCH_METHODS.items() if field in options]
+    if len(methods) != 1:
+        message = "Give exactly one of `prompt` and `messages`, or `input`, `query` or `queries`."
+        return BadRequestError(message, 400, "prompt")
     try:
-        return encode_request("generate" if "prompt" in options else "chat", options, timeout)
+        return encode_request(methods[0], options, timeout)
     except BadRequestError as error:
         return error
 

@@ -66,6 +66,7 @@ METRICS = {
     "routed_experts_requests_total": Metric(
         "counter", "Sequences that return their routed experts."
     ),
+    "pooled_inputs_total": Metric("counter", "Inputs that were embedded, classified or scored."),
     "adapter_requests_total": Metric("counter", "Sequences with a LoRA adapter."),
     "adapter_loads_total": Metric("counter", "Times that a LoRA adapter was copied to a slot."),
     "preemptions_total": Metric("counter", "Sequences taken out of the batch, to resume later."),

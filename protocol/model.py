@@ -4,6 +4,8 @@ from typing import Any
 
 import msgspec
 
+from .pooling import PoolingSpec
+
 
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     """What the supervisor reads from the checkpoint, before any process starts."""
@@ -21,6 +23,7 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     # From generation_config.json, under the request options' names (max_tokens, top_p, ...).
     generation_defaults: dict[str, float]
     draft: "ModelInfo | None" = None
+    pooling: PoolingSpec | None = None  # if set, it serves embeddings or scores, and no text
 
 
 # Tokens that a sequence keeps behind a sliding window. A chat's next turn often parts from the last

@@ -17,6 +17,7 @@ API_KEY_VARIABLE = "STRETTO_API_KEY"
 class Header(msgspec.Struct, frozen=True, omit_defaults=True):
     id: int  # chosen by the client, and unique among its open calls
     # generate, chat, abort, server_info, update_weights_from_disk, or cancel (with its target's id)
+    # For a model that pools: embed, classify, pool (whichever of those it does), score and rerank.
     method: str
     api_key: str = ""
 
@@ -25,7 +26,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     """A reply with neither an id nor an error only probes the connection."""
 
     id: int | None = None
-    data: Any = None  # for generate and chat, a list of `Result`
+    data: Any = None  # for generate and chat, a list of `Result`; or of `PoolingResult`
     more: bool = False  # further replies to this call follow
     error: Failure | None = None
 
@@ -76,3 +77,16 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: list[dict[int, Logprob]] | None = None
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     cumulative_logprob: float | None = None
+
+
+class PoolingResult(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The embedding, the classes or the score of one input."""
+
+    index: int  # of the input, or of the document
+    prompt_tokens: int
+    cached_tokens: int
+    weight_version: str | None = None
+    embedding: list[float] | None = None
+    probs: list[float] | None = None  # by label; logits with `use_activation=False`
+    label: str | None = None  # the likeliest
+    score: float | None = None

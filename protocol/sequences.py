@@ -174,6 +174,7 @@ class Ending(msgspec.Struct, frozen=True):
     sequence_id: int
     reason: Literal["stop", "length", "abort", "error"]  # "stop": the last token is a stop id
     failure: Failure | None = None  # with "error"
+    pooled: bytes = b""  # float32: the prompt's vector, from a model that pools
 
 
 class Committed(Message, frozen=True):
@@ -242,6 +243,7 @@ class Delta(msgspec.Struct, omit_defaults=True):
     cumulative_logprob: float | None = None  # of all the output so far, in the vllm dialect
     observations: dict[str, list[Any]] = {}
     routed_experts: bytes = b""  # more of [positions, layers, top_k], in `RoutingSpec.dtype`
+    pooled: bytes = b""  # in the last, as in its `Ending`
     cached_tokens: int | None = None  # in the first delta
     weight_version: str | None = None  # in the first, and in the first after a resumption
     unenforced: tuple[str, ...] = ()  # in the first, as in its `GrammarSource`

@@ -32,6 +32,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Literal["auto", "safetensors", "dummy"],
         flag("Where weights come from. dummy makes random ones, for benchmarks."),
     ] = "auto"
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        flag("pooling serves embeddings or scores in place of text. auto asks the checkpoint."),
+    ] = "auto"
     tokenizer: Annotated[
         str | None,
         flag(

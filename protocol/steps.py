@@ -38,6 +38,7 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True):
     count: int
     samples: bool  # it reaches the row's last token, and the next token is wanted
     scored: tuple[int, int] | None = None  # the range of positions that need prompt logprobs
+    pools: bool = False  # it reaches the prompt's end, and the model pools
 
 
 class Step(Message, frozen=True):
@@ -87,6 +88,7 @@ class StepReport(Message, frozen=True):
     drafted: np.ndarray | None = None  # int32, for a step with `draft_limits`: each draft's length
     steered: list[int] = []  # the rows from which `complete_within_budget` took its first token
     closed_thinking: int = 0  # how many rows' thinking reached its limit
+    pooled: np.ndarray | None = None  # float32: a vector for each chunk that `pools`
 
 
 class Checksum(Message, frozen=True):

@@ -265,7 +265,7 @@ class SchedulerProcess:
         self._grammars.release(request)
         if (
             not self._reported_healthy
-            and len(request.token_ids) > request.prompt_len
+            and (len(request.token_ids) > request.prompt_len or ending.pooled)
             and ending.reason != "error"
         ):
             self._reported_healthy = True

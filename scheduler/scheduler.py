@@ -65,6 +65,7 @@ class Scheduler:
         self._on_end = on_end
         self._last_report_at = 0.0
         self._token_budget = config.max_num_batched_tokens
+        self._pools = model.pooling is not None
         self._switches_rope = spec.rope_switch_length is not None
 
     def enqueue(self, request: Request) -> None:
@@ -104,6 +105,8 @@ class Scheduler:
         table.add_pending_tokens(rows, -done.max_tokens[live])
         self._update_speculation(done, report, now)
         self._update_prompt_logprobs(done.step.chunks, report, same_request)
+        if report.pooled is not None:
+            self._update_pooled(done.step.chunks, report.pooled, same_request)
         for row in report.steered:
             if same_request[row]:
                 self.outbox.note_steered(table.requests[row])
@@ -135,7 +138,9 @@ class Scheduler:
                     refusal = beam.search.refusal()
                     self.end(beam.search.lead, "error" if refusal else "stop", refusal)
 
-    def end(self, request: Request, reason: Reason, failure: Failure | None = None) -> None:
+    def end(
+        self, request: Request, reason: Reason, failure: Failure | None = None, pooled: bytes = b""
+    ) -> None:
         """Every request ends here, whether it runs or waits. A beam search ends as a whole."""
         if request.ended:
             return
@@ -151,7 +156,7 @@ class Scheduler:
             drawn, sequence_ids, endings = search.results()
             self.outbox.add_search(members, drawn, sequence_ids, endings)
         else:
-            endings = [Ending(member.sequence.id, reason, failure) for member in members]
+            endings = [Ending(member.sequence.id, reason, failure, pooled) for member in members]
             for member, ending in zip(members, endings, strict=True):
                 self.outbox.end(member, ending)
         for member, ending in zip(members, endings, strict=True):
@@ -267,7 +272,8 @@ class Scheduler:
         if samples:
             self.table.start_decoding(row)
         first, stop = max(request.unscored, start + 1), min(request.prompt_len, end + 1)
-        return Chunk(row, start, end - start, samples, (first, stop) if first < stop else None)
+        scored = (first, stop) if first < stop else None
+        return Chunk(row, start, end - start, samples, scored, complete and self._pools)
 
     def _update_prompt_logprobs(
         self, chunks: list[Chunk], report: StepReport, same_request: np.ndarray
@@ -281,8 +287,20 @@ class Scheduler:
                 if scored:
                     request.unscored += len(scored.chosen)
                     self.outbox.add_scores(request, scored)
-                if chunk.start + chunk.count == request.max_length:
+                if chunk.start + chunk.count == request.max_length and not chunk.pools:
                     self.end(request, "length")
+
+    def _update_pooled(
+        self, chunks: list[Chunk], vectors: np.ndarray, same_request: np.ndarray
+    ) -> None:
+        rows, finite = [chunk.row for chunk in chunks if chunk.pools], np.isfinite(vectors).all(1)
+        for row, vector, is_finite in zip(rows, vectors, finite, strict=True):
+            if same_request[row] and is_finite:
+                self.meter.add("pooled_inputs_total")
+                self.end(self.table.requests[row], "stop", pooled=vector.tobytes())
+            elif same_request[row]:
+                failure = Failure(500, "The model's activations have overflowed its --dtype.")
+                self.end(self.table.requests[row], "error", failure)
 
     def _update_speculation(self, done: InFlightStep, report: StepReport, now: float) -> None:
         seconds, self._last_report_at = now - max(self._last_report_at, done.scheduled_at), now

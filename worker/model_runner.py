@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from ..protocol.model import ModelInfo, RoutingSpec
 from ..protocol.settings import EngineConfig
@@ -22,6 +23,7 @@ from .loading.safetensors import list_tensors
 from .lora import LoraSlots
 from .models import registry
 from .parallel import Parallel
+from .pooling import HEADLESS_RENAMES, Pooler
 from .quantization import formats
 from .quantization.matrix import FP8
 from .quantization.schemes import TO_FP8
@@ -64,6 +66,10 @@ class ModelRunner:
         model_class = registry.model_class(info.architecture)
         model_config = registry.parse_config(info.config)
         ignorable, renames = model_class.ignorable_weights, model_class.weight_renames
+        stored_config = model_config
+        if info.pooling:  # it computes no logits, so an LM head of its own is not loaded
+            model_config = replace(model_config, tie_word_embeddings=True)
+            renames = renames | HEADLESS_RENAMES
         scheme = model_config.scheme or (
             TO_FP8 if config.quantization == "fp8" and not target else None
         )
@@ -94,6 +100,9 @@ class ModelRunner:
             quantization,
         )
         self.model = model_class(model_config, build)
+        self.pooler = info.pooling and Pooler(
+            info.pooling, stored_config, self.model, build, self._invariant
+        )
         if config.enable_return_routed_experts and not target:
             self.kv_cache.routing = RoutingSpec(
                 len(self.model.layers), parts.experts_per_token, model_config.expert_count
@@ -143,7 +152,7 @@ class ModelRunner:
         if self.graphs.enabled:
             for size in reversed(self._prefill_sizes):
                 self._prefill_graphs[size] = self._capture(self._forward_staged, size)
-            for size in reversed(self.graphs.sizes):
+            for size in () if self.pooler else reversed(self.graphs.sizes):
                 self._decode_graphs[size] = self._capture(self._forward_decode, size)
 
     def run(
@@ -177,6 +186,14 @@ class ModelRunner:
                 assert score
                 score(chunk.row, logits, targets)
         self.model.lm_head(hidden.index_select(0, sampled), self.logits)
+
+    def hidden_states(self, chunks: Sequence[Chunk], wanted: np.ndarray | None) -> torch.Tensor:
+        """Run a step of only chunks. Returns the states of the tokens at these indices, or all."""
+        count, decoding = sum(chunk.count for chunk in chunks), np.empty((4, 0), np.int32)
+        indices = None if wanted is None else to_device(wanted.astype(np.int32), self._device)
+        if (hidden := self._replay_prefill(count, decoding, chunks)) is None:
+            return self._run_eager(count, decoding, chunks, indices)
+        return hidden if indices is None else hidden.index_select(0, indices)
 
     def _replay_prefill(
         self, count: int, decoding: np.ndarray, chunks: Sequence[Chunk]

@@ -58,7 +58,8 @@ def build(
             say("Warming up (the first start compiles kernels, which takes minutes)")
             for each in runners:
                 each.warm_up(settings.max_num_batched_tokens)
-        sampler.warm_up()
+        if not model.pooling:
+            sampler.warm_up()
         room = _gpu_room(settings, free_at_start) if on_gpu else _CPU_KV_BYTES
         page_bytes, spec = sum(each.kv_cache.bytes_per_page for each in runners), runner.spec
         tokens_that_fit = room // (page_bytes * spec.page_tables) * settings.block_size
@@ -130,6 +131,9 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> EngineConfig:
     return EngineConfig.resolve(
         settings,
         kv_cache_tokens=0,
+        # A mean needs every token's hidden state, which the cache doesn't hold.
+        enable_prefix_caching=settings.enable_prefix_caching
+        and not (model.pooling and model.pooling.mode != "lasttoken"),
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
         tensor_parallel_backend=_collectives(settings, on_gpu),

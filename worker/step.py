@@ -35,6 +35,7 @@ class LaunchedStep:
     mask_seconds: float
     event: Event
     routed_experts: PendingRoutedExperts | None
+    pooled: torch.Tensor | None = None  # on its way to the host
 
 
 class StepExecutor:
@@ -63,6 +64,12 @@ class StepExecutor:
         if not step.runs or (self._launched and self._launched.event.query()):
             self._send(self._collect())  # there is nothing to overlap, so report at once
         if not step.runs:
+            return
+        if pooler := self._runner.pooler:
+            pooled = pooler.run(step.chunks, self._runner.hidden_states)
+            self._send(self._collect())
+            event = Event(self._runner.tables.device)
+            self._launched = LaunchedStep(step, None, None, [], 0.0, event, None, pooled)
             return
         drafts = report = None
         if self._drafter and step.draft_limits is not None:
@@ -95,7 +102,7 @@ class StepExecutor:
             self._sampler.end(step.ended_ids)
         if step.new_requests:
             self._runner.tables.add(step.new_requests)
-            self._sampler.add(step.new_requests)
+            (self._runner.pooler or self._sampler).add(step.new_requests)
             self._host_tokens.add(step.new_requests)
             self._routed.add(step.new_requests)
             self._logprob_options |= {
@@ -138,7 +145,8 @@ class StepExecutor:
         scores = [Logprobs.join([piece() for piece in chunk]) for chunk in launched.scores]
         if (pending := launched.pending) is None:
             nothing = np.empty(0, np.int32)
-            return StepReport(nothing, SamplerOutput(nothing), scores)
+            pooled = None if launched.pooled is None else launched.pooled.numpy()
+            return StepReport(nothing, SamplerOutput(nothing), scores, pooled=pooled)
         checksum = zlib.crc32(pending.token_ids[pending.wanted])
         collected = pending.collect()
         drawn, failures, rows = collected.drawn, collected.failures, pending.rows[collected.kept]

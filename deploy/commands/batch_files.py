@@ -24,7 +24,10 @@ from .inputs import encoding_of
 
 CustomId = str | int
 
-_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_ROUTES = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/classify"),
+    *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+)
 _RECORD_START = b'{"id":"batch_req_'
 
 

@@ -15,6 +15,7 @@ from ...protocol.token_ids import TokenIds
 from ...worker.models import registry
 from ...worker.models.config import text_fields
 from .overrides import with_overrides
+from .pooling import module_files, read_pooling
 
 # The files of a hub model that are downloaded.
 DESCRIPTIONS = ["*.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
@@ -45,10 +46,16 @@ def read_checkpoint(settings: Settings) -> ModelInfo:
     folder, tokenizer_folder = _locate(settings.model, settings.revision), None
     if settings.tokenizer not in (None, settings.model):
         tokenizer_folder = _locate(str(settings.tokenizer), None)
+    if not is_folder and (configs := module_files(folder, "config.json")):
+        download(settings.model, settings.revision, [*map(glob.escape, configs)], nested=True)
     model = describe(folder, settings, tokenizer_folder)
     if settings.load_format != "dummy":
         if not is_folder:
             folder = download(settings.model, settings.revision, weight_files(folder))
+            if modules := module_files(folder, "model.safetensors"):
+                download(
+                    settings.model, settings.revision, [*map(glob.escape, modules)], nested=True
+                )
         _require_safetensors(folder, settings.model)
     return model
 
@@ -100,6 +107,7 @@ def describe(folder: Path, settings: Settings, tokenizer_folder: Path | None = N
             "tokenizer_vocab_size": min(token_count or config.vocab_size, config.vocab_size),
             "eos_ids": list(dict.fromkeys(i for i in eos_ids if 0 <= i < config.vocab_size)),
             "generation_defaults": _generation_defaults(generation),
+            "pooling": read_pooling(folder, tokenizer_folder, fields, settings),
         }
         return msgspec.convert(described, ModelInfo)
     except KeyError as error:
@@ -114,7 +122,7 @@ def _locate(name: str, revision: str | None) -> Path:
     return folder.resolve() if folder.is_dir() else download(name, revision, DESCRIPTIONS)
 
 
-def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def download(name: str, revision: str | None, patterns: list[str], nested: bool = False) -> Path:
     import huggingface_hub  # slow to import, and not needed for a folder
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -127,7 +135,8 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
                 name,
                 revision=revision,
                 allow_patterns=patterns,
-                ignore_patterns=["*/*.json", "*/*.safetensors"],  # a `*` matches folders too
+                # A `*` matches folders too.
+                ignore_patterns=[] if nested else ["*/*.json", "*/*.safetensors"],
                 # Otherwise, given a commit, it may ask the hub even when it is offline.
                 local_files_only=huggingface_hub.constants.HF_HUB_OFFLINE,
             )

@@ -6,6 +6,7 @@ import msgspec
 
 from ...protocol.errors import StartError
 from ...worker.models import registry
+from .pooling import PoolingFields
 
 # Read from config.json whatever the architecture.
 _GENERAL_FIELDS = {"architectures", "model_type", "dtype", "torch_dtype", "eos_token_id"}
@@ -27,6 +28,7 @@ def with_overrides(fields: dict[str, Any], given: str | dict[str, Any] | None) -
     merged = _without_old_rope(fields, overrides) | overrides
     architecture = registry.architecture_of(merged)
     known = {*registry.model_class(architecture).Config.__struct_fields__, *_GENERAL_FIELDS}
+    known.update(PoolingFields.__struct_fields__)
     if unknown := sorted(overrides.keys() - known):
         raise StartError(f"--hf-overrides: {architecture} has no use for {unknown[0]}")
     return merged

@@ -91,6 +91,8 @@ def _read_draft(settings: Settings, model: ModelInfo) -> ModelInfo | None:
         draft = read_checkpoint(replace(settings, model=settings.draft_model, **own))
     except StartError as error:
         raise StartError(f"--draft-model: {error}") from None
+    if draft.pooling:
+        raise StartError(f"--draft-model {settings.draft_model} pools, and can't generate")
     ours, theirs = ((each.tokenizer_vocab_size, _vocabulary(each)) for each in (model, draft))
     if ours != theirs:
         raise StartError(f"--draft-model {settings.draft_model} has another vocabulary")

@@ -103,6 +103,7 @@ _TRAFFIC = {
         split("Stored responses", "stored_responses_total", "reqps", "event"),
         rates("Budgets", steered="steered_requests_total", thinking="closed_thinking_total"),
     ],
+    "Embeddings and images": [split("Pooled inputs", "pooled_inputs_total", "cps")],
     "Latency": [
         percentiles("First token", "time_to_first_token_seconds"),
         percentiles("Inter-token", "inter_token_latency_seconds"),

@@ -156,6 +156,8 @@ class WeightUpdates:
     def _check_folder(self, given: str) -> str:
         folder = allowed_folder(self._settings, given, "model_path")
         model = describe(folder, replace(self._settings, skip_tokenizer_init=True))
+        if model.pooling != self._model.pooling:
+            raise StartError("it pools otherwise than the served model")
         ours, theirs = (
             registry.parse_config(each.config).summary() for each in (self._model, model)
         )

@@ -40,6 +40,7 @@ class Output:
     prompt_logprobs: list = field(default_factory=list)
     cached_tokens: int = 0
     routed_experts: bytes = b""
+    pooled: np.ndarray | None = None
 
 
 class LateMasks:
@@ -167,7 +168,9 @@ class LocalEngine:
             output.top.append(drawn.logprobs.top[i].tolist())
             if drawn.observations:
                 output.routed_experts += drawn.observations[ROUTED_EXPERTS][i]
-        assert all(ending.reason == "length" for ending in committed.endings), committed.endings
+        for ending in committed.endings:
+            assert ending.reason == ("stop" if self.model.pooling else "length"), ending
+            self.outputs[ending.sequence_id].pooled = np.frombuffer(ending.pooled, np.float32)
 
     def totals(self):
         totals = defaultdict(float, {series.name: series.value for series in self.meter.take()})

@@ -81,6 +81,8 @@ class SequenceDetokenizer:
             return None
 
         delta = Delta(self.sequence.id, token_ids, steered=self.steered, finish=finish)
+        if ending:
+            delta.pooled = ending.pooled
         delta.weight_version, self._weight_version = self._weight_version, None
         echo = None if self._started else self._start(delta)
         self._add_text(delta, pieces if cut is None else _first_bytes(pieces, cut))

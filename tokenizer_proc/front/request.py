@@ -153,6 +153,7 @@ class GenerationRequest(Struct, kw_only=True):
     default_max_tokens: int | None = None  # the API's own default; None takes the model's
     clamp_max_tokens: bool = False  # cut a limit that doesn't fit, rather than refuse it
     constraint: Constraint | None = None
+    pools: bool = False  # it wants each prompt's vector, and no text
     use_beam_search: bool = False
     length_penalty: float = 1.0
 

@@ -53,12 +53,17 @@ def open_tensors(folder: Path, renames: dict[str, str]) -> Iterator[dict[str, St
                     _renamed(key, renames): file.get_slice(key)
                     for key in file.keys()  # noqa: SIM118
                 }
+            for path in folder.glob("*_Dense/model.safetensors"):  # sentence-transformers' modules
+                file = stack.enter_context(safe_open(path, framework="pt"))
+                keys = file.keys()
+                stored |= {f"{path.parent.name}.{key}": file.get_slice(key) for key in keys}
         except _READ_ERRORS as error:
             raise StartError(f"can't read the safetensors in {folder}: {error}") from None
         yield stored
 
 
 def _renamed(name: str, renames: dict[str, str]) -> str:
+    """A part that starts with "^" is replaced only at the start of a name."""
     for old, new in renames.items():
-        name = name.replace(old, new)
+        name = f"^{name}".replace(old, new).removeprefix("^")
     return name

@@ -1,6 +1,7 @@
 """The supported architectures, by their names in config.json."""
 
 import pkgutil
+import re
 from typing import Any
 
 import msgspec
@@ -34,6 +35,8 @@ ARCHITECTURES = {
     "Qwen3MoeForCausalLM": "qwen3_moe:Qwen3Moe",
     "SmolLM3ForCausalLM": "smollm3:SmolLM3",
 }
+_WITHOUT_LM_HEAD = re.compile(r"(\w+?)(Text)?(Model|ForSequenceClassification)")
+_ENCODER_ONLY = re.compile(r"bert|MPNet|Electra|T5Encoder|^(New|Gte)(Model|For)", re.IGNORECASE)
 
 
 def architecture_of(fields: dict[str, Any]) -> str:
@@ -43,6 +46,15 @@ def architecture_of(fields: dict[str, Any]) -> str:
 
 
 def model_class(architecture: str) -> type[CausalLM[Any]]:
+    """A decoder's base model and its classifier are served by the class of its LM."""
+    if stem := _WITHOUT_LM_HEAD.fullmatch(architecture):
+        names = (stem[1] + ending for ending in ("ForCausalLM", "ForConditionalGeneration"))
+        architecture = next(filter(ARCHITECTURES.__contains__, names), architecture)
+    if architecture not in ARCHITECTURES and _ENCODER_ONLY.search(architecture):
+        raise StartError(
+            f"{architecture} is an encoder-only model, and Stretto serves only decoders. For "
+            "embeddings and scores, use one such as Qwen3-Embedding or Qwen3-Reranker"
+        )
     if architecture not in ARCHITECTURES:
         raise StartError(
             f"architecture {architecture} is not supported; these are: {', '.join(ARCHITECTURES)}"

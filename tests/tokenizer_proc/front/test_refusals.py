@@ -222,7 +222,7 @@ def test_the_size_limit_holds_without_a_length_and_after_decompression(front):
 def test_unknown_model_route_and_method(front):
     error = refusal(front.url, COMPLETIONS, 404, prompt="a", model="other")
     assert (error["type"], error["param"]) == ("NotFoundError", "model")
-    assert "/v1/embeddings" in refusal(front.url, "/v1/embeddings", 404)["message"]
+    assert "/v1/images" in refusal(front.url, "/v1/images", 404)["message"]
     assert "GET" in refusal(front.url, "/v1/models", 405)["message"]
     assert front.sent_nothing()  # this also covers the refusals of the tests above
 

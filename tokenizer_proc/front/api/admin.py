@@ -45,12 +45,14 @@ async def live(call: HttpCall) -> web.Response:
 async def health_generate(call: HttpCall) -> web.Response:
     if not call.service.engine.can_serve:
         raise RequestError("No replica or no detokenizer is up.", status=503)
+    pools = call.service.model.pooling is not None
     probe = GenerationRequest(
         request_id=call.request_id,
         model=None,
         input=[[0]],
         field_names=FieldNames(),
-        sampling=SamplingOptions(max_tokens=1, temperature=0, seed=0),
+        sampling=SamplingOptions(max_tokens=0 if pools else 1, temperature=0, seed=0),
+        pools=pools,
         priority=-(2**31),  # ahead of every waiting request
     )
     with await call.service.start(call.service.preparer.prepare([probe])) as generation:

@@ -42,7 +42,7 @@ async def model_info(call: HttpCall) -> web.Response:
             "tokenizer_path": service.settings.model,
             "served_model_name": service.model_name,
             "weight_version": service.engine.directory.weights.version,
-            "is_generation": True,
+            "is_generation": service.model.pooling is None,
             "preferred_sampling_params": service.model.generation_defaults,
             "model_type": service.model.model_type,
             "architectures": [service.model.architecture],

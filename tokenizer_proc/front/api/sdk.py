@@ -4,14 +4,17 @@
 the logprob fields of /generate, and always return logprobs in that route's shapes.
 """
 
+import contextlib
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from ....protocol.errors import RequestError
+from ....protocol.sdk import PoolingResult
 from ....protocol.sequences import Delta
-from ..bodies import BodyReader, RawBody
+from ..bodies import BodyReader, RawBody, Value
 from ..engine.generation import Choice, Generation
 from ..prepare.choices import PreparedRequest
 from ..prepare.preparer import RequestPreparer
@@ -20,7 +23,16 @@ from ..service import Service
 from ..transport import json_body, validation
 from ..transport.validation import RequestId
 from ..transport.zmq_server import ZmqCall
-from . import admin, openai_chat, openai_completions, routed_experts, sglang
+from . import (
+    admin,
+    embeddings,
+    openai_chat,
+    openai_completions,
+    pooling,
+    routed_experts,
+    scores,
+    sglang,
+)
 from .openai_chat import ChatRequest, chat_reply_options
 from .openai_common import ReplyOptions, reply_options
 from .openai_completions import CompletionRequest
@@ -51,6 +63,18 @@ class SdkApi:
                 await self._generate(call, _read_generate)
             case "chat":
                 await self._generate(call, _read_chat)
+            case "embed":
+                await self._vectors(call, _read_embed)
+            case "classify":
+                await self._vectors(call, _read_classify)
+            case "pool":  # whichever the model does
+                spec = self._service.model.pooling
+                classifies = spec and spec.task == "classify"
+                await self._vectors(call, _read_classify if classifies else _read_embed)
+            case "score":
+                await self._scores(call, _read_score)
+            case "rerank":
+                await self._scores(call, _read_rerank)
             case "abort":
                 await self._abort(call)
             case "server_info":
@@ -69,16 +93,56 @@ class SdkApi:
                     generation.abort()
         await call.send(None)
 
-    async def _generate(self, call: ZmqCall, reader: BodyReader[_Read]) -> None:
+    @contextlib.asynccontextmanager
+    async def _started(
+        self, call: ZmqCall, reader: BodyReader[tuple[PreparedRequest, Value]]
+    ) -> AsyncIterator[tuple[Generation, Value]]:
         async with call.client_lock:
             prepared, options = await call.read(reader)
             generation = await self._service.start(prepared)
         self._generations.add(generation)
         try:
             with generation:
-                await self._send_results(call, options, generation)
+                yield generation, options
         finally:
             self._generations.remove(generation)
+
+    async def _generate(self, call: ZmqCall, reader: BodyReader[_Read]) -> None:
+        async with self._started(call, reader) as (generation, options):
+            await self._send_results(call, options, generation)
+
+    async def _vectors(self, call: ZmqCall, reader: BodyReader[embeddings.Prepared]) -> None:
+        async with self._started(call, reader) as (generation, layout):
+            if layout.base64_dtype:
+                raise RequestError("The SDK returns floats, and no base64.", "encoding_format")
+            pooled, spec = (
+                await pooling.collect(self._service, generation),
+                self._service.model.pooling,
+            )
+
+        def result(index: int, each: pooling.PooledInput) -> pooling.Json:
+            assert spec
+            found: pooling.Json = {"index": index, "weight_version": pooled.weight_version}
+            found |= {"prompt_tokens": each.prompt_tokens, "cached_tokens": each.cached_tokens}
+            if spec.task == "classify":
+                return found | embeddings.classes(spec, layout, each.vector)
+            return found | {"embedding": layout.values(each.vector)}
+
+        await call.send(result(*each) for each in enumerate(pooled.inputs))
+
+    async def _scores(self, call: ZmqCall, reader: BodyReader[scores.Prepared]) -> None:
+        async with self._started(call, reader) as (generation, layout):
+            pooled = await pooling.collect(self._service, generation)
+        await call.send(
+            PoolingResult(
+                index=each.document,
+                score=each.score,
+                prompt_tokens=each.prompt_tokens,
+                cached_tokens=each.cached_tokens,
+                weight_version=pooled.weight_version,
+            )
+            for each in await scores.scores(pooled, layout)
+        )
 
     async def _send_results(
         self, call: ZmqCall, options: ReplyOptions, generation: Generation
@@ -141,6 +205,30 @@ def _read_generate(raw: RawBody, preparer: RequestPreparer) -> _Read:
 @BodyReader
 def _read_chat(raw: RawBody, preparer: RequestPreparer) -> _Read:
     return _read(raw, preparer, ChatRequest)
+
+
+@BodyReader
+def _read_embed(raw: RawBody, preparer: RequestPreparer) -> embeddings.Prepared:
+    body = _parse_strictly(validation.decode(raw), embeddings.EmbeddingRequest)
+    return embeddings.prepare(body, raw.request_id, preparer)
+
+
+@BodyReader
+def _read_classify(raw: RawBody, preparer: RequestPreparer) -> embeddings.Prepared:
+    body = _parse_strictly(validation.decode(raw), embeddings.ClassifyRequest)
+    return embeddings.prepare(body, raw.request_id, preparer)
+
+
+@BodyReader
+def _read_score(raw: RawBody, preparer: RequestPreparer) -> scores.Prepared:
+    body = _parse_strictly(validation.decode(raw), scores.ScoreRequest)
+    return scores.prepare(body, raw.request_id, preparer)
+
+
+@BodyReader
+def _read_rerank(raw: RawBody, preparer: RequestPreparer) -> scores.Prepared:
+    body = _parse_strictly(validation.decode(raw), scores.RerankRequest)
+    return scores.prepare(body, raw.request_id, preparer)
 
 
 @BodyReader

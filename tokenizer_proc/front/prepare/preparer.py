@@ -23,6 +23,7 @@ from .beams import as_beam_search
 from .budgets import COMPLETE, check_thinking_budget, wants_completion
 from .choices import PreparedPrompt, PreparedRequest, collect_within_limits
 from .model_names import ModelNames
+from .pooling_prompts import PoolingPrompts
 from .prompts import PromptEncoder
 from .routed_experts import routed_experts_start
 from .sampling import SamplingResolver
@@ -53,6 +54,10 @@ class RequestPreparer:
         self.encoder = encoder
         self._sampling = SamplingResolver(engine, model, encoder)
         self._max_model_len = engine.settings.max_model_len
+        self.pooling = model.pooling
+        self.pooling_prompts = model.pooling and PoolingPrompts(
+            model.pooling, encoder, self._max_model_len, bool(self.settings.chat_template)
+        )
         self._max_logprobs = min(engine.settings.max_logprobs, model.tokenizer_vocab_size)
         self._default_max_tokens = int(
             model.generation_defaults.get("max_tokens", self._max_model_len)
@@ -85,6 +90,13 @@ class RequestPreparer:
 
     def _prompts(self, request: GenerationRequest, sampling: Sampling) -> Iterator[PreparedPrompt]:
         """Yield each prompt's sequence. A prompt is tokenized only when its turn comes."""
+        if self.pooling and not request.pools:
+            route = "/v1/embeddings" if self.pooling.task == "embed" else "/classify and /score"
+            raise RequestError(
+                f"This model serves {route}, and generates no text. If its checkpoint has an LM "
+                "head, --runner generate changes that.",
+                "model",
+            )
         logprobs = self._logprob_options(request)
         text, constraint = self._text_options(request), request.constraint
         if (thinking_budget := request.sampling.thinking_token_budget) is not None:
@@ -120,6 +132,8 @@ class RequestPreparer:
         for index, each in enumerate(prompts):
             with naming_prompt(index if len(prompts) > 1 else None):
                 prompt_ids = self._prompt_ids(request, each)
+                if self.pooling_prompts:
+                    prompt_ids = self.pooling_prompts.without_padding(prompt_ids)
                 _check_logprob_start(text, len(prompt_ids))
                 _check_prompt_logprobs(logprobs, len(prompt_ids), request.field_names)
                 max_tokens = self._max_tokens(request, len(prompt_ids))
