@@ -63,6 +63,10 @@ METRICS = {
     "prefix_cache_window_missed_tokens_total": Metric(
         "counter", "Prompt tokens that full layers had cached, but whose sliding window was gone."
     ),
+    "prefix_cache_state_missed_tokens_total": Metric(
+        "counter", "Prompt tokens whose KV was cached, but which no recurrent checkpoint reached."
+    ),
+    "state_checkpoints_total": Metric("counter", "Recurrent states saved for prefix hits."),
     "routed_experts_requests_total": Metric(
         "counter", "Sequences that return their routed experts."
     ),

@@ -45,6 +45,14 @@ class CacheSpec(msgspec.Struct, frozen=True):
         return min(blocks, (self.window + WINDOW_MARGIN) // block_size + 3)
 
 
+class StateSpec(msgspec.Struct, frozen=True):
+    """One sequence's state in all recurrent layers. It takes pages from the KV cache's pool."""
+
+    pages: int
+    # A state can go on from any position since the last multiple of this, and from none before.
+    tile: int
+
+
 class RoutingSpec(msgspec.Struct, frozen=True):
     """The array of one token's routed experts: [layers, top_k]. A dense layer's line is zeros."""
 
@@ -61,6 +69,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """What scheduling needs to know. A worker derives it from the layers that it has built."""
 
     caches: tuple[CacheSpec, ...] = (CacheSpec(),)  # the one without a window comes first
+    state: StateSpec | None = None
     flops_per_token: int = 0  # of one rank's GEMMs
     flops_per_pair: int = 0  # of its attention, for a token and one that it attends to
     # LongRoPE: a longer sequence has other rotary frequencies at all its positions, so a request
@@ -77,4 +86,5 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     def cache_tokens_for(self, length: int, block_size: int) -> int:
         """The least `kv_cache_tokens` for a sequence. That counts tokens kept in every layer."""
         pages = sum(c.page_tables * c.most_blocks(length, block_size) for c in self.caches)
+        pages += self.state.pages if self.state else 0
         return -(-pages // self.page_tables) * block_size

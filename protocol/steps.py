@@ -13,6 +13,8 @@ from .errors import Failure
 from .options import LogprobOptions, Sampling
 from .sequences import Logprobs, SamplerOutput
 
+CHECKPOINTS_PER_CHUNK = 2
+
 
 class NewRequest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A sequence takes a row, for the first time or again after preemption."""
@@ -41,6 +43,17 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True):
     pools: bool = False  # it reaches the prompt's end, and the model pools
 
 
+class StateChanges(msgspec.Struct, frozen=True):
+    """For a model with recurrent layers. A state is named by its pages."""
+
+    # int32 [states, 3 + pages]: a row, a number and a position, and then the pages. Number 0 is the
+    # row's own state. Others are checkpoints, which the row's chunk takes at that position.
+    assigned: np.ndarray
+    # int32 [copies, 2, pages]: from, to. They are made in order, after `Step.copied_pages` are read
+    # and before those are written.
+    copies: np.ndarray
+
+
 class Step(Message, frozen=True):
     """What changed since the last step, and what to run. Its fields apply in this order."""
 
@@ -54,6 +67,7 @@ class Step(Message, frozen=True):
     chunks: list[Chunk]
     # int32: the longest draft for each decoding row. Such a step waits for the one before it.
     draft_limits: np.ndarray | None = None
+    states: StateChanges | None = None
 
     @property
     def runs(self) -> bool:
@@ -67,9 +81,8 @@ class Step(Message, frozen=True):
 
     @property
     def changes_rows(self) -> bool:
-        return bool(
-            self.new_requests or self.removed_rows or self.ended_ids or self.evicted_grammars
-        )
+        rows = self.new_requests or self.removed_rows or self.states
+        return bool(rows or self.ended_ids or self.evicted_grammars)
 
     def sampled_rows(self) -> np.ndarray:
         if not self.chunks:

@@ -79,11 +79,15 @@ class Scheduler:
     def schedule(self, now: float) -> Step:
         """Decoding rows go first, and prefill chunks fill the rest of the token budget."""
         self.cache.start_step()
+        if (states := self.cache.states) and len(self.in_flight) < 2:
+            states.checkpoint_decoding(self.table)
         self.adapters.assign()
         self._preempt_for_priority()
         decode_rows, draft_limits = self._schedule_decoding()
         chunks = self._schedule_chunks(len(decode_rows), now)
         step = self.running.changes.build(decode_rows, chunks, None if chunks else draft_limits)
+        if states and states.num_checkpoints:
+            self.meter.add("state_checkpoints_total", states.num_checkpoints)
         if step.runs:
             self.meter.observe("batch_size", len(decode_rows) + len(chunks))
             self.meter.observe("step_tokens", step.num_scheduled_tokens)
@@ -253,7 +257,8 @@ class Scheduler:
             self.meter.add("prefix_cache_queried_tokens_total", request.prompt_len)
             self.meter.add("prefix_cache_hit_tokens_total", hits)
             if (missed := min(prefix.shared_length, request.prompt_len) - hits) > 0:
-                self.meter.add("prefix_cache_window_missed_tokens_total", missed)
+                lacking = "state" if self.cache.states else "window"
+                self.meter.add(f"prefix_cache_{lacking}_missed_tokens_total", missed)
             if request.sequence.sampling.routed_experts_start is not None:
                 self.meter.add("routed_experts_requests_total")
 
@@ -265,6 +270,8 @@ class Scheduler:
         if end == start:
             return None
         self.cache.mark_computed(row, end)
+        if self.cache.states:
+            self.cache.states.checkpoint_chunk(row, start, end)
         complete = end == len(request.token_ids)
         samples = complete and request.sequence.sampling.max_tokens > 0
         if complete:

@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from ..protocol.steps import Chunk, NewRequest, Step
+from ..protocol.steps import Chunk, NewRequest, StateChanges, Step
 from .request import Request
 
 
@@ -33,7 +33,7 @@ class StepBuilder:
     def remove_row(self, row: int) -> None:
         """Also withdraws its unsent changes, which would overwrite those of its next holder."""
         self._removed_rows.append(row)
-        for changes in (self._new_requests, self._new_pages, self._copied_pages):
+        for changes in (self._new_requests, self._new_pages, self._copied_pages, self._states):
             changes.pop(row, None)
 
     def add_pages(self, row: int, page_table: int, first_index: int, pages: list[int]) -> None:
@@ -42,6 +42,13 @@ class StepBuilder:
 
     def copy_page(self, row: int, source: int, target: int) -> None:
         self._copied_pages[row].append((source, target))
+
+    def set_state(self, row: int, pages: list[int], number: int = 0, position: int = -1) -> None:
+        """See `StateChanges.assigned`."""
+        self._states[row].append([row, number, position, *pages])
+
+    def copy_state(self, source: list[int], target: list[int]) -> None:
+        self._copied_states.append((source, target))
 
     def end_request(self, request: Request) -> None:
         self._ended_ids.append(request.sequence.id)
@@ -63,15 +70,22 @@ class StepBuilder:
             decode_rows,
             chunks,
             draft_limits,
+            states=self._state_changes() if self._states or self._copied_states else None,
         )
         self._start_afresh()
         return step
+
+    def _state_changes(self) -> StateChanges:
+        assigned = np.array([*chain(*self._states.values())], np.int32)
+        return StateChanges(assigned, np.array(self._copied_states, np.int32))
 
     def _start_afresh(self) -> None:
         self._removed_rows: list[int] = []
         self._ended_ids: list[int] = []
         self._evicted_grammars: list[int] = []
+        self._copied_states: list[tuple[list[int], list[int]]] = []
         # By row:
+        self._states: defaultdict[int, list[list[int]]] = defaultdict(list)
         self._new_requests: dict[int, NewRequest] = {}
         self._new_pages: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
         self._copied_pages: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)

@@ -113,6 +113,8 @@ _TRAFFIC = {
         split("KV cache in use", "kv_cache_usage_ratio", "percentunit"),
         ratio("Prefix hits", "prefix_cache_hit_tokens_total", "prefix_cache_queried_tokens_total"),
         split("Prefix tokens without a window", "prefix_cache_window_missed_tokens_total", "cps"),
+        split("Prefix tokens without a state", "prefix_cache_state_missed_tokens_total", "cps"),
+        split("Recurrent checkpoints", "state_checkpoints_total", "cps"),
         split("Preemptions", "preemptions_total", "cps"),
     ],
     "Steps": [

@@ -13,6 +13,7 @@ from ..step_builder import StepBuilder
 from .hashes import PageHashes
 from .kinds import BlockRun, FullAttentionCache, SlidingWindowCache
 from .pool import Block, PagePool
+from .recurrent import RecurrentStates
 
 
 class Prefix(NamedTuple):
@@ -21,6 +22,7 @@ class Prefix(NamedTuple):
     length: int  # in tokens. If it ends inside a block, that block is copied
     runs: list[BlockRun]  # by kind of layer
     shared_length: int = 0  # how far the full layers' hit went; further, if a window was missing
+    state: Block | None = None  # the recurrent layers' state at `length`
 
 
 @dataclass
@@ -49,6 +51,10 @@ class CacheManager:
             kind = SlidingWindowCache if cache.window else FullAttentionCache
             first_table = sum(each.spec.page_tables for each in self._kinds)
             self._kinds.append(kind(cache, first_table, self.pool, size))
+        self.states = (
+            RecurrentStates(config, spec.state, self.pool, changes) if spec.state else None
+        )
+        self._state_pages = spec.state.pages if spec.state else 0
         self._rows: dict[int, _RowCache] = {}
         self._just_prefilled: dict[int, int] = {}  # by row: the last position of its last chunk
         self._hashes = WeakKeyDictionary[Request, PageHashes]()  # kept while a request waits
@@ -64,9 +70,14 @@ class CacheManager:
         """
         while self._just_prefilled:
             self._release_behind(*self._just_prefilled.popitem())
+        if self.states:
+            self.states.start_step()
 
     def find_prefix(self, request: Request) -> Prefix | None:
-        """The request's longest cache hit, or None if there are too few pages for the rest."""
+        """The request's longest cache hit, or None if there are too few pages for the rest.
+
+        It is also None while this step takes the checkpoint that the request can start from.
+        """
         size, length, hashes = self._block_size, len(request.token_ids), self._hashes_of(request)
         if self._caches_prefixes:
             hashes.extend(request.token_ids, size)
@@ -74,11 +85,16 @@ class CacheManager:
         for kind in self._kinds:  # each can only shorten it, and full layers take any prefix
             runs.append(kind.longest_hit(hashes.hashes, hit))
             hit = runs[-1].end
-        shared_length = runs[0].end * size
+        shared_length, checkpoint = runs[0].end * size, None
+        if self.states:
+            position, checkpoint = self.states.longest_hit(hashes, hit * size)
+            if self.states.is_unwritten(checkpoint):
+                return None
+            hit = position // size
         runs = [BlockRun(run.first, run.between(0, hit)) for run in runs]
 
         # One spare block for each running row, or the request would be preempted at once.
-        needed = len(self._rows) * self._page_tables
+        needed = len(self._rows) * self._page_tables + self._state_pages
         for kind, run in zip(self._kinds, runs, strict=True):
             # Window layers get pages chunk by chunk. Alone, a request makes do with small chunks.
             chunk = self._max_chunk // size if self._rows else 0
@@ -86,7 +102,8 @@ class CacheManager:
                 kind.spec.most_blocks(length, size) + chunk, -(-length // size) - run.first
             )
             needed += kind.spec.page_tables * (blocks - sum(b.holders > 0 for b in run.blocks))
-        return Prefix(hit * size, runs, shared_length) if needed <= self.pool.available else None
+        prefix = Prefix(hit * size, runs, shared_length, checkpoint)
+        return prefix if needed <= self.pool.available else None
 
     def add(self, row: int, request: Request, prefix: Prefix) -> None:
         """Give the row the prefix's blocks; and in full layers, new ones for its other tokens."""
@@ -97,12 +114,17 @@ class CacheManager:
         for kind, run in zip(self._kinds, runs, strict=True):
             self.pool.hold(run.blocks)
             self._announce(row, kind, run.first, run.blocks)
+        if prefix.state:
+            self.pool.hold([prefix.state])
         for kind, run, source in zip(self._kinds, runs, prefix.runs, strict=True):
             self._grow(row, kind, run, prefix.length if kind.spec.window else length)
             if partial:
                 (old,), (new,) = source.between(shared, shared + 1), run.between(shared, shared + 1)
                 for pages in zip(old.pages, new.pages, strict=True):
                     self._changes.copy_page(row, *pages)
+        if self.states:
+            self.states.add(row, self._rows[row].hashes, prefix.state)
+            self.states.plan_checkpoints(row, request, prefix.length, prefix.shared_length)
         self.capacity[row] = min(run.end for run in runs) * self._block_size
 
     def extend(self, row: int, position: int, length: int) -> bool:
@@ -156,22 +178,27 @@ class CacheManager:
         for kind in self._kinds:
             for length in sorted({state.num_computed, *state.likely_hits}, reverse=True):
                 kind.keep_for_hits(state.hashes.hashes, length)
+        if self.states:
+            self.states.remove(row, state.num_computed)
 
     def pin(self, row: int, length: int) -> Prefix:
         """Keep the row's first `length` tokens for its forks, even once it is removed."""
         runs = [BlockRun(run.first, list(run.blocks)) for run in self._rows[row].runs]
         for run in runs:
             self.pool.hold(run.blocks)
-        return Prefix(length, runs)
+        if state := self.states.block_of(row) if self.states else None:
+            self.pool.hold([state])
+        return Prefix(length, runs, state=state)
 
     def unpin(self, prefix: Prefix) -> None:
         for run in prefix.runs:
             self.pool.release(run.blocks)
+        if prefix.state:
+            self.pool.release([prefix.state])
 
     def can_fork(self, prefix: Prefix) -> bool:
-        return (
-            self.pool.available >= self._page_tables and prefix.length != self._rope_switch_length
-        )
+        fits = self.pool.available >= self._page_tables + self._state_pages
+        return fits and prefix.length != self._rope_switch_length
 
     def inherit_hashes(self, child: Request, parent: Request) -> None:
         """For a request that continues another, so that it need not hash their shared pages."""

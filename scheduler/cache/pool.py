@@ -78,6 +78,12 @@ class PagePool:
         if self._cached.setdefault(key, block) is block:
             block.key = key
 
+    def withdraw(self, block: Block) -> None:
+        """Take a held block out of the prefix cache."""
+        assert block.key is not None
+        del self._cached[block.key]
+        block.key = None
+
     def flush(self) -> None:
         for block in [*self._idle[False], *self._idle[True]]:
             self._evict(block)

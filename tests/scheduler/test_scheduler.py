@@ -8,11 +8,12 @@ from collections import defaultdict, deque
 import numpy as np
 import pytest
 from fake_engine import FAKE_EOS, FAKE_MODEL, FAKE_VOCAB, engine_config, make_sequence
+from hashed_states import HashedStates
 from msgspec.structs import replace
 
 from stretto.protocol.mailbox import encode
 from stretto.protocol.metrics import Meter
-from stretto.protocol.model import CacheSpec, ModelSpec
+from stretto.protocol.model import CacheSpec, ModelSpec, StateSpec
 from stretto.protocol.options import Beam, LogprobOptions, pack_bias
 from stretto.protocol.sequences import Logprobs, SamplerOutput
 from stretto.protocol.steps import StepReport
@@ -30,6 +31,8 @@ def small_margin(monkeypatch):
     """So that these short sequences leave pages behind their windows."""
     for module in ("protocol.model", "scheduler.cache.kinds"):
         monkeypatch.setattr(f"stretto.{module}.WINDOW_MARGIN", 2)
+    for name, tokens in (("END_MARGIN", 3), ("MIN_GAIN", 4), ("DECODING_INTERVAL", 8)):
+        monkeypatch.setattr(f"stretto.scheduler.cache.recurrent.{name}", tokens)
 
 
 def next_token(context):
@@ -84,6 +87,7 @@ class PagedWorker:
         self.rope_switch_length = spec.rope_switch_length or MAX_LEN
         self.settings, self.draw_count = settings, draw_count
         self.tokens, self.limits, self.pages, self.kv = {}, {}, {}, {}
+        self.states = spec.state and HashedStates(spec.state, settings.block_size, self.kv)
 
     def slot(self, table, row, position):
         size = self.settings.block_size
@@ -118,10 +122,14 @@ class PagedWorker:
             for source, target in step.copied_pages
             for i in range(self.settings.block_size)
         }
+        if step.states:
+            self.states.apply(step.states)
         self.kv |= copies
         assert step.num_scheduled_tokens <= self.settings.max_num_batched_tokens
         for chunk in step.chunks:  # as in a layer, all of a step's KV is written before any is read
             self.write(chunk.row, range(chunk.start, chunk.start + chunk.count))
+        if self.states:
+            self.states.run(step, self.tokens)
         drawn, scores = [], []
         limits = 0 * step.decode_rows if step.draft_limits is None else step.draft_limits
         for row, limit in zip(step.decode_rows.tolist(), limits.tolist(), strict=True):
@@ -151,6 +159,8 @@ class PagedWorker:
         context = self.tokens[row]
         self.write(row, [len(context) - 1])
         self.read(row, [len(context) - 1])
+        if self.states:
+            self.states.check(row, context)
         record = next_token(context), *alternatives(context)
         context.append(record[0])
         return record
@@ -158,15 +168,20 @@ class PagedWorker:
 
 class Simulation:
     def __init__(
-        self, draw_count=lambda most: 1, caches=FULL, rope_switch_length=None, **overrides
+        self,
+        draw_count=lambda most: 1,
+        caches=FULL,
+        rope_switch_length=None,
+        state=None,
+        **overrides,
     ):
-        spec = ModelSpec(caches=caches, rope_switch_length=rope_switch_length)
+        spec = ModelSpec(caches=caches, state=state, rope_switch_length=rope_switch_length)
         defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
         settings = engine_config(
             max_model_len=MAX_LEN, **defaults | {"kv_cache_tokens": 80} | overrides
         )
-        if not settings.kv_cache_tokens:  # the least with which a server starts
-            least = spec.cache_tokens_for(MAX_LEN, settings.block_size)
+        least = spec.cache_tokens_for(MAX_LEN, settings.block_size)
+        if settings.kv_cache_tokens < least:  # with which a server starts
             settings = replace(settings, kv_cache_tokens=least)
         self.scheduler = Scheduler(settings, FAKE_MODEL, spec, Meter(0), lambda *_: None)
         self.worker = PagedWorker(settings, spec, draw_count)
@@ -196,9 +211,11 @@ class Simulation:
         self.scheduler.waiting.push(members[0])
 
     def tick(self):
-        while (
-            len(self.scheduler.in_flight) < 2 and (step := self.scheduler.schedule(self.now)).runs
-        ):
+        while len(self.scheduler.in_flight) < 2:
+            if not (step := self.scheduler.schedule(self.now)).runs:
+                if step.changes_rows:
+                    self.worker.run(step)
+                break
             self.reports.append(self.worker.run(step))
         if self.reports:
             self.scheduler.update(self.reports.popleft(), self.now)
@@ -250,7 +267,7 @@ def submit_random(simulation, rng, stems):
     )
 
 
-@pytest.mark.parametrize("seed", range(75))
+@pytest.mark.parametrize("seed", range(125))
 def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
     rng = random.Random(seed)
     simulation = Simulation(
@@ -262,7 +279,8 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         max_num_batched_tokens=rng.choice([6, 17, 100]),
         block_size=rng.choice([1, 4, 16]),
         kv_cache_tokens=rng.choice([0, 64, 96, 400]),
-        caches=[FULL, MIXED, FULL, SLIDING, MIXED][seed % 5],
+        caches=FULL if seed >= 75 else [FULL, MIXED, FULL, SLIDING, MIXED][seed % 5],
+        state=StateSpec(pages=rng.choice([1, 3]), tile=rng.choice([2, 4])) if seed >= 75 else None,
         enable_prefix_caching=rng.random() < 0.8,
     )
     scheduler = simulation.scheduler
@@ -282,6 +300,9 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         simulation.tick()
         runs = [run for row in scheduler.cache._rows.values() for run in row.runs]
         held = {page for run in runs for block in run.blocks for page in block.pages}
+        if states := scheduler.cache.states:
+            blocks = [*map(states.block_of, table.requests), *states._unwritten]
+            held |= {page for block in blocks for page in block.pages}
         assert len(held) + pool.available == pool.size
     scheduler.waiting.hold_back(0)
     simulation.finish()
@@ -409,6 +430,42 @@ def test_a_next_turn_and_a_system_prompt_hit_though_window_pages_were_recycled(s
     assert ask(system[:10] + [0] * 9, 1)[0] == 0  # no prompt had parted there
     counts = {series.name: series.value for series in simulation.scheduler.meter.take()}
     assert counts["prefix_cache_window_missed_tokens_total"] == 10
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_choices_a_next_turn_and_a_system_prompt_start_from_checkpoints(monkeypatch, seed):
+    monkeypatch.undo()  # the real margins
+    monkeypatch.setattr(f"{__name__}.MAX_LEN", 512)
+    rng, drafts = random.Random(seed), {"speculative_algorithm": "ngram"} if seed % 2 else {}
+    simulation = Simulation(
+        lambda most: rng.choice([0, 1, most]),
+        state=StateSpec(pages=5, tile=16),
+        max_num_batched_tokens=rng.choice([100, 1000]),
+        block_size=16,
+        kv_cache_tokens=8192,
+        speculative_adaptive=False,
+        **drafts,
+    )
+
+    def text(least):
+        return rng.choices(range(1, FAKE_VOCAB), k=least + rng.randrange(64))
+
+    def ask(prompts, max_tokens=1):
+        ids = [simulation.submit(p, max_tokens, {"ignore_eos": True}).sequence.id for p in prompts]
+        simulation.finish()
+        return [simulation.cached[i] for i in ids], simulation.outputs[ids[0]]
+
+    prompt, system = text(100), text(100)
+    (first, *others), reply = ask([prompt] * 4, 100 + rng.randrange(64))
+    assert first == 0 and min(others) >= len(prompt) - 64
+    # As it was; without a stop string; and without the reply and its opening tag.
+    for history in (prompt + reply, prompt + reply[:-9], prompt[:-4]):
+        assert ask([[*history, 0, *text(1)]])[0][0] >= len(history) - 64
+    hits, _ = ask([[*system, number, *text(100)] for number in range(4)])
+    assert hits == [0, 0, *[len(system) // 16 * 16] * 2]
+    counts = {series.name: series.value for series in simulation.scheduler.meter.take()}
+    assert counts["prefix_cache_state_missed_tokens_total"] >= hits[-1]
+    assert counts["state_checkpoints_total"] >= 8
 
 
 def test_beams_share_their_pages():
