@@ -106,15 +106,15 @@ class ForwardBatch:
     rotations: "dict[Rotary, Rotations]" = field(default_factory=dict)  # filled by the model
     layer_inputs: torch.Tensor | None = None  # [tokens, layers, size]: per-layer embeddings
     routed_experts: dict[int, torch.Tensor] | None = None  # if given, MoE layers add their ids
-    other_slots: torch.Tensor | None = None  # with --enable-lora: see `LoraSlots.other_slots`
+    adapter_slots: torch.Tensor | None = None  # with --enable-lora
 
     def of_outputs(self) -> "ForwardBatch":
         """The batch of the wanted tokens, as if each decoded. It voids this batch's plans."""
         rows, positions = self.rows[self.output_indices], self.positions[self.output_indices]
         attention = self.plan_decoding(rows, positions)
-        inputs, other_slots = (
+        inputs, adapter_slots = (
             None if each is None else each[self.output_indices]
-            for each in (self.layer_inputs, self.other_slots)
+            for each in (self.layer_inputs, self.adapter_slots)
         )
         batch = replace(self, rows=rows, positions=positions, attention=attention)
-        return replace(batch, layer_inputs=inputs, other_slots=other_slots)
+        return replace(batch, layer_inputs=inputs, adapter_slots=adapter_slots)

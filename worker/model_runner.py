@@ -1,5 +1,6 @@
 """Runs the model over a step's tokens, from a CUDA graph if one fits, into a buffer of logits."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -87,7 +88,7 @@ class ModelRunner:
         )
         self.lora = None  # a draft model has no adapters; the target still verifies its tokens
         if config.max_loras and config.max_lora_rank and not target:
-            self.lora = LoraSlots(config.max_loras, config.max_lora_rank, self.tables, self._dtype)
+            self.lora = LoraSlots(config, self.tables, self._dtype)
         self._ops, parts = self._choose_ops(), ModelParts(self.weights, self.kv_cache, self.lora)
         build = Builder(
             model_config,
@@ -123,8 +124,10 @@ class ModelRunner:
         self._decode_inputs = self._padding(rows)
         self._decode_inputs_sent = b""
         self._prefill_inputs = {size: self._padding(size) for size in self._prefill_sizes}
-        self._decode_graphs: dict[int, Callable[[], None]] = {}
-        self._prefill_graphs: dict[int, Callable[[], torch.Tensor]] = {}
+        # By size, and by whether they have the kernel for shared prefixes.
+        self._decode_graphs: dict[tuple[int, bool], Callable[[], None]] = {}
+        self._prefill_graphs: dict[tuple[int, bool], Callable[[], torch.Tensor]] = {}
+        self.shared_tokens = 0  # of KV, which the last step's tokens read together
 
     def warm_up(self, tokens: int) -> None:
         """Run steps of padding, the largest first: kernels compile, and memory stays reserved."""
@@ -150,10 +153,12 @@ class ModelRunner:
     def capture(self) -> None:
         """The largest graph comes first, since it sizes the memory that all share."""
         if self.graphs.enabled:
-            for size in reversed(self._prefill_sizes):
-                self._prefill_graphs[size] = self._capture(self._forward_staged, size)
-            for size in () if self.pooler else reversed(self.graphs.sizes):
-                self._decode_graphs[size] = self._capture(self._forward_decode, size)
+            can_share = not self.pooler and any(each.can_share_prefixes for each in self._backends)
+            kinds = [True, False] if can_share else [False]
+            for key in itertools.product(reversed(self._prefill_sizes), kinds):
+                self._prefill_graphs[key] = self._capture(self._forward_staged, *key)
+            for key in itertools.product(reversed(self.graphs.sizes), [] if self.pooler else kinds):
+                self._decode_graphs[key] = self._capture(self._forward_decode, *key)
 
     def run(
         self,
@@ -165,11 +170,12 @@ class ModelRunner:
     ) -> None:
         """Leave in `logits` those of the decoding tokens, then those of the chunks that sample."""
         decoding = TokenInputs.pack_decoding(decode_rows, offsets, draft_ids)
+        self.shared_tokens = max(each.stage_shared_prefixes(decode_rows) for each in self._backends)
         if self._decode_graphs and not chunks:
             if (content := decoding.tobytes()) != self._decode_inputs_sent:
                 upload(self._decode_inputs, self._pack(len(self.logits), decoding, ()))
                 self._decode_inputs_sent = content
-            self._decode_graphs[self.graphs.padded(len(decode_rows))]()
+            self._decode_graphs[self.graphs.padded(len(decode_rows)), self.shared_tokens > 0]()
             return
 
         firsts = np.cumsum([len(decode_rows), *(chunk.count for chunk in chunks)]).tolist()
@@ -204,7 +210,7 @@ class ModelRunner:
                 backend.stage(size, decoding.shape[1], chunks) for backend in self._backends
             ):
                 upload(self._prefill_inputs[size], self._pack(size, decoding, chunks))
-                return self._prefill_graphs[size]()
+                return self._prefill_graphs[size, self.shared_tokens > 0]()
         return None
 
     def _run_eager(
@@ -215,26 +221,31 @@ class ModelRunner:
         output_indices: torch.Tensor | None,
     ) -> torch.Tensor:
         packed = to_device(self._pack(count, decoding, chunks), self._device)
-        batch = self._batch(TokenInputs(packed[:, :count]), chunks, output_indices)
+        batch = self._batch(
+            TokenInputs(packed[:, :count]), chunks, self.shared_tokens > 0, output_indices
+        )
         return self._forward(batch, self.model.layers)
 
-    def _capture(self, forward: Callable[[int, Blocks], Result], size: int) -> Callable[[], Result]:
+    def _capture(
+        self, forward: Callable[[int, bool, Blocks], Result], size: int, shared: bool
+    ) -> Callable[[], Result]:
         model = self.model
         return self.graphs.capture(
-            lambda: forward(size, model.layers), lambda: forward(size, model.warm_up_layers)
+            lambda: forward(size, shared, model.layers),
+            lambda: forward(size, shared, model.warm_up_layers),
         )
 
-    def _forward_decode(self, size: int, blocks: Blocks) -> None:
-        batch = self._batch(TokenInputs(self._decode_inputs[:, :size]), ())
+    def _forward_decode(self, size: int, shared: bool, blocks: Blocks) -> None:
+        batch = self._batch(TokenInputs(self._decode_inputs[:, :size]), (), shared)
         self.model.lm_head(self._forward(batch, blocks), self.logits)
 
-    def _forward_staged(self, size: int, blocks: Blocks) -> torch.Tensor:
-        batch = self._batch(TokenInputs(self._prefill_inputs[size][:, :size]), None)
+    def _forward_staged(self, size: int, shared: bool, blocks: Blocks) -> torch.Tensor:
+        batch = self._batch(TokenInputs(self._prefill_inputs[size][:, :size]), None, shared)
         return self._forward(batch, blocks)
 
     def _forward(self, batch: ForwardBatch, blocks: Blocks) -> torch.Tensor:
         batch.routed_experts = {} if self.spec.routing else None
-        batch.other_slots = self.lora.other_slots(batch.rows) if self.lora else None
+        batch.adapter_slots = self.lora.slots_of(batch.rows) if self.lora else None
         hidden = self.model.forward(batch, blocks)
         if batch.routed_experts:
             self.kv_cache.store_routed_experts(batch.slots[0], batch.routed_experts)
@@ -244,20 +255,21 @@ class ModelRunner:
         self,
         inputs: TokenInputs,
         chunks: Sequence[Chunk] | None,  # None in a prefill graph, whose chunks are staged
+        shared: bool,
         output_indices: torch.Tensor | None = None,
     ) -> ForwardBatch:
         token_ids, positions, *slots = self._ops.prepare_inputs(self.tables, inputs)
         rows = inputs.rows
         if chunks is None:
-            plans = [each.plan_staged(rows, positions, inputs.decodes) for each in self._backends]
+            plans = [
+                each.plan_staged(rows, positions, inputs.decodes, shared) for each in self._backends
+            ]
         else:
-            plans = self._plan(rows, positions, chunks)
+            plans = [each.plan(rows, positions, chunks, shared) for each in self._backends]
         return ForwardBatch(rows, token_ids, positions, slots, plans, self._plan, output_indices)
 
-    def _plan(
-        self, rows: torch.Tensor, positions: torch.Tensor, chunks: Sequence[Chunk] = ()
-    ) -> list[AttentionPlan]:
-        return [backend.plan(rows, positions, chunks) for backend in self._backends]
+    def _plan(self, rows: torch.Tensor, positions: torch.Tensor) -> list[AttentionPlan]:
+        return [backend.plan(rows, positions) for backend in self._backends]
 
     def _prompt_logits(
         self, chunk: Chunk, hidden: torch.Tensor

@@ -22,7 +22,8 @@ class RowTables:
         self.tokens = torch.zeros(max_rows + 1, max_len, dtype=torch.int32, device=device)
         # Known tokens. The sampler appends, so the host's count may be a step behind.
         self.lengths = torch.ones(max_rows + 1, dtype=torch.int32, device=device)
-        # The first page table, for FlashInfer's plans.
+        # For plans that the host makes: each row's length when it was added, and page table 0.
+        self.added_lengths, self.additions = np.ones(max_rows + 1, np.int32), 0
         self.host_pages = np.zeros((max_rows + 1, self.max_pages), np.int32)
         self.make_page_tables(1)
 
@@ -33,6 +34,8 @@ class RowTables:
     def add(self, new_requests: list[NewRequest]) -> None:
         rows = np.array([request.row for request in new_requests], np.int64)
         lengths = np.array([len(request.token_ids) for request in new_requests], np.int32)
+        self.added_lengths[rows] = lengths
+        self.additions += 1
         width = self.tokens.shape[1]
         cells = np.concatenate(
             [r * width + np.arange(n) for r, n in zip(rows, lengths, strict=True)]

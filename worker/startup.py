@@ -150,7 +150,6 @@ def _shared_memory() -> int:
 
 def _check_determinism(settings: Settings, on_gpu: bool) -> None:
     obstacles = {
-        "--enable-lora": settings.enable_lora,
         "a CPU": not on_gpu,
         "a GPU with less shared memory than Hopper's": on_gpu and _shared_memory() < 200 << 10,
         "--tensor-parallel-size above 1": settings.tensor_parallel_size > 1,

@@ -11,7 +11,6 @@ from peft_adapters import adapted
 from quantized import quantize_folder
 
 from stretto.deploy.config.adapters import read_adapter
-from stretto.protocol.errors import StartError
 
 RNG = random.Random(0)
 PROMPTS = [[RNG.randrange(VOCAB) for _ in range(length)] for length in (9, 70, 33, 40)]
@@ -71,6 +70,13 @@ def test_drafts_late_masks_and_preemption(base, tmp_path):
     assert engine.scheduler.preemptions > 0 < engine.totals().accepted
 
 
-def test_deterministic_mode_is_refused(base):
-    with pytest.raises(StartError, match="--deterministic can't be kept with --enable-lora"):
-        LocalEngine(base.folder, deterministic=True, **LORA)
+@pytest.mark.gpu
+def test_deterministic_mode_on_fp8_blocks(tmp_path):
+    write_checkpoint(source := tmp_path / "source", "Qwen3ForCausalLM", **SIZES)
+    base = Checkpoint.of(quantize_folder(source, tmp_path / "fp8", "fp8-blocks"))
+    judges = [adapted(base, tmp_path / str(seed), seed=seed) for seed in (1, 2, 3)]
+    settings = {"device": "cuda", "max_num_batched_tokens": 64, "enable_prefix_caching": False}
+    engine = engine_with(tmp_path / "fp8", *judges, deterministic=True, **settings)
+    alone = [engine.generate([p], OUTPUT, serials=[i])[0] for i, p in enumerate(PROMPTS)]
+    assert engine.generate(PROMPTS, OUTPUT, serials=range(4)) == alone
+    assert engine.generate(PROMPTS[1:2], OUTPUT)[0] != alone[1]

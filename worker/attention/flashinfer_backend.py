@@ -6,6 +6,7 @@ with a break at each layer's attention.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,9 @@ _WORKSPACE_BYTES = 256 << 20
 # Up to these, our own kernel inside one graph is quicker than FlashInfer with its launches.
 _MAX_TRITON_TOKENS = 2048
 _MAX_TRITON_PAIRS = 1 << 22  # of a token and one that it attends to
+# With so many queries for a KV head, the ragged kernel gains more than gathering the KV costs.
+_GATHER_FROM = 3072
+_MAX_GATHERED_BYTES = 512 << 20
 
 
 class FlashInferBackend(TritonBackend):
@@ -54,9 +58,13 @@ class FlashInferBackend(TritonBackend):
         return spec.head_dim in _HEAD_DIMS and not has_options and page_tables == {0}
 
     def plan(
-        self, rows: torch.Tensor, positions: torch.Tensor, chunks: Sequence[Chunk] = ()
+        self,
+        rows: torch.Tensor,
+        positions: torch.Tensor,
+        chunks: Sequence[Chunk] = (),
+        shared: bool = False,
     ) -> AttentionPlan:
-        num_decoding = self._plan_decoding(rows, positions, chunks)
+        num_decoding = self._plan_decoding(rows, positions, chunks, shared)
         decoding = TritonPlan(self._decode, num_decoding, self._prefill, None)
         return _FlashInferPlan(decoding, self._flashinfer.plan(num_decoding, chunks))
 
@@ -68,11 +76,11 @@ class FlashInferBackend(TritonBackend):
         return pairs <= _MAX_TRITON_PAIRS and super().stage(graph_size, num_decoding, chunks)
 
     def plan_staged(
-        self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor
+        self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor, shared: bool
     ) -> AttentionPlan:
         if len(rows) <= _MAX_TRITON_TOKENS:
-            return super().plan_staged(rows, positions, decodes)
-        max_decoding = self._plan_staged_decoding(rows, positions, decodes)
+            return super().plan_staged(rows, positions, decodes, shared)
+        max_decoding = self._plan_staged_decoding(rows, positions, decodes, shared)
         decoding = TritonPlan(self._decode, max_decoding, self._prefill, None)
         between_graphs = functools.partial(self._graphs.graph_break, self._run_staged_prefills)
         return _FlashInferPlan(decoding, [between_graphs])
@@ -109,13 +117,17 @@ class FlashInferPrefill:
         self._dtype = dtype
         workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=tables.device)
         # Two of each: planning overwrites a pinned buffer that the last step may still be reading.
-        self._paged, self._ragged = (
+        self._paged, self._ragged, self._gathered = (
             itertools.cycle([wrapper(workspace, "NHD") for _ in range(2)])
             for wrapper in (
                 flashinfer.BatchPrefillWithPagedKVCacheWrapper,
                 flashinfer.BatchPrefillWithRaggedKVCacheWrapper,
+                flashinfer.BatchPrefillWithRaggedKVCacheWrapper,
             )
         )
+        page = tables.page_size, spec.kv_heads, spec.head_dim
+        pages = min(tables.max_pages, _MAX_GATHERED_BYTES // (4 * math.prod(page)))
+        self._gathered_kv = torch.empty(2, pages, *page, dtype=dtype, device=tables.device)
 
     def plan(self, first_token: int, chunks: Sequence[Chunk]) -> list[Prefill]:
         """The last chunks that start their rows use the ragged kernel, which is a fifth quicker."""
@@ -123,13 +135,44 @@ class FlashInferPrefill:
         # Not in float16, where a value alone may overflow: `rope_kv` would hide that from it.
         while paged and not chunks[paged - 1].start and self._dtype == torch.bfloat16:
             paged -= 1
+        parts = [(self._plan_paged, chunks[:paged])]
+        if paged and self._is_worth_gathering(chunks[0]):
+            parts = [(self._plan_gathered, chunks[:1]), (self._plan_paged, chunks[1:paged])]
+        elif paged and self._is_worth_gathering(chunks[paged - 1]):
+            last = chunks[paged - 1 : paged]
+            parts = [(self._plan_paged, chunks[: paged - 1]), (self._plan_gathered, last)]
         prefills = []
-        for plan, some in ((self._plan_paged, chunks[:paged]), (self._plan_ragged, chunks[paged:])):
+        for plan, some in (*parts, (self._plan_ragged, chunks[paged:])):
             if some:
                 firsts = np.cumsum([0, *(chunk.count for chunk in some)], dtype=np.int32)
                 prefills.append(plan(slice(first_token, first_token + firsts[-1]), firsts, some))
                 first_token += int(firsts[-1])
         return prefills
+
+    def _is_worth_gathering(self, chunk: Chunk) -> bool:
+        (heads, kv_heads, _), (_, pages, page_size, _, _) = self._sizes, self._gathered_kv.shape
+        fits = chunk.start + chunk.count <= pages * page_size
+        return fits and chunk.count * heads >= _GATHER_FROM * kv_heads
+
+    def _plan_gathered(self, tokens: slice, firsts: np.ndarray, chunks: Sequence[Chunk]) -> Prefill:
+        """One chunk, whose pages are copied next to each other for the ragged kernel."""
+        wrapper, tables, (chunk,) = next(self._gathered), self._tables, chunks
+        length = chunk.start + chunk.count
+        bounds = pinned(np.array([0, length], np.int32), tables.device)
+        wrapper.plan(pinned(firsts, tables.device), bounds, *self._sizes, **self._options)
+        pages = tables.pages[0, chunk.row, : -(-length // tables.page_size)]
+        halves = self._gathered_kv[:, : len(pages)].unbind()
+        keys, values = (half.flatten(0, 1)[:length] for half in halves)
+
+        def run(*tensors: torch.Tensor) -> None:
+            queries, _, _, kv_cache, out = tensors
+            for paged, half in zip(
+                kv_cache.unflatten(1, (-1, tables.page_size)), halves, strict=True
+            ):
+                torch.index_select(paged, 0, pages, out=half)
+            wrapper.run(queries[tokens], keys, values, out=out[tokens])
+
+        return run
 
     def _plan_ragged(self, tokens: slice, firsts: np.ndarray, _: Sequence[Chunk]) -> Prefill:
         wrapper, bounds = next(self._ragged), pinned(firsts, self._tables.device)

@@ -18,7 +18,11 @@ class TorchBackend(AttentionBackend):
         self._spec, self._tables = spec, tables
 
     def plan(
-        self, rows: torch.Tensor, positions: torch.Tensor, chunks: Sequence[Chunk] = ()
+        self,
+        rows: torch.Tensor,
+        positions: torch.Tensor,
+        chunks: Sequence[Chunk] = (),
+        shared: bool = False,
     ) -> AttentionPlan:
         first = len(positions) - sum(chunk.count for chunk in chunks)
         # Decoding rows of about the same length are batched, so padding at most doubles the work.

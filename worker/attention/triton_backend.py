@@ -27,18 +27,26 @@ class TritonBackend(AttentionBackend):
     ) -> None:
         self._tables = tables
         self._decode = DecodeAttention(tables, spec, invariant)
+        self.can_share_prefixes = self._decode.can_share_prefixes
         self._prefill = PrefillAttention(tables, spec, invariant)
         self._staged_tiles = to_device(self._empty_query_tiles(max_graph_size), tables.device)
 
     def plan(
-        self, rows: torch.Tensor, positions: torch.Tensor, chunks: Sequence[Chunk] = ()
+        self,
+        rows: torch.Tensor,
+        positions: torch.Tensor,
+        chunks: Sequence[Chunk] = (),
+        shared: bool = False,
     ) -> AttentionPlan:
-        num_decoding = self._plan_decoding(rows, positions, chunks)
+        num_decoding = self._plan_decoding(rows, positions, chunks, shared)
         tiles = None
         if chunks:
             tiles = self._prefill.plan_query_tiles(num_decoding, chunks)
         on_device = None if tiles is None else to_device(tiles, self._tables.device)
         return TritonPlan(self._decode, num_decoding, self._prefill, on_device)
+
+    def stage_shared_prefixes(self, decode_rows: np.ndarray) -> int:
+        return self._decode.stage_shared_prefixes(decode_rows)
 
     def stage(self, graph_size: int, num_decoding: int, chunks: Sequence[Chunk]) -> bool:
         tiles = self._prefill.plan_query_tiles(num_decoding, chunks)
@@ -50,25 +58,25 @@ class TritonBackend(AttentionBackend):
         return True
 
     def plan_staged(
-        self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor
+        self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor, shared: bool
     ) -> AttentionPlan:
         """The output of padding tokens is left unwritten."""
-        max_decoding = self._plan_staged_decoding(rows, positions, decodes)
+        max_decoding = self._plan_staged_decoding(rows, positions, decodes, shared)
         tiles = self._staged_tiles[: len(self._empty_query_tiles(len(rows)))]
         return TritonPlan(self._decode, max_decoding, self._prefill, tiles)
 
     def _plan_decoding(
-        self, rows: torch.Tensor, positions: torch.Tensor, chunks: Sequence[Chunk]
+        self, rows: torch.Tensor, positions: torch.Tensor, chunks: Sequence[Chunk], shared: bool
     ) -> int:
         if count := len(rows) - sum(chunk.count for chunk in chunks):
-            self._decode.plan(rows[:count], positions[:count])
+            self._decode.plan(rows[:count], positions[:count], None, shared)
         return count
 
     def _plan_staged_decoding(
-        self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor
+        self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor, shared: bool
     ) -> int:
         count = min(len(rows), self._tables.padding_row)
-        self._decode.plan(rows[:count], positions[:count], decodes[:count])
+        self._decode.plan(rows[:count], positions[:count], decodes[:count], shared)
         return count
 
     def _empty_query_tiles(self, tokens: int) -> np.ndarray:

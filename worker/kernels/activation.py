@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 
 from ..layers.ops import Activation
+from .fp8 import Fp8Inputs, store_quantized
+from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 
 @triton.jit
@@ -46,6 +48,48 @@ def gated_activation(gate_up: torch.Tensor, activation: Activation) -> torch.Ten
     tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
     out = gate_up.new_empty(tokens, width)
     _gated_activation[(tokens, -(-width // block))](gate_up, out, width, block, *activation)
+    return out
+
+
+@triton.jit(do_not_specialize=["padded_tokens"])
+def _quantize(
+    x,
+    codes,
+    scales,
+    padded_tokens,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
+):
+    pdl_launch_dependents()
+    pdl_wait()
+    across: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token, start = (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * BLOCK
+    columns = start + tl.arange(0, BLOCK)
+    cells = x + token * (WIDTH if KIND is None else 2 * WIDTH) + columns
+    values = tl.load(cells, columns < WIDTH, other=0.0).to(tl.float32)
+    if KIND is not None:
+        up = tl.load(cells + WIDTH, columns < WIDTH, other=0.0).to(tl.float32)
+        values = activate(values, up, KIND, LIMIT)
+    store_quantized(values, codes, scales, padded_tokens, token, start, WIDTH)
+
+
+def quantize(x: torch.Tensor, activation: Activation | None = None) -> Fp8Inputs:
+    """With an activation, `x` is a gate's outputs and then an up projection's."""
+    width = x.shape[1] // (2 if activation else 1)
+    out, block = Fp8Inputs.empty(x, width), min(1 << (width - 1).bit_length(), 2048)
+    _quantize[(len(x) * -(-width // block),)](
+        x,
+        out.codes,
+        out.scales,
+        len(out.codes),
+        width,
+        block,
+        *constants(activation),
+        num_warps=max(block // 512, 1),
+        **PDL_LAUNCH,
+    )
     return out
 
 

@@ -7,6 +7,7 @@ program attends over one split for one KV head, and the last to finish a row mer
 For batch invariance, rows are not split, and the KV tiles are those of the prefill kernel.
 """
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -22,8 +23,9 @@ from .online_softmax import (
     layout_of,
 )
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
+from .shared_prefix import FIRST_SPLIT, SHARED_LENGTH, SPLIT_COUNT, SharedPrefixAttention
 
-_FIELDS = tl.constexpr(8)  # int32s in a split's record; six are used
+_FIELDS = tl.constexpr(8)  # int32s in a split's record
 _SHORT_TILE = 32  # tokens of KV: one warp takes it, so that many programs share a multiprocessor
 _AMPLE_SPLIT = tl.constexpr(256)  # tokens: shorter splits cost more to merge than they gain
 
@@ -34,8 +36,10 @@ def _plan_splits(
     row_count,
     positions,
     decodes,
+    shared,  # the plan of `SharedPrefixAttention`
     splits,
     spare,
+    TOKENS: tl.constexpr,
     MIN_SPLITS: tl.constexpr,
     TILE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -48,9 +52,12 @@ def _plan_splits(
     length = tl.load(positions + index, index < row_count, other=-1) + 1
     if decodes is not None:
         length *= tl.load(decodes + index, index < row_count, other=0)
+    skipped = tl.zeros((ROWS,), tl.int32)  # tokens behind the window, or in a shared prefix
     if WINDOW:
-        hidden = tl.maximum(length - WINDOW, 0)  # tokens behind the window
-        length -= hidden
+        skipped = tl.maximum(length - WINDOW, 0)
+    if shared is not None:
+        skipped = tl.load(shared + SHARED_LENGTH * TOKENS + index, index < row_count, other=0)
+    length -= skipped
     size = tl.max(length)
     if MIN_SPLITS:
         total = tl.sum(length)
@@ -67,21 +74,28 @@ def _plan_splits(
     own_first = tl.sum(tl.where(owns, first[None, :], 0), 1)
     start = (split - own_first) * size
     record = splits + split * _FIELDS
-    tl.store(record, tl.sum(tl.where(owns, index[None, :], 0), 1))
+    token = tl.sum(tl.where(owns, index[None, :], 0), 1)
+    tl.store(record, token)
     tl.store(record + 1, tl.sum(tl.where(owns, row[None, :], 0), 1))
     end = tl.minimum(start + size, tl.sum(tl.where(owns, length[None, :], 0), 1))
-    if WINDOW:
-        own_hidden = tl.sum(tl.where(owns, hidden[None, :], 0), 1)
-        start, end = start + own_hidden, end + own_hidden
+    if WINDOW or shared is not None:
+        own_skipped = tl.sum(tl.where(owns, skipped[None, :], 0), 1)
+        start, end = start + own_skipped, end + own_skipped
     tl.store(record + 2, start)
     tl.store(record + 3, end)
     tl.store(record + 4, own_first)
     tl.store(record + 5, tl.sum(tl.where(owns, count[None, :], 0), 1))
+    tl.store(record + 6, 0 if shared is None else tl.load(shared + FIRST_SPLIT * TOKENS + token))
+    tl.store(record + 7, 0 if shared is None else tl.load(shared + SPLIT_COUNT * TOKENS + token))
 
 
 @triton.jit
-def _merge(partials, log_sums, first, count, heads, is_head, layout, AT_ONCE: tl.constexpr):
-    """Combine a row's splits by their log-sum-exp, always in the same order."""
+def _merge(partials, log_sums, own, shared, heads, is_head, layout, AT_ONCE: tl.constexpr):
+    """Combine a row's splits by their log-sum-exp, always in the same order.
+
+    `own` and `shared` are each a first split and a count.
+    """
+    count = own[1] + shared[1]
     HEADS: tl.constexpr = layout.KV_HEADS * layout.GROUP
     DIM: tl.constexpr = layout.DIM_BLOCK
     dims = tl.arange(0, DIM)
@@ -90,7 +104,8 @@ def _merge(partials, log_sums, first, count, heads, is_head, layout, AT_ONCE: tl
     merged = tl.zeros((heads.shape[0], DIM), tl.float32)
     for done in range(0, count, AT_ONCE):
         split = done + tl.arange(0, AT_ONCE)
-        cell = (first + split)[:, None] * HEADS + heads[None, :]
+        place = split + tl.where(split < own[1], own[0], shared[0] - own[1])
+        cell = place[:, None] * HEADS + heads[None, :]
         inside = (split < count)[:, None] & is_head[None, :]
         # .cg: other programs wrote these, so this multiprocessor's own cache may be stale.
         log_sum = tl.load(log_sums + cell, inside, other=-1e30, cache_modifier=".cg")
@@ -137,6 +152,7 @@ def _decode_attention(
     token, row = tl.load(record), tl.load(record + 1)
     start, end = tl.load(record + 2), tl.load(record + 3)
     first, count = tl.load(record + 4), tl.load(record + 5)
+    shared = tl.load(record + 6), tl.load(record + 7)
     if count == 0:
         return
 
@@ -153,7 +169,7 @@ def _decode_attention(
     if kv_scales is not None:
         acc *= tl.load(kv_scales + 1)
 
-    if count == 1:
+    if count + shared[1] == 1:
         tl.store(out + cells, acc, is_head[:, None] & in_head)
         return
     partial = partials + (split * HEADS + heads)[:, None] * layout.DIM_BLOCK + dims
@@ -166,7 +182,9 @@ def _decode_attention(
         group = kv_head * GROUP + tl.arange(0, GROUP_BLOCK)
         in_group = tl.arange(0, GROUP_BLOCK) < GROUP
         AT_ONCE: tl.constexpr = max(4096 // (GROUP_BLOCK * layout.DIM_BLOCK), 1)
-        merged = _merge(partials, log_sums, first, count, group, in_group, layout, AT_ONCE)
+        merged = _merge(
+            partials, log_sums, (first, count), shared, group, in_group, layout, AT_ONCE
+        )
         target = out + (token * HEADS + group)[:, None] * DIM + dims
         tl.store(target, merged, in_group[:, None] & in_head)
 
@@ -193,6 +211,11 @@ class DecodeAttention:
         self._min_splits = 0 if invariant else max(programs // kv_heads, 1)
         self._row_block = triton.next_power_of_2(tables.padding_row + 1)
         most = self._max_splits(tables.padding_row) + self._PLAN_BLOCK
+        self._shared = None  # merging its splits would change a row's bits with the batch
+        if not invariant and SharedPrefixAttention.supports(spec):
+            self._shared = SharedPrefixAttention(tables, spec, tables.padding_row, most)
+            most += self._shared.max_splits
+        self._planned_shared: SharedPrefixAttention | None = None
         device = tables.device
         self._scratch = (
             torch.zeros(most, _FIELDS.value, dtype=torch.int32, device=device),
@@ -201,21 +224,35 @@ class DecodeAttention:
             torch.zeros(tables.padding_row, kv_heads, dtype=torch.int32, device=device),
         )
 
+    @property
+    def can_share_prefixes(self) -> bool:
+        return self._shared is not None
+
+    def stage_shared_prefixes(self, rows: np.ndarray) -> int:
+        return self._shared.stage(rows) if self._shared else 0
+
     def plan(
-        self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor | None = None
+        self,
+        rows: torch.Tensor,
+        positions: torch.Tensor,
+        decodes: torch.Tensor | None = None,
+        shares_prefixes: bool = False,
     ) -> None:
         """Plan the splits, once a step for all layers. There is an entry for each token.
 
         So a row with drafts comes several times. Tokens for which `decodes` is 0 are left out.
         """
+        shared = self._planned_shared = self._shared if shares_prefixes else None
         splits = self._max_splits(len(rows))
         _plan_splits[(triton.cdiv(splits, self._PLAN_BLOCK),)](
             rows,
             len(rows),
             positions,
             decodes,
+            shared.plan if shared else None,
             self._scratch[0],
             splits - len(rows),
+            self._tables.padding_row,
             self._min_splits,
             self._layout.TILE,
             self._layout.WINDOW,
@@ -232,6 +269,8 @@ class DecodeAttention:
         out: torch.Tensor,
     ) -> None:
         """The planned rows are the first `row_count` of `queries` and `out`."""
+        if self._planned_shared:
+            self._planned_shared.run(queries, cache, *self._scratch[1:3])
         kv = cache.tensor
         _decode_attention[(self._max_splits(row_count) * self._kv_heads,)](
             queries,

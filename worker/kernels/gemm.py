@@ -50,6 +50,15 @@ _FOR_MANY = [  # at least 64 rows, so that every size uses the same tensor-core 
 ]
 
 
+@triton.jit
+def place_in_bands(count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The first row and column of this program's tile."""
+    in_band: tl.constexpr = _BAND * ((WIDTH + COLUMNS - 1) // COLUMNS)
+    band, place = tl.program_id(0) // in_band, tl.program_id(0) % in_band
+    height = tl.minimum(tl.cdiv(count, ROWS) - band * _BAND, _BAND)
+    return (band * _BAND + place % height) * ROWS, place // height * COLUMNS
+
+
 @triton.jit(do_not_specialize=["count"])
 def _gemm(
     x,
@@ -74,10 +83,7 @@ def _gemm(
     If the descriptors `x_tiles` and `weight_tiles` are given, TMA loads. The bits are the same.
     """
     GATED: tl.constexpr = KIND is not None
-    in_band: tl.constexpr = _BAND * ((WIDTH + COLUMNS - 1) // COLUMNS)
-    band, place = tl.program_id(0) // in_band, tl.program_id(0) % in_band
-    height = tl.minimum(tl.cdiv(count, ROWS) - band * _BAND, _BAND)
-    top, left = (band * _BAND + place % height) * ROWS, place // height * COLUMNS
+    top, left = place_in_bands(count, WIDTH, ROWS, COLUMNS)
     if x_tiles is not None:  # TMA is slow on a tile that overhangs, so the last one overlaps
         top = tl.minimum(top, count - ROWS)
     rows = (top + tl.arange(0, ROWS)).to(tl.int64)[:, None]
@@ -136,7 +142,7 @@ def gemm(
     invariant: bool,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    (weights, bias), gated = layer, activation is not None
+    (weights, bias, _), gated = layer, activation is not None
     count, width = len(x), len(weights) // (1 + gated)
     out = x.new_empty(count, width) if out is None else out
     if not count:

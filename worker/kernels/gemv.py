@@ -9,13 +9,15 @@ import triton
 import triton.language as tl
 
 from ..layers.ops import Activation, LinearWeights, NormWeights, Residual
+from ..quantization.matrix import FP8_BLOCK
 from .activation import activate, constants
+from .fp8 import scale_of_each_weight
 from .norm import scaled, shifted
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 _MAX_DEPTH = 1 << 14
-_WEIGHTS_PER_WARP = 1 << 11
-_FEW_WEIGHTS = 1 << 23
+_BYTES_PER_WARP = 1 << 12  # of weights
+_FEW_BYTES = 1 << 24
 
 
 @triton.jit
@@ -27,6 +29,7 @@ def _gemv(
     eps,
     weights,
     bias,
+    scales,
     out,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -48,6 +51,11 @@ def _gemv(
     first = tl.load(cells, inside, other=0.0, eviction_policy="evict_first")
     if GATED:
         second = tl.load(cells + WIDTH * DEPTH, inside, other=0.0, eviction_policy="evict_first")
+    if scales is not None:  # the program's columns lie in one block
+        line = tl.full((1,), tl.program_id(0) * COLUMNS, tl.int32)
+        first_scales = scale_of_each_weight(scales, line, True, DEPTH, BLOCK)
+        if GATED:
+            second_scales = scale_of_each_weight(scales, line + WIDTH, True, DEPTH, BLOCK)
     if gain is not None:
         gains = tl.load(gain + inner, inside, other=0.0)
     pdl_wait()
@@ -59,10 +67,14 @@ def _gemv(
     if gain is not None:
         scale = scaled(tl.rsqrt(tl.sum(row * row, 1) / DEPTH + eps), NORM_SCALE)
         row *= shifted(gains.to(tl.float32), NORM_OFFSET)
-    total = tl.sum(first.to(tl.float32) * row, 1) * scale
+    total = (
+        tl.sum(first.to(tl.float32) * (row if scales is None else row * first_scales), 1) * scale
+    )
     if bias is not None:
         total += tl.load(bias + columns % WIDTH).to(tl.float32)
     if GATED:
+        if scales is not None:
+            row *= second_scales
         up = tl.sum(second.to(tl.float32) * row, 1) * scale
         if bias is not None:
             up += tl.load(bias + WIDTH + columns % WIDTH).to(tl.float32)
@@ -74,8 +86,13 @@ def suits_gemv(x: torch.Tensor) -> bool:
     return len(x) == 1 and x.shape[1] <= _MAX_DEPTH
 
 
-def gemv(x: torch.Tensor, layer: LinearWeights, out: torch.Tensor | None = None) -> torch.Tensor:
-    return _launch(Residual(x), None, None, layer, None, out)
+def gemv(
+    x: torch.Tensor,
+    layer: LinearWeights,
+    out: torch.Tensor | None = None,
+    activation: Activation | None = None,
+) -> torch.Tensor:
+    return _launch(Residual(x), None, None, layer, activation, out)
 
 
 def normed_gemv(
@@ -84,6 +101,13 @@ def normed_gemv(
     # The sum can't be made in place, since every program reads the whole stream.
     summed = x.stream if x.pending is None else torch.empty_like(x.stream)
     return _launch(x, summed, norm, layer, activation, None), Residual(summed)
+
+
+def choose_columns_and_warps(weights: torch.Tensor, cells: int) -> tuple[int, int]:
+    """`cells` are the weights of one output."""
+    cells *= weights.itemsize
+    warps = max(4 if weights.nbytes <= _FEW_BYTES else 8, cells // _BYTES_PER_WARP)
+    return min(warps * _BYTES_PER_WARP // cells, FP8_BLOCK), warps
 
 
 def _launch(
@@ -98,9 +122,7 @@ def _launch(
     depth, width = x.stream.shape[1], len(layer.weight) // (1 + gated)
     out = x.stream.new_empty(1, width) if out is None else out
     block = 1 << (depth - 1).bit_length()
-    cells = block << gated  # the weights of one output
-    warps = max(4 if layer.weight.numel() <= _FEW_WEIGHTS else 8, cells // _WEIGHTS_PER_WARP)
-    columns = warps * _WEIGHTS_PER_WARP // cells
+    columns, warps = choose_columns_and_warps(layer.weight, block << gated)
     _gemv[(-(-width // columns),)](
         x.stream,
         x.pending,
@@ -109,6 +131,7 @@ def _launch(
         norm.eps if norm else 0.0,
         layer.weight,
         layer.bias,
+        layer.scales,
         out,
         width,
         depth,

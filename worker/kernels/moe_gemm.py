@@ -16,7 +16,7 @@ from ..layers.ops import Activation
 from . import mxfp4
 from .activation import activate, constants, gated_activation
 from .pdl import AMPLE_SHARED_MEMORY, HOPPER, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
-from .routing import COUNT_STRIDE, ExpertLists
+from .routing import COUNT_STRIDE, ExpertLists, find_tile, list_arguments, most_tiles
 
 _USE_TMA = HOPPER or not torch.cuda.is_available()
 _SORTED_ROWS = 4  # that a program copies
@@ -32,19 +32,6 @@ class GroupedTiles(NamedTuple):
     stages: int
     weights_left: bool = True  # as an operand: few tokens then fill a tensor core's 64 rows
     sorts_inputs: bool = False  # of a gated layer, so that TMA can load them
-
-
-@triton.jit
-def _find_tile(counts, tile, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
-    """Its expert; its start in that list; the list's length; and the lists' lengths before it."""
-    ids = tl.arange(0, BLOCK)
-    count = tl.load(counts + ids * COUNT_STRIDE, ids < EXPERTS, other=0)
-    tiles = tl.cdiv(count, ROWS)
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32))
-    start = (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
-    length = tl.load(counts + expert * COUNT_STRIDE, expert < EXPERTS, other=0)
-    return expert, start, length, tl.sum(tl.where(before, count, 0))
 
 
 @triton.jit(do_not_specialize=["list_stride"])
@@ -68,7 +55,7 @@ def _sort_by_expert(
     """
     pdl_wait()
     pdl_launch_dependents()
-    expert, top, length, offset = _find_tile(counts, tl.program_id(0), EXPERTS, EXPERT_BLOCK, ROWS)
+    expert, top, length, offset = find_tile(counts, tl.program_id(0), EXPERTS, EXPERT_BLOCK, ROWS)
     places = top + tl.arange(0, ROWS)[:, None]
     choice = tl.load(choices + expert * list_stride + places, places < length, other=0)
     tokens = choice // TOP_K
@@ -120,7 +107,7 @@ def _grouped_gemm(
     COLUMNS: tl.constexpr = LINES if KIND is None else LINES // 2
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     tile, left = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS
-    expert, top, length, offset = _find_tile(counts, tile, EXPERTS, EXPERT_BLOCK, ROWS)
+    expert, top, length, offset = find_tile(counts, tile, EXPERTS, EXPERT_BLOCK, ROWS)
     if top >= length:
         return
     places = tl.minimum(top + tl.arange(0, ROWS), length - 1)  # the last is repeated, to fill up
@@ -231,15 +218,6 @@ def _describe_tiles(weights: torch.Tensor, tiles: GroupedTiles, gated: bool) -> 
     return TensorDescriptor(flat, shape, strides, [tiles.lines // 16, 2, 8, tiles.depth])
 
 
-def _most_tiles(choices: int, experts: int, rows: int) -> int:
-    return min(choices, (choices + experts * (rows - 1)) // rows)
-
-
-def _list_arguments(lists: ExpertLists, top_k: int) -> tuple[object, ...]:
-    experts = len(lists.counts)
-    return *lists, lists.choices.stride(0), experts, 1 << (experts - 1).bit_length(), top_k
-
-
 def _sorted(
     x: torch.Tensor,
     lists: ExpertLists,
@@ -248,12 +226,12 @@ def _sorted(
     offsets: torch.Tensor | None = None,
 ) -> torch.Tensor:
     out = x.new_empty(len(x) * top_k, x.shape[1])
-    _sort_by_expert[(_most_tiles(len(out), len(lists.counts), _SORTED_ROWS),)](
+    _sort_by_expert[(most_tiles(len(out), len(lists.counts), _SORTED_ROWS),)](
         x,
         out,
         places,
         offsets,
-        *_list_arguments(lists, top_k),
+        *list_arguments(lists, top_k),
         x.shape[1],
         _SORTED_ROWS,
         **PDL_LAUNCH,
@@ -284,7 +262,7 @@ def grouped_gemm(
             x_tiles = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.depth])
     out = x.new_empty(choices, width)
     across = -(-weights.shape[1] // tiles.lines)
-    _grouped_gemm[(_most_tiles(choices, experts, tiles.rows) * across,)](
+    _grouped_gemm[(most_tiles(choices, experts, tiles.rows) * across,)](
         x,
         x_tiles,
         weights,
@@ -292,7 +270,7 @@ def grouped_gemm(
         scales,
         bias,
         out,
-        *_list_arguments(lists, top_k),
+        *list_arguments(lists, top_k),
         width,
         depth,
         *constants(activation),
@@ -311,7 +289,7 @@ def experts_gemm(
     shape = len(x), ids.shape[1], experts.total
     activations = grouped_gemm(x, experts.gate_up, experts.activation, lists, shape)
     outputs = grouped_gemm(activations, experts.down, None, lists, shape)
-    return _sum_choices(outputs, None, ids, weights, experts.local)
+    return sum_choices(outputs, None, ids, weights, experts.local)
 
 
 def quantized_experts_gemm(
@@ -322,10 +300,10 @@ def quantized_experts_gemm(
     places, offsets = torch.empty_like(ids), ids.new_empty(len(experts.local) + 1)
     gate_up = experts.gate_up.gemm(_sorted(x, lists, ids.shape[1], places, offsets), offsets)
     outputs = experts.down.gemm(gated_activation(gate_up, experts.activation), offsets)
-    return _sum_choices(outputs, places, ids, weights, experts.local)
+    return sum_choices(outputs, places, ids, weights, experts.local)
 
 
-def _sum_choices(
+def sum_choices(
     outputs: torch.Tensor,
     places: torch.Tensor | None,
     ids: torch.Tensor,

@@ -12,19 +12,23 @@ import triton.language as tl
 from ..layers.experts import Experts, ExpertWeights
 from . import mxfp4
 from .activation import activate
+from .fp8 import scale_of_each_weight
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 _WEIGHTS_PER_PROGRAM = 1 << 14
 
 
 @triton.jit
-def _products(x, weights, lines, live, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
+def _products(x, weights, scales, lines, live, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
     """The given `lines` of the weights times `x`, yet to be summed over axis 1."""
     inner = tl.arange(0, BLOCK)[None, :]
     inside = live & (inner < DEPTH)
     row = tl.load(x + inner, inside, other=0.0).to(tl.float32)
     cells = weights + lines[:, None] * DEPTH + inner
-    return tl.load(cells, inside, other=0.0, eviction_policy="evict_first") * row
+    values = tl.load(cells, inside, other=0.0, eviction_policy="evict_first").to(tl.float32)
+    if scales is not None:
+        row = row * scale_of_each_weight(scales, lines, live, DEPTH, BLOCK)
+    return values * row
 
 
 @triton.jit
@@ -95,8 +99,8 @@ def _moe_gate_up_gemv(
     halves = tl.arange(0, 2 * COLUMNS)  # each column's gate, and then its up
     lines = halves % 2 * WIDTH + (tl.program_id(0) * COLUMNS + halves // 2) % WIDTH
     row, first_line = x + choice // TOP_K * DEPTH, expert * 2 * WIDTH
-    if scales is None:
-        products = _products(row, weights, first_line + lines, True, DEPTH, BLOCK)
+    if SPLITS == 0:
+        products = _products(row, weights, scales, first_line + lines, True, DEPTH, BLOCK)
     else:
         one = tl.full((1,), expert, tl.int64)
         products = _mxfp4_sums(
@@ -142,13 +146,13 @@ def _moe_down_gemv(
     experts = tl.load(ids + ranks, ranks < TOP_K, other=-1).to(tl.int64) - FIRST
     are_live = (experts >= 0) & (experts < LOCAL)
     shares = tl.load(choice_weights + ranks, are_live, other=0.0)[None, :]
-    if scales is None:
+    if SPLITS == 0:
         products = 0.0
         for rank in tl.static_range(TOP_K):
             expert = tl.load(ids + rank).to(tl.int64) - FIRST
             live = (expert >= 0) & (expert < LOCAL)
             products += tl.where(live, tl.load(choice_weights + rank), 0.0) * _products(
-                x + rank * DEPTH, weights, expert * WIDTH + lines, live, DEPTH, BLOCK
+                x + rank * DEPTH, weights, scales, expert * WIDTH + lines, live, DEPTH, BLOCK
             )
     else:
         products = shares * _mxfp4_sums(
@@ -163,14 +167,14 @@ def _moe_down_gemv(
 
 class GemvTiles(NamedTuple):
     columns: int
-    block: int  # for 16-bit weights: the depth, rounded up to a power of two
-    splits: int  # of K, for MXFP4
+    block: int  # unless for MXFP4: the depth, rounded up to a power of two
+    splits: int  # of K, for MXFP4; else 0
     warps: int = 4
 
 
 def choose_gemv_tiles(layer: ExpertWeights, depth: int, gated: bool, top_k: int) -> GemvTiles:
     lines = 2 if gated else 1 << (top_k - 1).bit_length()  # that a program reads for each column
-    if layer.scales is not None:
+    if layer.is_mxfp4:
         return GemvTiles(16 if gated else max(16 // lines, 1), 0, 4)
     block = max(1 << (depth - 1).bit_length(), 32)
     columns = min(max(_WEIGHTS_PER_PROGRAM // (lines * block), 1), 16)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from ..layers.ops import NormWeights, Residual
+from .fp8 import Fp8Inputs, store_quantized
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 
@@ -23,7 +24,7 @@ def shifted(x, OFFSET: tl.constexpr):
     return x
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["padded_tokens"])
 def _add_norm(
     pending,
     stream,
@@ -31,6 +32,8 @@ def _add_norm(
     base,
     multiplier,
     out,
+    out_scales,  # if given, the output is `Fp8Inputs`
+    padded_tokens,
     eps,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -53,14 +56,36 @@ def _add_norm(
         result += tl.load(base + cells, inside).to(tl.float32)
     if multiplier is not None:
         result *= tl.load(multiplier).to(tl.float32)
-    tl.store(out + cells, result, inside)
+    if out_scales is None:
+        tl.store(out + cells, result, inside)
+    else:
+        token = tl.program_id(0).to(tl.int64)
+        store_quantized(result, out, out_scales, padded_tokens, token, 0, WIDTH)
 
 
 def add_norm(
     x: Residual, norm: NormWeights, base: torch.Tensor | None, multiplier: torch.Tensor | None
 ) -> torch.Tensor:
-    tokens, width = x.stream.shape
     out = torch.empty_like(x.stream)
+    _launch(x, norm, base, multiplier, out, None)
+    return out
+
+
+def add_norm_to_fp8(x: Residual, norm: NormWeights) -> Fp8Inputs:
+    out = Fp8Inputs.empty(x.stream, x.stream.shape[1])
+    _launch(x, norm, None, None, out.codes, out.scales)
+    return out
+
+
+def _launch(
+    x: Residual,
+    norm: NormWeights,
+    base: torch.Tensor | None,
+    multiplier: torch.Tensor | None,
+    out: torch.Tensor,
+    out_scales: torch.Tensor | None,
+) -> None:
+    tokens, width = x.stream.shape
     block = 1 << (width - 1).bit_length()
     _add_norm[(tokens,)](
         x.pending,
@@ -69,6 +94,8 @@ def add_norm(
         base,
         multiplier,
         out,
+        out_scales,
+        len(out),
         norm.eps,
         width,
         block,
@@ -78,7 +105,6 @@ def add_norm(
         num_warps=4 if block <= 2048 else 8,
         **PDL_LAUNCH,
     )
-    return out
 
 
 @triton.jit

@@ -142,3 +142,25 @@ def route(
         **PDL_LAUNCH,
     )
     return ids, weights
+
+
+@triton.jit
+def find_tile(counts, tile, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    """Its expert; its start in that list; the list's length; and the lists' lengths before it."""
+    ids = tl.arange(0, BLOCK)
+    count = tl.load(counts + ids * COUNT_STRIDE, ids < EXPERTS, other=0)
+    tiles = tl.cdiv(count, ROWS)
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32))
+    start = (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
+    length = tl.load(counts + expert * COUNT_STRIDE, expert < EXPERTS, other=0)
+    return expert, start, length, tl.sum(tl.where(before, count, 0))
+
+
+def most_tiles(choices: int, experts: int, rows: int) -> int:
+    return min(choices, (choices + experts * (rows - 1)) // rows)
+
+
+def list_arguments(lists: ExpertLists, top_k: int) -> tuple[object, ...]:
+    experts = len(lists.counts)
+    return *lists, lists.choices.stride(0), experts, 1 << (experts - 1).bit_length(), top_k

@@ -96,9 +96,12 @@ def _quantized_experts(
         QuantizedWeights(build.quantization, [three[2:] for three in each], inner.as_slice()),
     )
     stay_quantized = all(weights.stays_quantized for weights in pair)
+    are_fp8_blocks = all(weights.suits_fp8_kernels for weights in pair)
 
     def held(weights: QuantizedWeights) -> ExpertWeights:
         build.note_kernel_options(weights.shape, frozenset(weights.formats))
+        if are_fp8_blocks:
+            return ExpertWeights(*weights.as_fp8_blocks(), None)
         if stay_quantized:
             return ExpertWeights(build.empty(0), None, None, weights.as_gemm(are_experts=True))
         weights.dequantize_into(dense := build.empty(*weights.shape))

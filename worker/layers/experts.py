@@ -68,9 +68,14 @@ class ExpertWeights(NamedTuple):
     """One projection of all of a rank's experts."""
 
     weight: torch.Tensor  # [experts, outputs, inputs]; in MXFP4, uint8 from `repack_mxfp4`
-    scales: torch.Tensor | None  # MXFP4 only: uint8 [experts, outputs, inputs / 32, padded]
+    # For MXFP4, uint8 [experts, outputs, inputs / 32, padded]. For FP8 blocks, see `kernels.fp8`.
+    scales: torch.Tensor | None
     bias: torch.Tensor | None  # [experts, outputs]
     gemm: "QuantizedGemm | None" = None  # for other quantised formats; `weight` is then empty
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.weight.dtype == torch.uint8
 
     def project(self, expert: int, x: torch.Tensor) -> torch.Tensor:
         weight = self.weight[expert]

@@ -25,11 +25,13 @@ class Linear:
         def named(kind: str) -> list[tuple[str, Axis]]:
             return [(f"{name}.{kind}", axis) for name, axis in outputs]
 
-        self._ops, self._gemm = build.ops, None
+        self._ops, self._gemm, scales = build.ops, None, None
         matrices = _stored_matrices(build.prefix, outputs, inputs, fused_as)
         if not (quantized := build.quantized([matrices], inputs, is_sensitive)):
             fused = fused_as and f"{fused_as}.weight"
             weight = build.weight(named("weight"), inputs, dummy=DUMMY_MATRIX, fused_as=fused)
+        elif quantized.suits_fp8_kernels:
+            (weight,), (scales,) = quantized.as_fp8_blocks()
         elif quantized.stays_quantized:
             weight, self._gemm = build.empty(0), quantized.as_gemm(are_experts=False)
         else:
@@ -40,7 +42,7 @@ class Linear:
             biases = build.weight(
                 named("bias"), dummy=DUMMY_BIAS, fused_as=fused_as and f"{fused_as}.bias"
             )
-        self.weights = LinearWeights(weight, biases)
+        self.weights = LinearWeights(weight, biases, scales)
         self._lora = None
         if build.parts.lora and not is_sensitive:
             self._lora = build.parts.lora.add_layer(matrices, inputs.as_slice())
@@ -59,8 +61,8 @@ class Linear:
         else:
             out = self._ops.linear(x, self.weights)
         if self._lora:
-            assert batch.other_slots is not None
-            self._lora.add_to(out, x, batch.other_slots)
+            assert batch.adapter_slots is not None
+            return self._ops.add_lora(out, x, self._lora, batch.adapter_slots, activation)
         return self._ops.gated_activation(out, activation) if activation else out
 
     def __call__(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
@@ -86,6 +88,16 @@ class RowParallelLinear(Linear):
 
     def __call__(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         return self._parallel.all_reduce(self.project(x, batch))
+
+    def quantizes_inputs(self, tokens: int) -> bool:
+        return (
+            self.weights.scales is not None and not self._lora and not self._ops.uses_gemv(tokens)
+        )
+
+    def of_gated(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+        """Where it `quantizes_inputs`, one kernel then activates and quantises them."""
+        out = self._ops.linear_of_gated(gate_up, activation, self.weights)
+        return self._parallel.all_reduce(out)
 
 
 def _stored_matrices(

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from ..forward_batch import QKV, Rotations, TokenInputs
+from ..lora import LoraLinear
 from ..quantization.matrix import FP8, FP8_MAX
 from ..rows import RowTables
 from .experts import Experts, Routing
@@ -33,6 +34,7 @@ class Residual(NamedTuple):
 class LinearWeights(NamedTuple):
     weight: torch.Tensor  # [outputs, inputs]
     bias: torch.Tensor | None
+    scales: torch.Tensor | None = None  # of FP8 blocks, which only a GPU keeps: see `kernels.fp8`
 
 
 class NormWeights(NamedTuple):
@@ -108,6 +110,10 @@ class Ops:
         """Of each row, in float32."""
         return x.float().square().mean(1)
 
+    def uses_gemv(self, tokens: int) -> bool:
+        """A GEMV multiplies FP8 weights by inputs that aren't quantised."""
+        return False
+
     def linear(
         self, x: torch.Tensor, layer: LinearWeights, out: torch.Tensor | None = None
     ) -> torch.Tensor:
@@ -127,6 +133,23 @@ class Ops:
 
     def gated_activation(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
         return activation(*gate_up.chunk(2, dim=-1))
+
+    def linear_of_gated(
+        self, gate_up: torch.Tensor, activation: Activation, layer: LinearWeights
+    ) -> torch.Tensor:
+        return self.linear(self.gated_activation(gate_up, activation), layer)
+
+    def add_lora(
+        self,
+        base: torch.Tensor,
+        x: torch.Tensor,
+        layer: LoraLinear,
+        slots: torch.Tensor,
+        activation: Activation | None,
+    ) -> torch.Tensor:
+        """Add each token's update to the `base` product, perhaps in place. Then activate."""
+        layer.add_to(base, x, slots)
+        return self.gated_activation(base, activation) if activation else base
 
     def normed_linear(
         self, x: Residual, norm: NormWeights, layer: LinearWeights, activation: Activation | None

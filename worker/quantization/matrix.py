@@ -7,6 +7,7 @@ import torch
 from .schemes import Format
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+FP8_BLOCK = 128  # of the blocks that our own kernels take
 _E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 _MIDDLE = 8  # the zero point of symmetric 4-bit integers
 _DUMMY_SCALES = {"fp8": 2e-4, "int4": 4e-3, "fp4": 2.0**-7}  # for weights of about 0.02

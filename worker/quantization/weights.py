@@ -11,7 +11,7 @@ from ..loading.loader import DUMMY_MATRIX, ComputedSource, WeightLoader
 from ..loading.safetensors import StoredTensor, TensorInfo
 from . import formats
 from .formats import MatrixReader, StoredMatrix
-from .matrix import QuantizedMatrix, concatenate, random_matrix
+from .matrix import FP8, FP8_BLOCK, QuantizedMatrix, concatenate, random_matrix
 from .schemes import Format, Scheme
 
 if TYPE_CHECKING:
@@ -76,13 +76,47 @@ class QuantizedWeights:
 
         self._register(fill)
 
+    @property
+    def suits_fp8_kernels(self) -> bool:
+        """Whether it is whole FP8 blocks on Hopper, which our own kernels take."""
+        if not self.stays_quantized or torch.cuda.get_device_capability() != (9, 0):
+            return False
+        ((_, stored), *_), columns = self._parts, self._columns
+        assert stored
+        return (
+            (stored.kind, stored.group, stored.block_rows) == ("fp8", FP8_BLOCK, FP8_BLOCK)
+            and self._quantization.scheme.fp8_inputs
+            and not any(
+                edge % FP8_BLOCK for edge in [*self._row_edges, columns.start, columns.stop]
+            )
+        )
+
+    @property
+    def _row_edges(self) -> list[int]:
+        return [edge for part, _ in self._parts for edge in (part.rows.start, part.rows.stop)]
+
+    def as_fp8_blocks(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The codes, which have `shape`, and their scales as `kernels.fp8` lays them out."""
+        (count, outputs, inputs), device = self.shape, self._quantization.device
+        groups = inputs // FP8_BLOCK
+        codes = torch.empty(self.shape, dtype=torch.uint8, device=device)
+        scales = torch.zeros(count, outputs // FP8_BLOCK, -(-groups // 4) * 4, device=device)
+
+        def fill(tensors: Tensors) -> None:
+            for i, read in enumerate(self._read(tensors)):
+                matrix = concatenate([part for part in read if isinstance(part, QuantizedMatrix)])
+                codes[i] = matrix.codes
+                scales[i, :, :groups] = matrix.scales[::FP8_BLOCK] * matrix.global_scale
+
+        self._register(fill)
+        return codes.view(FP8), scales
+
     def as_gemm(self, are_experts: bool) -> "QuantizedGemm":
         from .gemm import QuantizedGemm  # only a GPU has its kernels
 
         (stored,), (name, _, _, _) = self.formats, self._parts[0][0]
         assert stored
-        edges = [edge for part, _ in self._parts for edge in (part.rows.start, part.rows.stop)]
-        if stored.group and any(edge % stored.block_rows for edge in edges):
+        if stored.group and any(edge % stored.block_rows for edge in self._row_edges):
             stored = stored._replace(block_rows=1)  # each output then keeps its block's scale
 
         def fused(tensors: Tensors) -> Iterator[QuantizedMatrix]:

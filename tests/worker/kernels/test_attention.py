@@ -8,11 +8,13 @@ from kernel_checks import DEVICE, ON_GPU, assert_close
 pytest.importorskip("triton")
 
 from stretto.protocol.steps import Chunk
+from stretto.worker.attention import flashinfer_backend
 from stretto.worker.attention.flashinfer_backend import FlashInferPrefill
 from stretto.worker.forward_batch import Rotations
 from stretto.worker.kernels.decode import DecodeAttention
 from stretto.worker.kernels.prefill import PrefillAttention
 from stretto.worker.kernels.rope_kv import rope_and_cache
+from stretto.worker.kernels.shared_prefix import SharedPrefixAttention
 from stretto.worker.kv_cache import AttentionSpec, LayerCache
 from stretto.worker.rows import RowTables
 
@@ -145,8 +147,58 @@ def test_decode_attention(randn, monkeypatch, spec, page, lengths):
         assert_close(out, torch.stack(expected))
 
 
+@pytest.mark.parametrize(
+    ("spec", "page", "scale"),
+    [
+        (spec_of(32, 2, 16, has_sinks=True), 16, 1),
+        on_gpu(spec_of(32, 8, 128), 16, 6),
+        on_gpu(spec_of(28, 4, 128), 5, 5),
+        on_gpu(spec_of(16, 2, 256, soft_cap=3.0), 128, 4),
+    ],
+)
+def test_shared_prefixes(randn, monkeypatch, spec, page, scale):
+    """Five rows share a prefix, three of them a longer one, and one has a draft. One is alone."""
+    monkeypatch.setattr(SharedPrefixAttention, "MIN_SAVING", 0)
+    if not ON_GPU:
+        monkeypatch.setattr(SharedPrefixAttention, "PROGRAMS", 12)
+        monkeypatch.setattr(DecodeAttention, "PROGRAMS", 4)
+    lengths = scale * np.array([470, 450, 449, 140, 200, 100], np.int32)
+    tables = RowTables(8, int(lengths.max()), page, DEVICE)
+    pages = np.random.default_rng(0).permutation(tables.pages.numel()).reshape(9, -1)
+    pages[:5, : 128 * scale // page] = pages[0, : 128 * scale // page]
+    pages[:3, : 448 * scale // page] = pages[0, : 448 * scale // page]
+    tables.host_pages[:], tables.pages[0] = pages, torch.from_numpy(pages)
+    tables.added_lengths[:6] = lengths - [9, 0, 0, 0, 0, 0]
+    host_rows = np.array([3, 0, 0, 5, 2, 4, 1], np.int32)
+    rows = torch.from_numpy(host_rows).to(DEVICE)
+    positions = torch.from_numpy(lengths[host_rows] - [1, 2, 1, 1, 1, 1, 1]).to(rows)
+    cache, sinks = (
+        empty_cache(randn, spec, tables),
+        3 * randn(spec.heads) if spec.has_sinks else None,
+    )
+    seen = [
+        tables.slots(row[None], torch.arange(at + 1, device=DEVICE))[0]
+        for row, at in zip(rows, positions.tolist(), strict=True)
+    ]
+    for slots in seen:
+        cache.tensor[:, slots] = randn(2, len(slots), spec.kv_heads, spec.head_dim)
+    queries, attention = 2 * randn(7, spec.heads, spec.head_dim), DecodeAttention(tables, spec)
+    pairs = zip(queries, seen, strict=True)
+    expected = torch.stack([exact_attention(spec, q, cache.tensor, s, sinks) for q, s in pairs])
+    for tokens, saves in ((slice(None), True), (slice(3, 4), False)):
+        saved = attention.stage_shared_prefixes(host_rows[tokens])
+        assert saved >= 1500 * scale if saves else not saved
+        attention.plan(rows[tokens].clone(), positions[tokens].clone(), shares_prefixes=True)
+        out = torch.full_like(queries[tokens], torch.nan)
+        attention.run(len(out), queries[tokens], cache, sinks, out)
+        assert_close(out, expected[tokens])
+
+
 @pytest.mark.gpu
-def test_flashinfer_with_and_without_pages_beside_a_prompt_that_is_not_finite():
+@pytest.mark.parametrize("gathers", [False, True])
+def test_flashinfer_with_and_without_pages_beside_a_prompt_that_is_not_finite(monkeypatch, gathers):
+    if gathers:
+        monkeypatch.setattr(flashinfer_backend, "_GATHER_FROM", 100)
     heads, kv_heads, dim, *_ = spec = AttentionSpec(16, 8, 128, scale=0.05)
     chunks = [Chunk(0, 0, 40, True), Chunk(1, 70, 90, True), Chunk(2, 0, 150, True)]
     chunks += [Chunk(3, 0, 1, True), Chunk(4, 0, 33, True)]
@@ -166,7 +218,7 @@ def test_flashinfer_with_and_without_pages_beside_a_prompt_that_is_not_finite():
     prefills = FlashInferPrefill(spec, tables, kv.dtype).plan(3, chunks)
     for prefill in prefills:
         prefill(*qkv, kv, out)
-    assert len(prefills) == 2 and not out[:3].any() and not out[-33:].isfinite().all()
+    assert len(prefills) == 2 + gathers and not out[:3].any() and not out[-33:].isfinite().all()
     expected = [
         exact_attention(
             spec, qkv.queries[i], kv, *tables.slots(rows[i], torch.arange(at + 1, device=DEVICE))
