@@ -57,3 +57,12 @@ def scale_of_each_weight(scales, lines, live, DEPTH: tl.constexpr, BLOCK: tl.con
     each = tl.load(cells, live & (group < DEPTH // GROUP), other=0.0)[:, :, None]
     each = tl.broadcast_to(each, (lines.shape[0], BLOCK // GROUP, GROUP))
     return each.reshape(lines.shape[0], BLOCK)
+
+
+@triton.jit
+def in_eights(BLOCK: tl.constexpr):
+    """A row of offsets, of which a thread loads eight at once, be they of 8 or 16 bits.
+
+    Otherwise FP8 weights would go through shared memory, to reach the threads of their inputs.
+    """
+    return tl.max_contiguous(tl.arange(0, BLOCK), min(BLOCK, 8))[None, :]

@@ -52,7 +52,7 @@ def _tile_product(
     ROWS: tl.constexpr = sources.shape[0]
     total = tl.zeros((LINES, ROWS) if WEIGHTS_LEFT else (ROWS, LINES), tl.float32)
     x += sources.to(tl.int64)[:, None] * DEPTH + tl.arange(0, GROUP)[None, :]
-    x_scales += sources[None, :] if WEIGHTS_LEFT else sources[:, None]
+    x_scales += sources
     scales = scales_of_lines(scales, line, DEPTH)
     next_x_scale, next_scale = tl.load(x_scales), tl.load(scales)
     for group in range(DEPTH // GROUP):
@@ -64,6 +64,7 @@ def _tile_product(
         inputs = tl.load(x + start) if x_tiles is None else x_tiles.load([top, start])
         block = weight_tiles.load([line, start])
         product = tl.dot(block, inputs.T) if WEIGHTS_LEFT else tl.dot(inputs, block.T)
+        scale = scale[None, :] if WEIGHTS_LEFT else scale[:, None]
         total = tl.fma(product, tl.broadcast_to(scale, total.shape), total)
     if WEIGHTS_LEFT:
         total = total.T

@@ -11,7 +11,7 @@ import triton.language as tl
 from ..layers.ops import Activation, LinearWeights, NormWeights, Residual
 from ..quantization.matrix import FP8_BLOCK
 from .activation import activate, constants
-from .fp8 import scale_of_each_weight
+from .fp8 import in_eights, scale_of_each_weight
 from .norm import scaled, shifted
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
@@ -45,7 +45,7 @@ def _gemv(
     GATED: tl.constexpr = KIND is not None
     pdl_launch_dependents()
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    inner = tl.arange(0, BLOCK)[None, :]
+    inner = in_eights(BLOCK)
     inside = (inner < DEPTH) | (DEPTH == BLOCK)
     cells = weights + (columns % WIDTH).to(tl.int64)[:, None] * DEPTH + inner
     first = tl.load(cells, inside, other=0.0, eviction_policy="evict_first")

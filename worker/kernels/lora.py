@@ -46,18 +46,19 @@ def _lora_shrink(
     pdl_wait()
     pdl_launch_dependents()
     projection, split = tl.program_id(0) % PROJECTIONS, tl.program_id(0) // PROJECTIONS
-    rows = tl.program_id(2).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    tokens = tl.program_id(2).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    rows = tokens[:, None]
     lines = tl.program_id(1) * OPERAND + tl.arange(0, OPERAND)
-    slot = tl.load(slots + rows, rows < count, other=0) - 1
+    slot = tl.load(slots + tokens, tokens < count, other=0)[:, None] - 1
     partials += (rows * PROJECTIONS + projection) * SPLITS * RANK
     own = slot == (lines // RANK)[None, :]
     if tl.max(own.to(tl.int32)) > 0:
-        a += (projection * SLOTS * RANK + lines % (SLOTS * RANK))[:, None] * DEPTH
+        firsts = a + (projection * SLOTS * RANK + lines % (SLOTS * RANK))[:, None] * DEPTH
         total = tl.zeros((ROWS, OPERAND), tl.float32)
         for step in range(SPLIT_STEPS):
             inner = (split * SPLIT_STEPS + step) * STEP + tl.arange(0, STEP)[None, :]
             inputs = tl.load(x + rows * DEPTH + inner, (rows < count) & (inner < DEPTH), other=0.0)
-            total = tl.dot(inputs, tl.load(a + inner, inner < DEPTH, other=0.0).T, total)
+            total = tl.dot(inputs, tl.load(firsts + inner, inner < DEPTH, other=0.0).T, total)
         tl.store(partials + split * RANK + (lines % RANK)[None, :], total, own)
     tl.debug_barrier()  # every thread's stores come before the one thread's atomic
     arrived = arrivals + tl.program_id(2) * PROJECTIONS + projection
@@ -97,13 +98,14 @@ def _lora_expand(
         if tile >= 0:
             projection, left, end = each, EDGES[each] + tile * COLUMNS, EDGES[each + 1]
         tile -= (EDGES[each + 1] - EDGES[each] + COLUMNS - 1) // COLUMNS
-    rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    tokens = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    rows = tokens[:, None]
     columns = left + tl.arange(0, COLUMNS)
     inside = (rows < count) & (columns < end)[None, :]
     pdl_wait()
     pdl_launch_dependents()
 
-    slot = tl.load(slots + rows, rows < count, other=0) - 1
+    slot = tl.load(slots + tokens, tokens < count, other=0)[:, None] - 1
     low_rank += (rows * PROJECTIONS + projection) * RANK
     b += tl.minimum(columns, end - 1).to(tl.int64)[:, None] * SLOTS * RANK
     total = tl.load(base + rows * ALL + columns, inside).to(tl.float32)

@@ -12,7 +12,7 @@ import triton.language as tl
 from ..layers.experts import Experts, ExpertWeights
 from . import mxfp4
 from .activation import activate
-from .fp8 import scale_of_each_weight
+from .fp8 import in_eights, scale_of_each_weight
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 _WEIGHTS_PER_PROGRAM = 1 << 14
@@ -21,7 +21,7 @@ _WEIGHTS_PER_PROGRAM = 1 << 14
 @triton.jit
 def _products(x, weights, scales, lines, live, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
     """The given `lines` of the weights times `x`, yet to be summed over axis 1."""
-    inner = tl.arange(0, BLOCK)[None, :]
+    inner = in_eights(BLOCK)
     inside = live & (inner < DEPTH)
     row = tl.load(x + inner, inside, other=0.0).to(tl.float32)
     cells = weights + lines[:, None] * DEPTH + inner
