@@ -11,6 +11,7 @@ from ..protocol.steps import Chunk
 
 if TYPE_CHECKING:
     from .attention.backend import AttentionPlan
+    from .attention.delta_backend import DeltaPlan
     from .layers.rotary import Rotary
 
 
@@ -76,10 +77,12 @@ class QKV(NamedTuple):
     queries: torch.Tensor
     keys: torch.Tensor
     values: torch.Tensor
+    gates: torch.Tensor | None = None  # their sigmoids multiply the output
 
     def select(self, tokens: torch.Tensor) -> "QKV":
         """These tokens' queries, for attention that reads all keys and values from the cache."""
-        return QKV(self.queries.index_select(0, tokens), self.keys[:0], self.values[:0])
+        gates = None if self.gates is None else self.gates.index_select(0, tokens)
+        return QKV(self.queries.index_select(0, tokens), self.keys[:0], self.values[:0], gates)
 
 
 class Rotations(NamedTuple):
@@ -107,6 +110,7 @@ class ForwardBatch:
     layer_inputs: torch.Tensor | None = None  # [tokens, layers, size]: per-layer embeddings
     routed_experts: dict[int, torch.Tensor] | None = None  # if given, MoE layers add their ids
     adapter_slots: torch.Tensor | None = None  # with --enable-lora
+    recurrence: "DeltaPlan | None" = None  # for a model with recurrent layers
 
     def of_outputs(self) -> "ForwardBatch":
         """The batch of the wanted tokens, as if each decoded. It voids this batch's plans."""

@@ -4,7 +4,7 @@ All pages have the same size, so layers of all kinds draw on one pool. A page is
 as wide as the widest layer's keys; narrower layers share a plane side by side. Where every layer is
 of one kind, a page has a plane for each, and a row has one page table. Otherwise a page is as large
 as the kind with the fewest planes needs, and another kind spreads its layers over several pages,
-with a page table for each.
+with a page table for each. Recurrent layers' states fill whole pages too.
 """
 
 from dataclasses import dataclass, field
@@ -13,8 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..protocol.model import CacheSpec, RoutingSpec
+from ..protocol.model import CacheSpec, RoutingSpec, StateSpec
+from ..protocol.steps import StateChanges
 from .rows import RowTables
+from .state_cache import StateCache
 from .transfer import to_device
 
 
@@ -50,7 +52,8 @@ class LayerCache:
 
 
 class KVCache:
-    def __init__(self, tables: RowTables, dtype: torch.dtype) -> None:
+    def __init__(self, tables: RowTables, dtype: torch.dtype, states: StateCache) -> None:
+        self.states = states
         self._tables, self._dtype, self.is_fp8 = tables, dtype, dtype.itemsize == 1
         self._layers: list[LayerCache] = []
         self.specs: list[AttentionSpec] = []  # the distinct ones
@@ -88,6 +91,11 @@ class KVCache:
                 layer.column = owner.column
         return tuple(specs)
 
+    def lay_out_states(self) -> StateSpec | None:
+        """Call it after `lay_out`. It also allocates page 0, which is all that warm-up needs."""
+        self.allocate(0)
+        return self.states.lay_out() if self.states.layers else None
+
     def page_tables_of(self, spec: AttentionSpec) -> set[int]:
         return {layer.page_table for layer in self._layers if layer.spec == spec}
 
@@ -107,6 +115,7 @@ class KVCache:
         # A CPU pays only for the pages that it touches, and its attention reads no others.
         allocate = torch.zeros if device.type == "cuda" else torch.empty
         self._memory = allocate(size, dtype=self._dtype, device=device)
+        self.states.use(self._memory.view(torch.uint8).view(2 * self._planes, pages + 1, -1))
         for layer in self._layers:
             columns = self._memory[layer.plane, :, :, layer.column : layer.column + layer.width]
             layer.tensor = columns.unflatten(2, (layer.spec.kv_heads, -1))
@@ -121,10 +130,14 @@ class KVCache:
         ids = [by_layer.get(layer, dense) for layer in range(self.routed_experts.shape[1])]
         self.routed_experts[slots] = torch.stack(ids, 1).to(self.routed_experts.dtype)
 
-    def copy_pages(self, copies: list[tuple[int, int]]) -> None:
+    def copy_pages(self, copies: list[tuple[int, int]], states: StateChanges | None = None) -> None:
+        """A page that one kind of copy reads may already be the other kind's target."""
         sources, targets = to_device(np.array(copies, np.int64).T, self._tables.device)
         paged = self._memory.view(torch.uint8).unflatten(2, (-1, self._tables.page_size))
-        paged[:, :, targets] = paged[:, :, sources]
+        contents = paged[:, :, sources]
+        if states:
+            self.states.copy(states)
+        paged[:, :, targets] = contents
         if self.routed_experts is not None:
             paged = self.routed_experts.unflatten(0, (-1, self._tables.page_size))
             paged[targets] = paged[sources]

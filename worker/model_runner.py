@@ -12,6 +12,8 @@ from ..protocol.model import ModelInfo, RoutingSpec
 from ..protocol.settings import EngineConfig
 from ..protocol.steps import Chunk
 from .attention.backend import AttentionBackend, AttentionPlan
+from .attention.delta_backend import DeltaBackend
+from .attention.delta_torch import TorchDeltaBackend
 from .attention.torch_backend import TorchBackend
 from .cuda_graphs import CudaGraphs, Result, prefill_capture_sizes
 from .forward_batch import ForwardBatch, TokenInputs
@@ -30,6 +32,7 @@ from .quantization.matrix import FP8
 from .quantization.schemes import TO_FP8
 from .quantization.weights import Quantization
 from .rows import RowTables
+from .state_cache import StateCache
 from .transfer import Event, to_device, upload
 
 # For prompt logprobs: takes a chunk's row, some of its logits, and the tokens that follow them.
@@ -83,8 +86,12 @@ class ModelRunner:
             )
         else:
             self.weights = WeightLoader(ignorable, renames)
+        drafts = config.speculative_tokens if config.proposers else 0
+        keeps_updates = device.type == "cuda" and not (drafts or self._invariant)
         self.kv_cache = KVCache(
-            self.tables, self._dtype if config.kv_cache_dtype == "auto" else FP8
+            self.tables,
+            self._dtype if config.kv_cache_dtype == "auto" else FP8,
+            StateCache(self.tables, self._dtype, drafts, keeps_updates),
         )
         self.lora = None  # a draft model has no adapters; the target still verifies its tokens
         if config.max_loras and config.max_lora_rank and not target:
@@ -113,14 +120,15 @@ class ModelRunner:
         frees_windows = not target and (
             has_full_layers or not (info.draft or self.kv_cache.routing)
         )
-        self.spec = parts.spec(self.kv_cache.lay_out(frees_windows), self.kv_cache.routing)
+        caches = self.kv_cache.lay_out(frees_windows)
+        self.spec = parts.spec(caches, self.kv_cache.lay_out_states(), self.kv_cache.routing)
         if not target:
             self.tables.make_page_tables(self.spec.page_tables)
-        self.kv_cache.allocate(0)
 
         layer_weights = parts.layer_weights // len(self.model.layers)
         self._prefill_sizes = prefill_capture_sizes(layer_weights, config.max_num_batched_tokens)
         self._backends = [self._choose_backend(spec) for spec in self.kv_cache.specs]
+        self._recurrence = self._choose_delta_backend() if self.spec.state else None
         self._decode_inputs = self._padding(rows)
         self._decode_inputs_sent = b""
         self._prefill_inputs = {size: self._padding(size) for size in self._prefill_sizes}
@@ -266,7 +274,11 @@ class ModelRunner:
             ]
         else:
             plans = [each.plan(rows, positions, chunks, shared) for each in self._backends]
-        return ForwardBatch(rows, token_ids, positions, slots, plans, self._plan, output_indices)
+        batch = ForwardBatch(rows, token_ids, positions, slots, plans, self._plan, output_indices)
+        if backend := self._recurrence:
+            plan = backend.plan if chunks is None or chunks else backend.plan_decoding
+            batch.recurrence = plan(rows, positions, inputs.decodes)
+        return batch
 
     def _plan(self, rows: torch.Tensor, positions: torch.Tensor) -> list[AttentionPlan]:
         return [backend.plan(rows, positions) for backend in self._backends]
@@ -293,6 +305,13 @@ class ModelRunner:
         from .kernels.ops import FusedOps  # a CPU may have no Triton
 
         return FusedOps(self._invariant)
+
+    def _choose_delta_backend(self) -> DeltaBackend:
+        if self._device.type != "cuda":
+            return TorchDeltaBackend(self.kv_cache.states)
+        from .attention.delta_triton import TritonDeltaBackend
+
+        return TritonDeltaBackend(self.kv_cache.states)
 
     def _choose_backend(self, spec: AttentionSpec) -> AttentionBackend:
         if self._device.type != "cuda":

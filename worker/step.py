@@ -117,7 +117,11 @@ class StepExecutor:
         if step.new_pages.size:
             self._runner.tables.add_pages(step.new_pages)
         if step.copied_pages:
-            self._runner.kv_cache.copy_pages(step.copied_pages)
+            self._runner.kv_cache.copy_pages(step.copied_pages, step.states)
+        elif step.states:
+            self._runner.kv_cache.states.copy(step.states)
+        if step.states:
+            self._runner.kv_cache.states.assign(step.states)
 
     def _forward(self, step: Step, drafts: Drafts | None) -> list[Scores]:
         if drafts:

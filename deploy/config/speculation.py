@@ -10,6 +10,7 @@ from ...protocol.errors import StartError
 from ...protocol.model import ModelInfo
 from ...protocol.settings import Settings
 from ...protocol.token_ids import TokenIds
+from ...worker.models.registry import parse_config
 from .checkpoint import read_checkpoint
 from .flags import settings_from
 
@@ -93,6 +94,11 @@ def _read_draft(settings: Settings, model: ModelInfo) -> ModelInfo | None:
         raise StartError(f"--draft-model: {error}") from None
     if draft.pooling:
         raise StartError(f"--draft-model {settings.draft_model} pools, and can't generate")
+    config = parse_config(draft.config)
+    if any(map(config.is_recurrent, range(config.num_hidden_layers))):
+        raise StartError(
+            "--draft-model: a model with recurrent layers can't be the one that drafts"
+        )
     ours, theirs = ((each.tokenizer_vocab_size, _vocabulary(each)) for each in (model, draft))
     if ours != theirs:
         raise StartError(f"--draft-model {settings.draft_model} has another vocabulary")

@@ -41,6 +41,14 @@ TOWER = {
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
 }
+QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1}
+QWEN_TOWER |= {"out_hidden_size": 64, "num_position_embeddings": 16}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32}
+DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "num_hidden_layers": 3}
+DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+SHARED_EXPERT = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 22}
+SHARED_EXPERT |= {"shared_expert_intermediate_size": 26}
+TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": None, "full_attention_interval": 2}
 
 
 def rope(rope_type, **parameters):
@@ -136,6 +144,13 @@ VARIANTS = {
     "Qwen3ForCausalLM": {
         "yarn": rope("yarn", factor=4.0, original_max_position_embeddings=40) | {"head_dim": 80}
     },
+    "Qwen3_5ForCausalLM": {"": DELTA | {"attention_bias": True, "linear_num_value_heads": 2}},
+    "Qwen3_5ForConditionalGeneration": {"": DELTA | TWO_LAYERS | {"tie_word_embeddings": True}},
+    "Qwen3_5MoeForCausalLM": {"": DELTA | TWO_LAYERS | SHARED_EXPERT},
+    "Qwen3_5MoeForConditionalGeneration": {"": DELTA | SHARED_EXPERT},
+    "Qwen3NextForCausalLM": {
+        "": DELTA | SHARED_EXPERT | {"mlp_only_layers": [1], "norm_topk_prob": False}
+    },
     "Phi3ForCausalLM": {
         "longrope": longrope(12) | {"hidden_size": 128, "partial_rotary_factor": 0.75},
         "heads-of-96": {"hidden_size": 192, "num_attention_heads": 2},
@@ -166,7 +181,8 @@ def write_checkpoint(
     model_class, fields = getattr(transformers, architecture), copy.deepcopy(TINY | fields)
     if "text_config" in model_class.config_class.sub_configs:
         has_tower = not architecture.startswith("Gemma4Unified")
-        fields = {"text_config": fields, "vision_config": dict(TOWER) if has_tower else None}
+        tower = QWEN_TOWER if architecture.startswith("Qwen") else TOWER
+        fields = {"text_config": fields, "vision_config": dict(tower) if has_tower else None}
     torch.manual_seed(0)
     config = model_class.config_class(
         **fields, attn_implementation="eager", experts_implementation="eager"
@@ -180,7 +196,9 @@ def write_checkpoint(
             neutral = 1.0 if "norm" in name or "scal" in name else 0.0
             if architecture.startswith("Gemma4") and name.endswith("q_norm.weight"):
                 neutral = spread = len(tensor) ** -0.5  # its attention has no scale of its own
-            tensor.normal_(neutral, spread)
+            if name.endswith("A_log"):  # heads that forget within tokens, and ones that barely do
+                neutral = torch.linspace(-5, 0, len(tensor), device=device)
+            tensor.normal_(0, spread).add_(neutral)
             tensor.copy_(tensor.bfloat16())  # so that a GPU gets the very same weights
     stored_dtype = torch.float32 if device == "cpu" else torch.bfloat16
     for parameter in model.parameters():

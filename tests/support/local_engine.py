@@ -76,7 +76,7 @@ class Oracle(Proposer):
 
 class LocalEngine:
     def __init__(self, folder, late_masks=False, drafts_from=None, **asked):
-        asked = {"device": "cpu", "max_num_seqs": 8, "kv_cache_tokens": 2048} | asked
+        asked = {"device": "cpu", "max_num_seqs": 8, "kv_cache_tokens": 16384} | asked
         if drafts_from:
             asked |= {"speculative_algorithm": "ngram", "speculative_adaptive": False}
         self.settings = Settings(

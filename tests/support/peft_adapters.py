@@ -11,7 +11,7 @@ from checkpoints import Checkpoint
 def linear_modules(model):
     """Its text layers' projections, and those of any tower."""
     names = (name for name, module in model.named_modules() if type(module) is torch.nn.Linear)
-    return [name for name in names if not re.search(r"lm_head|router|\.gate$", name)]
+    return [name for name in names if not re.search(r"lm_head|router|\.gate$|expert_gate", name)]
 
 
 def write_adapter(base, folder, seed=0, train_steps=0, dtype=torch.float32, **config):

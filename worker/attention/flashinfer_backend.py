@@ -98,7 +98,7 @@ class _FlashInferPlan(AttentionPlan):
     def run(self, qkv: QKV, cache: LayerCache, sinks: torch.Tensor | None) -> torch.Tensor:
         out = self.decoding.run(qkv, cache, sinks)
         for prefill in self.prefills:
-            prefill(*qkv, cache.tensor, out)
+            prefill(*qkv[:3], cache.tensor, out)
         return out
 
 

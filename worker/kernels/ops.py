@@ -9,6 +9,7 @@ from ..lora import LoraLinear
 from ..rows import RowTables
 from .activation import gated_activation, quantize, soft_cap
 from .fp8_gemm import fp8_experts_gemm, fp8_gemm
+from .gates import add_gated, gate_heads
 from .gemm import beats_cublas, gemm
 from .gemv import gemv, normed_gemv, suits_gemv
 from .inputs import prepare_inputs
@@ -106,8 +107,17 @@ class FusedOps(Ops):
         slots: torch.Tensor,
         kv: torch.Tensor,
         kv_scales: torch.Tensor | None = None,
+        gated: bool = False,
     ) -> QKV:
-        return rope_and_cache(qkv, norms, rotations, slots, kv, kv_scales)
+        return rope_and_cache(qkv, norms, rotations, slots, kv, kv_scales, gated)
+
+    def gate_heads(self, x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        return gate_heads(x, gates)
+
+    def add_gated(
+        self, out: torch.Tensor, update: torch.Tensor, x: torch.Tensor, weight: torch.Tensor
+    ) -> None:
+        add_gated(out, update, x, weight)
 
     def router_logits(self, x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
         out = x.new_empty(len(x), len(layer.weight), dtype=torch.float32)

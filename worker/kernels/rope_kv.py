@@ -40,6 +40,7 @@ def _rope_and_cache(
     SLOT_STRIDE: tl.constexpr,
     NORM_OFFSET: tl.constexpr,
     NORM_VALUES: tl.constexpr,
+    GATED: tl.constexpr,
     PAIRS: tl.constexpr,  # DIM // 2, rounded up to a power of two
     BLOCK: tl.constexpr,
 ):
@@ -62,6 +63,8 @@ def _rope_and_cache(
     is_value = (heads >= HEADS + KV_HEADS) & inside
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + low_at
+    if GATED:  # skip the gates of earlier tokens and of earlier heads
+        source += (token * HEADS + tl.minimum(heads, HEADS)) * DIM
     low = tl.load(source, inside, other=0.0).to(tl.float32)
     high = tl.load(source + gap, inside, other=0.0).to(tl.float32)
     if rotations is not None:
@@ -111,13 +114,15 @@ def rope_and_cache(
     slots: torch.Tensor,
     kv: torch.Tensor,
     kv_scales: torch.Tensor | None,
+    gated: bool,
 ) -> QKV:
     """The keys and values that it returns are views of `qkv`, which it rewrites."""
     tokens, all_heads, head_dim = qkv.shape
     kv_heads, block = kv.shape[2], 16 if head_dim <= 128 else 8
-    heads = all_heads - 2 * kv_heads
+    keys_at = all_heads - 2 * kv_heads
+    heads = keys_at // (1 + gated)
     queries = qkv.new_empty(tokens, heads, head_dim)
-    _rope_and_cache[(tokens, -(-all_heads // block))](
+    _rope_and_cache[(tokens, -(-(heads + 2 * kv_heads) // block))](
         qkv,
         norms.weight if norms else None,
         norms.eps if norms else 0.0,
@@ -134,8 +139,10 @@ def rope_and_cache(
         kv.stride(1),
         norms.offset if norms else 0.0,
         bool(norms and norms.values),
+        gated,
         1 << (head_dim // 2 - 1).bit_length(),
         block,
         **PDL_LAUNCH,
     )
-    return QKV(queries, qkv[:, heads : heads + kv_heads], qkv[:, heads + kv_heads :])
+    keys, values = qkv[:, keys_at : keys_at + kv_heads], qkv[:, keys_at + kv_heads :]
+    return QKV(queries, keys, values, qkv[:, 1:keys_at:2] if gated else None)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .decoder_layer import PostNormLayer as PostNormLayer
     from .embedding import Embedding as Embedding
     from .embedding import LMHead as LMHead
+    from .gated_delta import GatedDeltaNet as GatedDeltaNet
     from .gemma4 import Gemma4Layer as Gemma4Layer
     from .gemma4 import PerLayerEmbedding as PerLayerEmbedding
     from .mlp import GatedMLP as GatedMLP
@@ -30,6 +31,7 @@ _MODULES = {
     "DecoderLayer": "decoder_layer",
     "Embedding": "embedding",
     "FeedForward": "decoder_layer",
+    "GatedDeltaNet": "gated_delta",
     "GatedMLP": "mlp",
     "Gemma4Layer": "gemma4",
     "LMHead": "embedding",

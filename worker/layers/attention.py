@@ -30,6 +30,7 @@ class Attention:
         scale: float | None = None,  # of the scores; by default 1 / sqrt(head_dim)
         soft_cap: float | None = None,  # of the scores
         sinks: bool = False,  # a learned score for each head, which has no value
+        gated: bool = False,  # in q_proj, each head's queries are followed by gates for its output
         fused_as: str | None = None,  # the module that holds Q, K and V, if one does
         value_proj: str = "v_proj",
         kv_from: "Attention | None" = None,  # an earlier layer, whose keys and values it reads
@@ -39,7 +40,11 @@ class Attention:
         heads = build.shard(config.num_attention_heads)
         kv_heads = build.shard(config.num_kv_heads(layer))
         q, kv = heads.times(dim), kv_heads.times(dim)
-        outputs = [("q_proj", q), *([] if kv_from else [("k_proj", kv), (value_proj, kv)])]
+        self._gated = gated
+        outputs = [
+            ("q_proj", q.times(1 + gated)),
+            *([] if kv_from else [("k_proj", kv), (value_proj, kv)]),
+        ]
         self._qkv = Linear(build, outputs, build.hidden, bias, fused_as)
         self._output = RowParallelLinear(
             build, "o_proj", q, bias if output_bias is None else output_bias
@@ -85,9 +90,12 @@ class Attention:
         kv = cache.tensor[:, :, :0] if cache.spec.shares_kv else cache.tensor
         slots = batch.slots[cache.page_table]
         return self._ops.rope_and_cache(
-            heads, self._head_norms, rotations, slots, kv, cache.scales
+            heads, self._head_norms, rotations, slots, kv, cache.scales, self._gated
         ), x
 
     def attend(self, qkv: QKV, batch: ForwardBatch) -> torch.Tensor:
         plan = batch.attention[self._cache.backend_index]
-        return self._output(plan.run(qkv, self._cache, self._sinks).flatten(1), batch)
+        out = plan.run(qkv, self._cache, self._sinks)
+        if qkv.gates is not None:
+            out = self._ops.gate_heads(out, qkv.gates)
+        return self._output(out.flatten(1), batch)

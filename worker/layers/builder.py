@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from ...protocol.model import CacheSpec, ModelSpec, RoutingSpec
+from ...protocol.model import CacheSpec, ModelSpec, RoutingSpec, StateSpec
 from ..kv_cache import KVCache
 from ..loading.loader import DummyValues, Source, WeightLoader
 from ..lora import LoraSlots
@@ -51,10 +51,13 @@ class ModelParts:
     head_weights: int = 0
     experts_per_token: int = 0
 
-    def spec(self, caches: tuple[CacheSpec, ...], routing: RoutingSpec | None) -> ModelSpec:
+    def spec(
+        self, caches: tuple[CacheSpec, ...], state: StateSpec | None, routing: RoutingSpec | None
+    ) -> ModelSpec:
         switches = (rotary.switch_length for rotary in self.rotaries.values())
         return ModelSpec(
             caches=caches,
+            state=state,
             flops_per_token=2 * (self.layer_weights + self.head_weights),
             flops_per_pair=self.kv_cache.flops_per_pair,
             rope_switch_length=next(filter(None, switches), None),

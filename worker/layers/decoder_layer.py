@@ -1,14 +1,23 @@
 """Decoder blocks: attention, then an MLP or experts."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
-from ..forward_batch import QKV, ForwardBatch
+from ..forward_batch import ForwardBatch
 from .attention import Attention
 from .builder import Builder
 from .norm import RMSNorm
 from .ops import Residual
+
+
+class Mixer(Protocol):
+    """Attention, or a recurrent layer."""
+
+    def cache_kv(self, x: Residual, norm: RMSNorm, batch: ForwardBatch) -> tuple[Any, Residual]:
+        """Do all that later tokens depend on. The result has a `select`, as `QKV` has."""
+
+    def attend(self, cached: Any, batch: ForwardBatch, /) -> torch.Tensor: ...
 
 
 class FeedForward(Protocol):
@@ -24,17 +33,17 @@ class DecoderLayer:
     mlp_norm_name = "post_attention_layernorm"
 
     def __init__(
-        self, build: Builder, attention: Attention, mlp: FeedForward, residual_scale: float = 1.0
+        self, build: Builder, attention: Mixer, mlp: FeedForward, residual_scale: float = 1.0
     ) -> None:
         self.attention, self.mlp = attention, mlp
         self._residual_scale = residual_scale  # of each sublayer's output
         self._attention_norm = RMSNorm(build.at("input_layernorm"))
         self._mlp_norm = RMSNorm(build.at(self.mlp_norm_name))
 
-    def cache_kv(self, x: Residual, batch: ForwardBatch) -> tuple[QKV, Residual]:
+    def cache_kv(self, x: Residual, batch: ForwardBatch) -> tuple[Any, Residual]:
         return self.attention.cache_kv(x, self._attention_norm, batch)
 
-    def finish(self, qkv: QKV, x: Residual, batch: ForwardBatch) -> Residual:
+    def finish(self, qkv: Any, x: Residual, batch: ForwardBatch) -> Residual:
         x = x.add(self.attention.attend(qkv, batch), self._residual_scale)
         update, x = self.mlp(x, self._mlp_norm, batch)
         return x.add(update, self._residual_scale)
@@ -50,7 +59,7 @@ class PostNormLayer(DecoderLayer):
         self._after_attention = RMSNorm(build.at("post_attention_layernorm"))
         self._after_mlp = RMSNorm(build.at("post_feedforward_layernorm"))
 
-    def finish(self, qkv: QKV, x: Residual, batch: ForwardBatch) -> Residual:
+    def finish(self, qkv: Any, x: Residual, batch: ForwardBatch) -> Residual:
         x = self._after_attention.add_to(x, Residual(self.attention.attend(qkv, batch)))
         return self.feed_forward(x, batch)
 

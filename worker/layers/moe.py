@@ -51,11 +51,15 @@ class MoE:
         *,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
         shared: GatedMLP | None = None,  # an expert that every token takes
+        shared_gate: str | None = None,  # a linear layer whose sigmoid weights that expert
     ) -> None:
         shard = ExpertShard.of(build, router.experts, size)
         weights = usual_experts(build.at("experts"), shard, names)
         self._set_up(build, router, shard, weights, Activation.named(build.config.activation))
-        self._shared = shared
+        self._shared, self._shared_gate = shared, None
+        if shared_gate:
+            gate = Linear(build, [(shared_gate, Axis.whole(1))], build.hidden, is_sensitive=True)
+            self._shared_gate = gate.weights.weight
 
     def _set_up(
         self,
@@ -78,7 +82,11 @@ class MoE:
         normed = norm(x)
         out = self.partial_sum(normed, normed, batch)
         if self._shared:
-            out += self._shared.partial_sum(normed, batch)
+            shared = self._shared.partial_sum(normed, batch)
+            if self._shared_gate is None:
+                out += shared
+            else:
+                self._ops.add_gated(out, shared, normed, self._shared_gate)
         return self._parallel.all_reduce(out), Residual(x.stream)
 
     def partial_sum(

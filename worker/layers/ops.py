@@ -172,10 +172,14 @@ class Ops:
         slots: torch.Tensor,
         kv: torch.Tensor,  # [2, slots, kv_heads, head_dim]; no heads if the layer shares KV
         kv_scales: torch.Tensor | None = None,  # see `LayerCache.scales`
+        gated: bool = False,  # `qkv` has a head of gates after each head of queries
     ) -> QKV:
         """Normalise and rotate queries and keys, and write keys and values to the cache."""
         kv_heads, head_dim = kv.shape[2:]
-        heads = qkv.shape[1] - 2 * kv_heads
+        heads, gates = (qkv.shape[1] - 2 * kv_heads) // (1 + gated), None
+        if gated:
+            gates = qkv[:, 1 : 2 * heads : 2]
+            qkv = torch.cat([qkv[:, : 2 * heads : 2], qkv[:, 2 * heads :]], dim=1)
         qk, values = qkv.split([heads + kv_heads, kv_heads], dim=1)
         if norms is not None:
             qk, gains = (
@@ -196,10 +200,20 @@ class Ops:
         queries, keys = qk[:, :heads], qk[:, heads:]
         if kv_scales is None:
             kv[0, slots], kv[1, slots] = keys, values
-            return QKV(queries, keys, values)
+            return QKV(queries, keys, values, gates)
         scaled = torch.stack([keys, values]) / kv_scales[:, None, None, None]
         kv.view(torch.uint8)[:, slots] = scaled.clamp_(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
-        return QKV(queries * kv_scales[0], keys, values)
+        return QKV(queries * kv_scales[0], keys, values, gates)
+
+    def gate_heads(self, x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        """Both are [tokens, heads, head_dim]."""
+        return x * gates.sigmoid()
+
+    def add_gated(
+        self, out: torch.Tensor, update: torch.Tensor, x: torch.Tensor, weight: torch.Tensor
+    ) -> None:
+        """Add `update` to `out`, times the sigmoid of `x`'s product with `weight`'s one row."""
+        out.addcmul_(update, (x @ weight.T).sigmoid())
 
     def router_logits(self, x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
         """At least float32, since rounding them would change which experts win."""

@@ -112,6 +112,9 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         """The sliding window of a layer's attention: how many tokens each one sees."""
         return None
 
+    def is_recurrent(self, layer: int) -> bool:
+        return False
+
     def parse_rope(self, stated: dict[str, Any]) -> RopeConfig:
         defaults = {
             "rope_type": stated.get("type", "default"),

@@ -3,7 +3,7 @@ KV and per-layer embeddings."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 import msgspec
 
@@ -144,7 +144,9 @@ class Gemma4(Gemma[Gemma4Config]):
             value_proj="k_proj"
             if config.attention_k_eq_v and not config.slides(index)
             else "v_proj",
-            kv_from=None if owner is None else self.layers[owner].attention,
+            kv_from=None
+            if owner is None
+            else cast("layers.Attention", self.layers[owner].attention),
         )
         if owner is not None:  # published checkpoints store these, though nothing uses them
             for name in ("k_proj", "v_proj", "k_norm"):

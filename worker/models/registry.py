@@ -33,6 +33,11 @@ ARCHITECTURES = {
     "Qwen2ForCausalLM": "qwen2:Qwen2",
     "Qwen3ForCausalLM": "qwen3:Qwen3",
     "Qwen3MoeForCausalLM": "qwen3_moe:Qwen3Moe",
+    "Qwen3NextForCausalLM": "qwen3_next:Qwen3Next",
+    "Qwen3_5ForCausalLM": "qwen3_5:Qwen3_5",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5:Qwen3_5",
+    "Qwen3_5MoeForCausalLM": "qwen3_5:Qwen3_5Moe",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5:Qwen3_5Moe",
     "SmolLM3ForCausalLM": "smollm3:SmolLM3",
 }
 _WITHOUT_LM_HEAD = re.compile(r"(\w+?)(Text)?(Model|ForSequenceClassification)")

@@ -217,7 +217,7 @@ def test_flashinfer_with_and_without_pages_beside_a_prompt_that_is_not_finite(mo
     out = torch.zeros_like(qkv.queries)
     prefills = FlashInferPrefill(spec, tables, kv.dtype).plan(3, chunks)
     for prefill in prefills:
-        prefill(*qkv, kv, out)
+        prefill(*qkv[:3], kv, out)
     assert len(prefills) == 2 + gathers and not out[:3].any() and not out[-33:].isfinite().all()
     expected = [
         exact_attention(

@@ -121,9 +121,10 @@ def test_prepare_inputs():
         (4, 0, 256, 256),
     ],
 )
-@pytest.mark.parametrize("options", ["plain", "qk_norm", "all"])
+@pytest.mark.parametrize("options", ["plain", "qk_norm", "gated", "all"])
 def test_rope_and_cache(randn, heads, kv_heads, dim, rotary_dim, options):
-    qkv, kv = randn(3, heads + 2 * kv_heads, dim), randn(2, 8, kv_heads + 1, dim)[:, :, 1:]
+    gated, kv = options == "gated", randn(2, 8, kv_heads + 1, dim)[:, :, 1:]
+    qkv = randn(3, (1 + gated) * heads + 2 * kv_heads, dim)
     everything, weight = options == "all", randn(2 if kv_heads else 1, dim)
     norms = None if options == "plain" else HeadNorms(weight, 1e-6, float(everything), everything)
     rotations = None
@@ -132,8 +133,11 @@ def test_rope_and_cache(randn, heads, kv_heads, dim, rotary_dim, options):
             randn(3, rotary_dim).float(), randn(3).float() if everything else None
         )
     slots, exact_kv = torch.tensor([5, 0, 7], dtype=torch.int32, device=DEVICE), exact(kv)
-    expected = plain.rope_and_cache(exact(qkv), exact(norms), exact(rotations), slots, exact_kv)
-    ours = fused.rope_and_cache(qkv, norms, rotations, slots, kv)
+    expected = plain.rope_and_cache(
+        exact(qkv), exact(norms), exact(rotations), slots, exact_kv, None, gated
+    )
+    ours = fused.rope_and_cache(qkv, norms, rotations, slots, kv, None, gated)
+    assert not gated or ours.gates.double().equal(expected.gates)
     assert_close(ours.queries, expected.queries)
     assert_close(kv, exact_kv)
     assert torch.equal(torch.stack([ours.keys, ours.values]), kv[:, slots])

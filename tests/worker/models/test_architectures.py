@@ -41,13 +41,16 @@ def test_chunked_and_then_cached(checkpoint):
     next_turn = [*PROMPTS[1], *first[1].token_ids, 7, 8]
     checkpoint.check(again := engine.generate([*PROMPTS, next_turn], OUTPUT))
     assert [output.cached_tokens for output in first] == [0, 0, 0, 0]
-    assert [output.cached_tokens for output in again] == [8, 96, 40, 32, 116]
+    hits = [0, 64, 0, 0, 112] if engine.runner.spec.state else [8, 96, 40, 32, 116]
+    assert [output.cached_tokens for output in again] == hits
 
 
 def test_preempted(checkpoint):
-    engine = LocalEngine(
-        checkpoint.folder, kv_cache_tokens=128, **CRAMPED | {"max_num_batched_tokens": 32}
-    )
+    sizes = CRAMPED | {"max_num_batched_tokens": 32, "kv_cache_tokens": 128}
+    if hasattr(checkpoint.reference.config.get_text_config(), "linear_num_key_heads"):
+        pages = LocalEngine(checkpoint.folder, **CRAMPED).runner.spec.state.pages
+        sizes["kv_cache_tokens"] = 3 * pages * CRAMPED["block_size"] + 48
+    engine = LocalEngine(checkpoint.folder, **sizes)
     prompts = [PROMPTS[0], *(PROMPTS[1][at : at + 9] for at in range(6)), *PROMPTS[1:]]
     checkpoint.check(engine.generate(prompts, OUTPUT))
     assert engine.scheduler.preemptions > 0
@@ -99,5 +102,5 @@ def test_from_cuda_graphs_it_is_as_exact_as_transformers_in_bfloat16(checkpoint)
     sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "sampling_backend": "torch"}
     engine = LocalEngine(checkpoint.folder, device="cuda", dtype="bfloat16", **sizes)
     outputs = engine.generate(PROMPTS, OUTPUT) + engine.generate(PROMPTS[1:2], OUTPUT)
-    assert outputs[-1].cached_tokens == 96
+    assert outputs[-1].cached_tokens == (64 if engine.runner.spec.state else 96)
     checkpoint.check_against_bfloat16(outputs)
