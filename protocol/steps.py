@@ -65,8 +65,9 @@ class Step(Message, frozen=True):
     copied_pages: list[tuple[int, int]]  # from, to; all are read before any is written
     decode_rows: np.ndarray  # int32: rows that run their last token, which only the device knows
     chunks: list[Chunk]
-    # int32: the longest draft for each decoding row. Such a step waits for the one before it.
-    draft_limits: np.ndarray | None = None
+    draft_limits: np.ndarray | None = None  # int32: the most draft tokens for each decoding row
+    draft_depth: int = 0  # a model's drafts go no deeper than this; the host's may
+    draft_trees: bool = False  # every row's draft is a model's tree
     states: StateChanges | None = None
 
     @property

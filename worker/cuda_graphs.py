@@ -27,10 +27,14 @@ def prefill_capture_sizes(layer_weights: int, max_tokens: int) -> list[int]:
 class CudaGraphs:
     """Without `enabled`, nothing is padded or captured, so callers need no second path."""
 
-    def __init__(self, max_rows: int, enabled: bool) -> None:
+    def __init__(self, max_rows: int, enabled: bool, logit_rows: int = 0) -> None:
+        """Only steps with drafts have more than `max_rows` logit rows. Their sizes are fewer."""
         self.enabled = enabled
         capture_sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_rows, 32)]
         self.sizes = [size for size in capture_sizes if size < max_rows] + [max_rows]
+        while (size := self.sizes[-1]) < logit_rows:
+            step = 1 << max(size.bit_length() - 3, 3)
+            self.sizes.append(min((size // step + 1) * step, logit_rows))
         self._pool = torch.cuda.graph_pool_handle() if enabled else None
         self._stream = torch.cuda.Stream() if enabled else None
         self._capturing: torch.cuda.CUDAGraph | None = None

@@ -13,8 +13,11 @@ class RowTables:
     The padding row always has length 1 and uses page 0, which no sequence is given.
     """
 
-    def __init__(self, max_rows: int, max_len: int, page_size: int, device: torch.device) -> None:
+    def __init__(
+        self, max_rows: int, max_len: int, page_size: int, device: torch.device, logit_rows: int = 0
+    ) -> None:
         self.device = device
+        self.logit_rows = max(max_rows, logit_rows)  # the most tokens that decode, with the drafts
         self.padding_row = max_rows
         self.page_size = page_size
         self.max_len = max_len

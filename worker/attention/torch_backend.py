@@ -46,7 +46,7 @@ class _RowGroup:
         rows: torch.Tensor,
         positions: torch.Tensor,
     ) -> None:
-        self.tokens, self._spec = tokens.flatten(), spec
+        self.tokens = tokens.flatten()
         rows, positions = rows[tokens[:, :1]], positions[tokens]
         last = positions[:, -1:]
         first = (positions[:, :1] + 1 - spec.window).clamp(min=0) if spec.window else 0 * last
@@ -60,28 +60,37 @@ class _RowGroup:
     def attend(
         self, queries: torch.Tensor, cache: LayerCache, sinks: torch.Tensor | None
     ) -> torch.Tensor:
-        slots = self._slots[cache.page_table]
-        keys, values = (half.index_select(0, slots) for half in cache.tensor)
-        if cache.scales is not None:
-            keys, values = keys.to(queries.dtype), values.to(queries.dtype) * cache.scales[1]
-        rows, spec = len(self._visible), self._spec
-        q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (queries, keys, values))
-        if sinks is None and spec.soft_cap is None:
-            out = scaled_dot_product_attention(
-                q, k, v, self._visible, scale=spec.scale, enable_gqa=True
-            )
-            return out.transpose(1, 2).flatten(0, 1)
-        # Written out, since torch's kernel has neither. A KV head's query heads go together.
-        scores = (q.reshape(rows, spec.kv_heads, -1, spec.head_dim) @ k.mT).view(*q.shape[:3], -1)
-        scores *= spec.scale
-        if spec.soft_cap:
-            scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
-        scores.masked_fill_(~self._visible, -torch.inf)
-        weights = scores.softmax(-1)
-        if sinks is not None:  # the share of the softmax that the sink leaves
-            weights *= (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
-        mixed: torch.Tensor = (weights.view(rows, spec.kv_heads, -1, k.shape[2]) @ v).view(q.shape)
-        return mixed.transpose(1, 2).flatten(0, 1)
+        return attend_over_slots(
+            queries, cache, self._slots[cache.page_table], self._visible, sinks
+        )
+
+
+def attend_over_slots(
+    queries: torch.Tensor,
+    cache: LayerCache,
+    slots: torch.Tensor,  # each row's context, one row after the other
+    visible: torch.Tensor,  # [rows, 1, queries, context]
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    keys, values = (half.index_select(0, slots) for half in cache.tensor)
+    if cache.scales is not None:
+        keys, values = keys.to(queries.dtype), values.to(queries.dtype) * cache.scales[1]
+    rows, spec = len(visible), cache.spec
+    q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (queries, keys, values))
+    if sinks is None and spec.soft_cap is None:
+        out = scaled_dot_product_attention(q, k, v, visible, scale=spec.scale, enable_gqa=True)
+        return out.transpose(1, 2).flatten(0, 1)
+    # Written out, since torch's kernel has neither. A KV head's query heads go together.
+    scores = (q.reshape(rows, spec.kv_heads, -1, spec.head_dim) @ k.mT).view(*q.shape[:3], -1)
+    scores *= spec.scale
+    if spec.soft_cap:
+        scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
+    scores.masked_fill_(~visible, -torch.inf)
+    weights = scores.softmax(-1)
+    if sinks is not None:  # the share of the softmax that the sink leaves
+        weights *= (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
+    mixed: torch.Tensor = (weights.view(rows, spec.kv_heads, -1, k.shape[2]) @ v).view(q.shape)
+    return mixed.transpose(1, 2).flatten(0, 1)
 
 
 @dataclass

@@ -209,11 +209,10 @@ class DecodeAttention:
         self._warps = self.WARPS * max(cells // (_SHORT_TILE * 128), 1)
         programs = self.PROGRAMS * 128 // max(head_dim, 128)  # wide heads are slow to merge
         self._min_splits = 0 if invariant else max(programs // kv_heads, 1)
-        self._row_block = triton.next_power_of_2(tables.padding_row + 1)
-        most = self._max_splits(tables.padding_row) + self._PLAN_BLOCK
+        most = self._max_splits(tables.logit_rows) + self._PLAN_BLOCK
         self._shared = None  # merging its splits would change a row's bits with the batch
         if not invariant and SharedPrefixAttention.supports(spec):
-            self._shared = SharedPrefixAttention(tables, spec, tables.padding_row, most)
+            self._shared = SharedPrefixAttention(tables, spec, tables.logit_rows, most)
             most += self._shared.max_splits
         self._planned_shared: SharedPrefixAttention | None = None
         device = tables.device
@@ -221,7 +220,7 @@ class DecodeAttention:
             torch.zeros(most, _FIELDS.value, dtype=torch.int32, device=device),
             torch.empty(most, heads, head_dim, dtype=torch.float32, device=device),
             torch.empty(most, heads, dtype=torch.float32, device=device),
-            torch.zeros(tables.padding_row, kv_heads, dtype=torch.int32, device=device),
+            torch.zeros(tables.logit_rows, kv_heads, dtype=torch.int32, device=device),
         )
 
     @property
@@ -243,7 +242,8 @@ class DecodeAttention:
         So a row with drafts comes several times. Tokens for which `decodes` is 0 are left out.
         """
         shared = self._planned_shared = self._shared if shares_prefixes else None
-        splits = self._max_splits(len(rows))
+        splits, tables = self._max_splits(len(rows)), self._tables
+        usual = len(rows) <= tables.padding_row
         _plan_splits[(triton.cdiv(splits, self._PLAN_BLOCK),)](
             rows,
             len(rows),
@@ -252,12 +252,13 @@ class DecodeAttention:
             shared.plan if shared else None,
             self._scratch[0],
             splits - len(rows),
-            self._tables.padding_row,
+            tables.logit_rows,
             self._min_splits,
             self._layout.TILE,
             self._layout.WINDOW,
-            self._row_block,
+            triton.next_power_of_2(tables.padding_row + 1 if usual else tables.logit_rows),
             self._PLAN_BLOCK,
+            num_warps=4 if usual else 8,
         )
 
     def run(

@@ -44,7 +44,7 @@ class LMHead:
             self._weight = embedding.weight
             build.parts.weights.skip(name)  # some checkpoints store a copy
         else:
-            self._weight = build.empty(*embedding.weight.shape)
+            self._weight = build.empty(len(vocab.part), build.hidden.size)
             shape, part = (vocab.size, build.hidden.size), (vocab.as_slice(),)
             names = [name, embedding.name] if config.head_may_be_tied else [name]
             build.parts.weights.add_alternatives(

@@ -13,11 +13,15 @@ class Drafts:
     """
 
     rows: np.ndarray  # the table row
-    offsets: np.ndarray  # the index within its run: the number of draft tokens up to it
-    token_ids: np.ndarray  # the draft token that is this row's input; -1 at offset 0
+    offsets: np.ndarray  # the number of draft tokens up to it: its depth
+    # The draft token that is this row's input. -1 at offset 0, and after the end of a draft that
+    # turned out shorter than its run: such a row is unused.
+    token_ids: np.ndarray
     # For rejection sampling: the row that stores the draft model's distribution of the next draft
     # token, or -1 if no draft model sampled it.
     sources: np.ndarray
+    # For trees: the logit row of its parent, which comes earlier. A root has its own.
+    parents: np.ndarray | None = None
 
     @staticmethod
     def of(rows: np.ndarray, drafts: np.ndarray, sources: np.ndarray) -> "Drafts":
@@ -28,8 +32,28 @@ class Drafts:
         lines, offsets = used.nonzero()
         return Drafts(rows[lines], offsets.astype(np.int32), token_ids[used], sources[used])
 
+    @property
+    def used(self) -> np.ndarray:
+        used: np.ndarray = (self.offsets == 0) | (self.token_ids >= 0)
+        return used
+
+    @property
+    def places(self) -> np.ndarray:
+        """Each logit row's index within its run, which is where the forward pass puts its KV."""
+        if self.parents is None:
+            return self.offsets
+        index = np.arange(len(self.rows), dtype=np.int32)
+        places: np.ndarray = index - np.maximum.accumulate(index * (self.offsets == 0))
+        return places
+
     def reached(self, drawn: np.ndarray, valid: np.ndarray) -> np.ndarray:
-        """The logit rows whose earlier rows in the run are all valid and sampled their drafts."""
+        """The logit rows whose ancestors are all valid, and sampled the drafts on their way."""
+        if (parents := self.parents) is not None:
+            on_branch: np.ndarray = valid[parents] & (drawn[parents] == self.token_ids)
+            on_branch |= self.offsets == 0
+            for _ in range(self.offsets.max() - 1):
+                on_branch &= on_branch[parents]
+            return on_branch
         breaks = np.zeros(len(drawn), np.int32)
         (~valid[:-1] | (drawn[:-1] != self.token_ids[1:])).cumsum(out=breaks[1:])
         reached: np.ndarray = breaks == breaks[np.arange(len(breaks)) - self.offsets]

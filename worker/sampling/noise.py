@@ -39,6 +39,17 @@ def exponential_noise(
     return extra.add_(exponential(group_words)[:, :, None] / GROUP).flatten(1)[:, :token_count]
 
 
+def exponential_noise_of(
+    seeds: torch.Tensor, positions: torch.Tensor, ids: torch.Tensor
+) -> torch.Tensor:
+    """The columns of `exponential_noise` for these int64 token ids."""
+    streams, keys = positions.long() * STREAMS_PER_POSITION, random_words(seeds, 0)
+    group_words = random_words(random_words(keys, streams + GROUP_NOISE)[:, None], ids // GROUP)
+    extra = exponential(random_words(random_words(keys, streams + TOKEN_NOISE)[:, None], ids))
+    extra.masked_fill_(group_words & (GROUP - 1) == ids % GROUP, 0.0)
+    return extra.add_(exponential(group_words) / GROUP)
+
+
 def acceptance(seeds: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     """float32 [rows], uniform inside (0, 1)."""
     words = random_words(

@@ -89,17 +89,22 @@ FLOATS = Tables._fields[len(INTEGERS) : Tables._fields.index("held_ids")]
 class TableWriter:
     """Owns and writes the tables. `needs`, `top` and `picks` are copies on the host."""
 
-    def __init__(self, model: ModelInfo, rows: RowTables) -> None:
+    def __init__(self, model: ModelInfo, rows: RowTables, is_plug_in: bool = False) -> None:
+        """Columns have an entry for each logit row too, so providers can size scratch by them.
+
+        A plug-in may have picked any table for that, so for one they all do.
+        """
         self._device = rows.device
         self._eos_ids = model.eos_ids
         self.token_count = min(model.tokenizer_vocab_size, model.vocab_size)
         self.prompt_row = rows.padding_row + 1  # holds the options while a prompt is scored
         # Rounded up, so that every column starts at an aligned address.
-        count = -(-(self.prompt_row + 1) // 4) * 4
+        count = -(-max(self.prompt_row + 1, rows.logit_rows) // 4) * 4
+        height = count if is_plug_in else -(-(self.prompt_row + 1) // 4) * 4
         width = -(-model.vocab_size // GROUP) * GROUP
 
         def table(columns: int, fill: int = 0, dtype: torch.dtype = torch.int32) -> torch.Tensor:
-            return torch.full((count, columns), fill, dtype=dtype, device=rows.device)
+            return torch.full((height, columns), fill, dtype=dtype, device=rows.device)
 
         self._integers = torch.zeros(len(INTEGERS), count, dtype=torch.int64, device=rows.device)
         self._floats = torch.ones(len(FLOATS), count, dtype=torch.float32, device=rows.device)

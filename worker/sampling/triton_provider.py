@@ -26,7 +26,7 @@ class TritonProvider(Provider):
         if not (tables.needs.is_cuda or triton.knobs.runtime.interpret):
             raise StartError("The sampling backend 'triton' needs an NVIDIA GPU.")
         super().__init__(tables._replace(allowed=tables.allowed.view(torch.int64)))
-        rows, self._width = tables.counts.shape
+        rows, self._width = len(tables.needs), tables.counts.shape[1]
         self._groups = max(triton.next_power_of_2(self._width // GROUP), THREADS.value)
 
         def buffer(width: int, dtype: torch.dtype) -> torch.Tensor:
