@@ -46,7 +46,7 @@ QWEN_TOWER |= {"out_hidden_size": 64, "num_position_embeddings": 16}
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32}
 DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "num_hidden_layers": 3}
 DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-SHARED_EXPERT = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 22}
+SHARED_EXPERT = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 SHARED_EXPERT |= {"shared_expert_intermediate_size": 26}
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": None, "full_attention_interval": 2}
 

@@ -170,7 +170,8 @@ class LocalEngine:
                 output.routed_experts += drawn.observations[ROUTED_EXPERTS][i]
         for ending in committed.endings:
             assert ending.reason == ("stop" if self.model.pooling else "length"), ending
-            self.outputs[ending.sequence_id].pooled = np.frombuffer(ending.pooled, np.float32)
+            if ending.pooled:
+                self.outputs[ending.sequence_id].pooled = np.frombuffer(ending.pooled, np.float32)
 
     def totals(self):
         totals = defaultdict(float, {series.name: series.value for series in self.meter.take()})

@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 
-MATRIX = re.compile(r"layers\.\d+\..*(_proj|\.w[123])(\.weight)?$")
+MATRIX = re.compile(r"layers\.\d+\..*(_proj(_qkvz?|_z)?|\.w[123])(\.weight)?$")
 
 
 def _groups(weight, size):

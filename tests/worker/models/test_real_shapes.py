@@ -15,6 +15,7 @@ pytestmark = pytest.mark.gpu
 PAIR = {"layer_types": ["sliding_attention", "full_attention"]}
 GEMMA4 = {"global_head_dim": 512, "final_logit_softcapping": 30.0}
 GEMMA4 |= {"vocab_size_per_layer_input": VOCAB}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 
 
 def sizes(hidden, inner, heads, kv_heads, head_dim, layers=2):
@@ -63,6 +64,12 @@ SHAPES = {
         | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
         | {"norm_topk_prob": True},
     ),
+    "qwen3.5-35b-a3b": ("Qwen3_5MoeForCausalLM", sizes(2048, 512, 16, 2, 256) | HYBRID),
+    "qwen3.5-27b": (
+        "Qwen3_5ForCausalLM",
+        sizes(5120, 17408, 24, 4, 256, layers=4) | {"linear_num_value_heads": 48},
+    ),
+    "qwen3-next-80b-a3b": ("Qwen3NextForCausalLM", sizes(2048, 5120, 16, 2, 256) | HYBRID),
     "granite-3.1-1b-a400m": (
         "GraniteMoeForCausalLM",
         sizes(1024, 512, 16, 8, 64, layers=4)
@@ -106,12 +113,12 @@ def test_it_is_as_exact_as_transformers_in_bfloat16(checkpoint):
     rng = random.Random(0)
     lengths = 3300, 700, 130, *rng.choices(range(1, 60), k=9)
     prompts = [rng.choices(range(VOCAB), k=length) for length in lengths]
-    settings = {"max_num_seqs": 16, "max_num_batched_tokens": 3072, "kv_cache_tokens": 8192}
+    settings = {"max_num_seqs": 16, "max_num_batched_tokens": 3072, "kv_cache_tokens": 65536}
     engine = LocalEngine(
         checkpoint.folder, device="cuda", dtype="bfloat16", sampling_backend="torch", **settings
     )
     together = engine.generate(prompts, OUTPUT)
     alone = [engine.generate([prompt], OUTPUT)[0] for prompt in prompts[:4]]
-    assert alone[0].cached_tokens == 3296
+    assert alone[0].cached_tokens == (3264 if engine.runner.spec.state else 3296)
     checkpoint.check_against_bfloat16(together)
     checkpoint.check_against_bfloat16(alone)
