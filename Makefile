@@ -29,7 +29,11 @@ test:
 	.venv/clients/bin/pip install --requirement $<
 	touch $@
 
-test-trained: .venv/clients/installed
+.venv/trl:
+	$(MAKE) install
+	.venv/bin/pip install --no-deps --target $@ trl==1.20.0
+
+test-trained: .venv/clients/installed .venv/trl
 	$(MAKE) install EXTRAS='dev $(CUDA)'
 	.venv/bin/pytest -m trained $(ARGS)
 

@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from ..protocol.sdk import API_KEY_VARIABLE, Result
 from .batch import DEFAULT_WINDOW, RequestWindow
@@ -21,6 +21,7 @@ Texts = str | Sequence[str]
 Requests = Iterable[Mapping[str, Any]]
 
 _jitter = random.Random()  # the caller may have seeded the global one
+PauseMode = Literal["wait", "abort", "keep"]
 
 
 class AsyncClient:
@@ -127,6 +128,28 @@ class AsyncClient:
         body = {"model_path": os.fspath(model_path), "weight_version": weight_version}
         version: str = await self._ask("update_weights_from_disk", str, **body)
         return version
+
+    async def pause(self, mode: PauseMode = "keep", clear_cache: bool = True) -> None:
+        """Stop generating until `resume`. New requests wait.
+
+        Running ones finish ("wait"), end ("abort"), or go on later ("keep"): with their KV computed
+        again if `clear_cache`, and otherwise as it is.
+        """
+        await self.call("pause", mode=mode, clear_cache=clear_cache)
+
+    async def resume(self) -> None:
+        await self.call("resume")
+
+    async def sleep(self, tags: Sequence[str] = (), mode: PauseMode = "keep") -> None:
+        """Release the GPU's memory: that of "weights", of "kv_cache", or by default of both."""
+        await self.call("sleep", tags=tags, mode=mode)
+
+    async def wake_up(self, tags: Sequence[str] = ()) -> None:
+        await self.call("wake_up", tags=tags)
+
+    async def call(self, method: str, /, **body: Any) -> Any:
+        """Call one of the wire protocol's methods that has a single reply."""
+        return await self._ask(method, Any, **body)
 
     async def close(self) -> None:
         """Calls that are still open raise `ServerUnavailableError`."""

@@ -3,12 +3,12 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator
+from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from ..protocol.sdk import Result
-from .asynchronous import AsyncClient, Messages, Prompt, Requests, Texts, batch_outcome
+from .asynchronous import AsyncClient, Messages, PauseMode, Prompt, Requests, Texts, batch_outcome
 from .batch import DEFAULT_WINDOW, RequestWindow
 from .errors import ServerUnavailableError, StrettoError
 from .requests import encode_batch_item
@@ -95,6 +95,21 @@ class Client:
         self, model_path: str | os.PathLike[str], weight_version: str | None = None
     ) -> str:
         return self._run(self._client.update_weights_from_disk(model_path, weight_version))
+
+    def pause(self, mode: PauseMode = "keep", clear_cache: bool = True) -> None:
+        self._run(self._client.pause(mode, clear_cache))
+
+    def resume(self) -> None:
+        self._run(self._client.resume())
+
+    def sleep(self, tags: Sequence[str] = (), mode: PauseMode = "keep") -> None:
+        self._run(self._client.sleep(tags, mode))
+
+    def wake_up(self, tags: Sequence[str] = ()) -> None:
+        self._run(self._client.wake_up(tags))
+
+    def call(self, method: str, /, **body: Any) -> Any:
+        return self._run(self._client.call(method, **body))
 
     def close(self) -> None:
         with self._lock:

@@ -22,6 +22,7 @@ _MODULES = {
     "scheduler": "scheduler.process",
     "worker": "worker.process",
     "compiler": "grammar.compiler",
+    "receiver": "worker.receiver.process",
 }
 _PR_SET_PDEATHSIG = 1
 

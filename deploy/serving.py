@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -49,7 +50,10 @@ def serve(settings: Settings, on_ready: Callable[[Directory], None]) -> None:
         settings, adapters = resolve_lora(settings, model)
         folder = stack.enter_context(private_folder())
         launcher = stack.enter_context(contextlib.closing(_launcher(settings, folder)))
-        Supervisor(settings, model, adapters, folder, launcher, listeners, announce).run()
+        received = folder
+        if settings.weight_transfer_dir:
+            received = stack.enter_context(private_folder(settings.weight_transfer_dir))
+        Supervisor(settings, model, adapters, folder, received, launcher, listeners, announce).run()
 
 
 def _launcher(settings: Settings, folder: str) -> Launcher:
@@ -67,6 +71,7 @@ def _with_host_defaults(settings: Settings) -> Settings:
         allowed and Path(allowed).is_dir()
     ):
         raise StartError(f"--allow-weight-updates: {allowed!r} is not a folder")
+    _check_weight_transfer(settings)
     cors_options = settings.allowed_methods, settings.allowed_headers, settings.allow_credentials
     if any(cors_options) and not settings.allowed_origins:
         raise StartError(
@@ -82,6 +87,21 @@ def _with_host_defaults(settings: Settings) -> Settings:
         api_server_count=settings.api_server_count or max(quarter, 1),
         grammar_compilers=settings.grammar_compilers or min(max(cores // 2, 2), 8),
     )
+
+
+def _check_weight_transfer(settings: Settings) -> None:
+    folder = settings.weight_transfer_dir
+    if (folder is not None or settings.trainer_vllm_version) and not settings.allow_weight_transfer:
+        raise StartError(
+            "--weight-transfer-dir and --trainer-vllm-version need --allow-weight-transfer"
+        )
+    if folder is not None and not (Path(folder).is_dir() and os.access(folder, os.W_OK)):
+        raise StartError(f"--weight-transfer-dir: {folder!r} is not a writable folder")
+    if settings.allow_weight_transfer and settings.ray_address is not None:
+        raise StartError(
+            "--allow-weight-transfer can't be used with --ray-address. Run a server on each node, "
+            "which can all join one trainer's group, or use --allow-weight-updates."
+        )
 
 
 def _with_model_defaults(settings: Settings, model: ModelInfo) -> Settings:

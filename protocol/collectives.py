@@ -3,12 +3,14 @@
 import datetime
 import functools
 import os
+import socket
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from .control import ProcessConfig
+from .transfers import TrainerGroup
 
 # A timeout breaks a group permanently, so it is long. The supervisor detects dead peers.
 _TIMEOUT = datetime.timedelta(hours=1)
@@ -67,3 +69,29 @@ def join_nccl(process_config: ProcessConfig, member: int, size: int) -> "dist.Pr
     store = _store(process_config, "nccl")
     # torch's type stubs lack the constructor that takes a timeout.
     return dist.ProcessGroupNCCL(store, member, size, timeout=_TIMEOUT)  # type: ignore[call-arg]
+
+
+def host_store(listener: socket.socket, seconds: float) -> Store:
+    """A trainer's store. It takes over the socket."""
+    host, port = listener.getsockname()[:2]
+    timeout = datetime.timedelta(seconds=seconds)
+    return TCPStore(
+        host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def join_named_group(store: Store, group: TrainerGroup, rank: int) -> Any:
+    """Join a group as trainers make it for SGLang: torch.distributed's, under the group's name."""
+    device = "cpu" if group.backend == "gloo" else "cuda"
+    for prefix in (group.name, f"{group.name}/", f"{device}/"):
+        store = PrefixStore(prefix, store)
+    if group.backend != "gloo":
+        return dist.ProcessGroupNCCL(store, rank, group.world_size, timeout=_TIMEOUT)  # type: ignore[call-arg]
+    # Listen only on the address by which the trainer is reached. This sends nothing.
+    family, kind, _, _, trainer = socket.getaddrinfo(group.host, group.port, 0, socket.SOCK_DGRAM)[
+        0
+    ]
+    with socket.socket(family, kind) as probe:
+        probe.connect(trainer)
+        options = gloo_options(probe.getsockname()[0])
+    return dist.ProcessGroupGloo(store, rank, group.world_size, options)

@@ -12,18 +12,47 @@ import msgspec
 from .model import ModelInfo, ModelSpec
 from .settings import EngineConfig, Settings
 
-Role = Literal["front", "scheduler", "worker", "detokenizer", "compiler"]
+Role = Literal["front", "scheduler", "worker", "detokenizer", "compiler", "receiver"]
 ServerState = Literal["serving", "draining", "loading"]
+# The last two are peers' names that stand for no memory of their own.
+MemoryTag = Literal["weights", "kv_cache", "cuda_graph", "scheduling"]
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
     """Anything that is sent between processes. Tagged with its class name."""
 
 
+class ReceivedWeights(msgspec.Struct, frozen=True):
+    """A trainer's tensors, which replace those of a folder."""
+
+    files: tuple[str, ...]  # safetensors; a later one's tensors replace an earlier one's
+    follows: int  # the serial of the weights before
+    fresh: int  # how many files, at the end, those didn't have
+    in_first_folder: bool
+
+
 class Weights(msgspec.Struct, frozen=True):
     folder: str
     version: str = "default"  # as the user names it
     serial: int = 0  # the number of updates so far
+    received: ReceivedWeights | None = None
+
+    @property
+    def in_first_folder(self) -> bool:
+        """It is the served model's, which may be another on each node, or hold no weights."""
+        return self.received.in_first_folder if self.received else not self.serial
+
+
+class Pause(msgspec.Struct, frozen=True):
+    """New requests wait in their fronts. See pauses.py."""
+
+    serial: int
+    # The requests that have started go on, or keep their rows and KV, or go back to their fronts.
+    running: Literal["finish", "freeze", "retract"]
+    aborts: int = 0  # each time this count grows, all open requests are aborted
+    stopped: bool = False  # schedulers run no step
+    flushes: int = 0  # each time this count grows, the KV cache is emptied
+    released: tuple[MemoryTag, ...] = ()
 
 
 class Adapter(msgspec.Struct, frozen=True):
@@ -115,6 +144,7 @@ class Directory(Message, frozen=True):
     state: ServerState = "serving"  # see weights.py
     next_weights: Weights | None = None  # unless it is serving
     adapters: AdapterList = AdapterList()
+    pause: Pause | None = None
 
     def find(self, role: Role, replica: int | None = None) -> list[Peer]:
         return [p for p in self.peers if p.role == role and replica in (None, p.replica)]

@@ -131,10 +131,13 @@ class Mailbox(Generic[Received]):
         self._peers = directory.peers
         for peer in gone:
             self.gone.add(peer.address)
-            if outbox := self._outboxes.pop(peer.address, None):
-                outbox.close(linger=0)
+            self.disconnect(peer.address)
         self.gone -= {peer.address for peer in directory.peers}  # a port may be used again
         return gone
+
+    def disconnect(self, address: str) -> None:
+        if outbox := self._outboxes.pop(address, None):
+            outbox.close(linger=0)
 
     def receive(self) -> Received:
         while (data := self._read()) is None:

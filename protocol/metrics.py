@@ -34,6 +34,8 @@ def _timing(text: str, **labels: tuple[str, ...]) -> Metric:
 
 METRICS = {
     "replica_up": Metric("gauge", "1 while the replica serves."),
+    "replica_paused": Metric("gauge", "1 while the replica is paused or asleep."),
+    "replica_asleep": Metric("gauge", "1 while the replica has released any of its memory."),
     "requests_running": Metric("gauge", "Sequences in the running batch, one row each."),
     "requests_waiting": Metric("gauge", "Sequences that wait for a row, KV pages or a LoRA slot."),
     "requests_waiting_grammar": Metric("gauge", "Sequences whose grammar is compiling."),
@@ -73,6 +75,15 @@ METRICS = {
     "pooled_inputs_total": Metric("counter", "Inputs that were embedded, classified or scored."),
     "adapter_requests_total": Metric("counter", "Sequences with a LoRA adapter."),
     "adapter_loads_total": Metric("counter", "Times that a LoRA adapter was copied to a slot."),
+    "weight_updates_total": Metric(
+        "counter",
+        "Weight updates that have ended. The replica label is empty.",
+        {"source": ("disk", "trainer"), "outcome": ("done", "failed")},
+    ),
+    "weight_transfer_bytes_total": Metric(
+        "counter", "Bytes of tensors taken from trainers. The replica label is empty."
+    ),
+    "sampling_mask_requests_total": Metric("counter", "Sequences that return sampling masks."),
     "preemptions_total": Metric("counter", "Sequences taken out of the batch, to resume later."),
     "resumed_requests_total": Metric("counter", "Sequences sent again after a process died."),
     "replica_restarts_total": Metric("counter", "Times that the replica died or hung."),
@@ -106,6 +117,13 @@ METRICS = {
     "time_to_first_token_seconds": _timing("From arrival at the scheduler to the first token."),
     "inter_token_latency_seconds": _timing("Between two steps in which a sequence gains tokens."),
     "request_seconds": _timing("From a sequence's submission to its end."),
+    "weight_update_seconds": _timing(
+        "From a call for new weights until all replicas have them. The replica label is empty."
+    ),
+    "pause_seconds": _timing(
+        "From a call that changes the state to its answer. The replica label is empty.",
+        operation=("pause", "resume", "sleep", "wake"),
+    ),
     "consensus_round_seconds": _timing("One all-gather of grammar admission."),
     "mask_seconds": _timing("Advancing the matchers and filling the masks of one step."),
     "step_seconds": _timing("From a step's dispatch, or the last step's end if later, to its end."),

@@ -75,6 +75,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: tuple[int, ...] = ()  # in addition to the model's EOS ids
     routed_experts_start: int | None = None  # the first position whose experts are returned
     thinking: ThinkingLimit | None = None
+    returns_mask: bool = False  # each token comes with the ids that it could have been drawn from
 
 
 BIAS = np.dtype([("id", np.int32), ("value", np.float32)])

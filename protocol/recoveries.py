@@ -17,6 +17,7 @@ Recovery = Literal[
     "quarantine",
     "crashing_request",
     "weight_rollback",
+    "weight_transfer_dropped",
     "compile_retry",
     "late_masks",
     "stuck_mask",

@@ -17,6 +17,7 @@ API_KEY_VARIABLE = "STRETTO_API_KEY"
 class Header(msgspec.Struct, frozen=True, omit_defaults=True):
     id: int  # chosen by the client, and unique among its open calls
     # generate, chat, abort, server_info, update_weights_from_disk, or cancel (with its target's id)
+    # For trainers: pause, resume, sleep, wake_up, and those that docs/sdk.md lists for transfers.
     # For a model that pools: embed, classify, pool (whichever of those it does), score and rerank.
     method: str
     api_key: str = ""
@@ -36,6 +37,14 @@ class ToolCall(msgspec.Struct, frozen=True):
     id: str | None  # in a stream, only a call's first piece has the id and the name
     name: str | None
     arguments: str  # JSON, or a piece of it
+
+
+class VersionSpan(msgspec.Struct, frozen=True):
+    """The weights of this version drew the output tokens from `start` up to `end`."""
+
+    version: str
+    start: int
+    end: int
 
 
 class Logprob(msgspec.Struct, frozen=True):
@@ -59,11 +68,13 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     prompt_tokens: int
     cached_tokens: int
     weight_version: str | None = None  # None if it never ran
+    weight_versions: list[VersionSpan] = []  # with `finish_reason`, for the whole output
     prompt_token_ids: list[int] | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
     observations: dict[str, list[Any]] = {}
     routed_experts: bytes | None = None  # with `return_routed_experts`: a file for `numpy.load`
+    sampling_mask: list[list[int]] | None = None  # with `return_sampling_mask`: ids for each token
 
     # logprob_format "sglang"
     input_token_logprobs: list[Triple] | None = None

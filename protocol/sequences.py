@@ -14,6 +14,7 @@ from .options import Beam, Constraint, LogprobOptions, Sampling, TextOptions
 
 # Routed experts travel beside the observers' values, under a name that no observer can have.
 ROUTED_EXPERTS = "<routed experts>"
+SAMPLING_MASK = "<sampling mask>"  # likewise
 
 
 class Resumed(msgspec.Struct, frozen=True):
@@ -177,6 +178,14 @@ class Ending(msgspec.Struct, frozen=True):
     pooled: bytes = b""  # float32: the prompt's vector, from a model that pools
 
 
+class VersionChange(msgspec.Struct, frozen=True, array_like=True):
+    """The weights have changed under a sequence that kept its KV."""
+
+    sequence_id: int
+    start: int  # the index in the output of the first token that the new ones draw
+    version: str
+
+
 class Committed(Message, frozen=True):
     """A step's accepted tokens, from the scheduler to a detokenizer.
 
@@ -191,6 +200,7 @@ class Committed(Message, frozen=True):
     endings: list[Ending]
     scheduler: int = 0  # its `Peer.id`
     steered: list[int] = []  # sequence ids, as in `StepReport`
+    version_changes: list[VersionChange] = []
 
 
 class Segment(msgspec.Struct, frozen=True, array_like=True):
@@ -244,8 +254,10 @@ class Delta(msgspec.Struct, omit_defaults=True):
     observations: dict[str, list[Any]] = {}
     routed_experts: bytes = b""  # more of [positions, layers, top_k], in `RoutingSpec.dtype`
     pooled: bytes = b""  # in the last, as in its `Ending`
+    sampling_masks: list[bytes] = []  # int32 ids, for each token
     cached_tokens: int | None = None  # in the first delta
     weight_version: str | None = None  # in the first, and in the first after a resumption
+    version_changes: list[VersionChange] = []  # no later than the tokens that they concern
     unenforced: tuple[str, ...] = ()  # in the first, as in its `GrammarSource`
     steered: bool = False  # `complete_within_budget` has ruled out a token
     finish: Finish | None = None  # in the last

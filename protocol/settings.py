@@ -200,6 +200,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     allow_weight_updates: Annotated[
         str | None, flag("Folder under which new weights may be loaded. Default: no updates.")
     ] = None
+    allow_weight_transfer: Annotated[
+        bool, flag("Take weights from a trainer's memory, at an address that the caller gives.")
+    ] = False
+    weight_transfer_dir: Annotated[
+        str | None, flag("Where those weights are kept, best in memory. Default: $TMPDIR.")
+    ] = None
+    weight_transfer_timeout: Annotated[
+        float, flag("Seconds to wait for a trainer to join, and for each broadcast.", gt=0, le=1e6)
+    ] = 300.0
+    trainer_vllm_version: Annotated[
+        Annotated[str, msgspec.Meta(pattern=r"^[0-9]+(\.[0-9]+)+$(?!\n)")] | None,
+        flag("Version of the vLLM whose sender the trainer uses, such as 0.35."),
+    ] = None
+    enable_sleep_mode: Annotated[
+        bool | None,
+        flag(
+            "Let callers release the GPU's memory. Default: where weights may change, if possible.",
+            "enable-memory-saver",
+        ),
+    ] = None
 
     enable_lora: Annotated[bool, flag("Serve LoRA adapters. --lora-modules implies it.")] = False
     lora_modules: Annotated[
@@ -236,6 +256,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         LogprobsModeName | None,
         flag("Distribution of logprobs, for requests that name none. Default: each route's own."),
     ] = None
+    return_sampling_mask: Annotated[
+        bool, flag("On /inference/v1/generate, return the ids that top_k, top_p and min_p kept.")
+    ] = False
     observer: Annotated[
         tuple[str, ...], flag("Observer to load, as module:Class. Repeatable.")
     ] = ()
@@ -302,6 +325,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         str | None,
         flag("Format of thinking, such as qwen3. auto reads the chat template. Default: none."),
     ] = None
+
+    @property
+    def may_pause(self) -> bool:
+        return bool(
+            self.allow_weight_updates or self.allow_weight_transfer or self.enable_sleep_mode
+        )
+
+    @property
+    def wants_sleep(self) -> bool:
+        return self.may_pause and self.enable_sleep_mode is not False
 
     @property
     def proposers(self) -> tuple[str, ...]:

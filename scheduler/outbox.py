@@ -15,6 +15,7 @@ from ..protocol.sequences import (
     PromptScores,
     SamplerOutput,
     Sequence,
+    VersionChange,
 )
 from ..protocol.sharing import map_sequences, without_repeats
 from .request import Request
@@ -30,6 +31,7 @@ class _PendingMessage:
     drawn: SamplerOutput = field(default_factory=lambda: SamplerOutput(np.empty(0, np.int32)))
     endings: list[Ending] = field(default_factory=list)
     steered: list[int] = field(default_factory=list)
+    version_changes: list[VersionChange] = field(default_factory=list)
 
 
 class Outbox:
@@ -54,6 +56,11 @@ class Outbox:
 
     def note_steered(self, request: Request) -> None:
         self._pending[request.sequence.front].steered.append(request.sequence.id)
+
+    def note_new_weights(self, request: Request, length: int, version: str) -> None:
+        """`length`: how many tokens, with its prompt, the request had under the old ones."""
+        change = VersionChange(request.sequence.id, length - request.prompt_len, version)
+        self._pending[request.sequence.front].version_changes.append(change)
 
     def add_tokens(
         self, drawn: SamplerOutput, sequence_ids: np.ndarray, fronts: np.ndarray

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import math
 import time
 from collections import defaultdict
 
@@ -15,6 +14,7 @@ from ..protocol.errors import Failure
 from ..protocol.grammars import CheckGrammar, MaskFailed, ValidateText, Verdicts
 from ..protocol.mailbox import ProcessMailbox
 from ..protocol.metrics import Meter, Poll, Samples
+from ..protocol.pauses import MemorySet
 from ..protocol.quarantine import EndIsolation, Isolate
 from ..protocol.sequences import (
     AbortRequests,
@@ -37,12 +37,15 @@ from .admission.manager import GrammarManager
 from .admission.rounds import Rounds
 from .beam_search import BeamSearch
 from .isolation import Isolation, Work
+from .maintenance import Maintenance
 from .request import Request
 from .scheduler import Scheduler
 from .workers import Workers
 
 FromFronts = Work | FlushCaches | Ping | ValidateText | Isolate | EndIsolation
-FromWorkers = StepReport | Checksum | MaskFailed | LoadProgress | WeightsLoaded | Samples
+FromWorkers = (
+    StepReport | Checksum | MaskFailed | LoadProgress | WeightsLoaded | MemorySet | Samples
+)
 Incoming = FromFronts | FromWorkers | CompilerNews | Verdicts | AdapterPart | Directory | Poll
 
 
@@ -78,6 +81,9 @@ class SchedulerProcess:
         self._report_withheld = False  # the workers need one more step before they report
         self._reported_healthy = False
         self._isolation = Isolation()
+        self._maintenance = Maintenance(
+            self._config.id, self._scheduler, self._workers, mailbox.tell_supervisor
+        )
         self._isolated_from = 0  # the first arrival that may run
         self._follow_directory(directory)
 
@@ -143,7 +149,9 @@ class SchedulerProcess:
                 self._workers.note_progress(message)
             case WeightsLoaded():
                 self._workers.note_loaded(message)
-                self._scheduler.cache.pool.flush()
+                self._scheduler.cache.forget_prefixes()
+            case MemorySet():
+                self._workers.note_memory_set(message)
             case Poll(number):
                 self._send_samples(number)
                 self._workers.probe()
@@ -170,15 +178,12 @@ class SchedulerProcess:
         isolating = isolation.calls and not isolation.granted and not self._grammars.cache.busy
         if isolating:
             self._isolated_from = next(self._arrivals)
-            for request in list(scheduler.table.requests.values()):
-                scheduler.running.remove(request)
-                if not request.is_idle_beam:
-                    scheduler.waiting.push(request)
+            scheduler.retract_all()
             scheduler.adapters.suspend()
-        outdated = directory.state == "loading" or workers.weights != directory.weights
-        scheduler.waiting.hold_back(math.inf if outdated else self._isolated_from)
+        scheduler.waiting.hold_back(self._isolated_from)
+        stopped = self._maintenance.stops_steps(directory)
         while len(scheduler.in_flight) < 2:
-            step = scheduler.schedule(time.monotonic())
+            step = scheduler.empty_step() if stopped else scheduler.schedule(time.monotonic())
             self._announce_new_requests(step)
             if step.runs or step.changes_rows or self._report_withheld:
                 workers.run(step, int(scheduler.table.length[step.decode_rows].sum()))
@@ -189,8 +194,8 @@ class SchedulerProcess:
             self._fetch(scheduler.adapters.to_fetch.pop(0), 0)
         for front, committed in scheduler.outbox.take(self._config.id):
             self._mailbox.send(self._routes[front].detokenizer, committed)
-        if outdated and not scheduler.in_flight and not scheduler.table.requests:
-            workers.load(directory)
+        if stopped and not scheduler.in_flight:
+            self._maintenance.advance(directory)
         if isolating and not scheduler.in_flight:
             isolation.granted = True
             self._answer(isolation.calls[0], Answer(call_id=isolation.calls[0].call_id))
@@ -291,6 +296,9 @@ class SchedulerProcess:
     def _send_samples(self, poll: int) -> None:
         load, meter = self._load(0), self._meter
         meter.add("replica_up")
+        pause = self._directory.pause
+        meter.add("replica_paused", bool(pause and pause.stopped))
+        meter.add("replica_asleep", bool(pause and pause.released))
         meter.add("requests_running", load.running)
         meter.add("requests_waiting", load.waiting)
         meter.add("requests_waiting_grammar", load.waiting_grammar)
@@ -303,7 +311,12 @@ class SchedulerProcess:
 
     def _follow_directory(self, directory: Directory) -> None:
         self._directory = directory
-        self._scheduler.outbox.weight_version = directory.weights.version
+        outbox, lengths = self._scheduler.outbox, self._scheduler.table.length
+        if (version := directory.weights.version) != outbox.weight_version:
+            outbox.weight_version = version
+            for request in (each for each in self._requests.values() if each.opened):
+                length = len(request.token_ids) if request.row is None else lengths[request.row]
+                outbox.note_new_weights(request, int(length), version)
         gone = {peer.id for peer in self._mailbox.follow(directory)}
         self._abort(
             [request for request in self._requests.values() if request.sequence.front in gone]

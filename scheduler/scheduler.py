@@ -100,6 +100,15 @@ class Scheduler:
             self.in_flight.append(InFlightStep(step, generations, rows, max_tokens, now))
         return step
 
+    def empty_step(self) -> Step:
+        """A step that runs nothing, and only tells the workers of removed rows."""
+        return self.running.changes.build(np.empty(0, np.int32), [], None)
+
+    def retract_all(self) -> None:
+        """Put every running request back in the queue."""
+        for request in list(self.table.requests.values()):
+            self._requeue(request)
+
     def update(self, report: StepReport, now: float) -> None:
         """Apply the report of the oldest step in flight."""
         done, table, counts = self.in_flight.popleft(), self.table, report.counts
@@ -261,6 +270,8 @@ class Scheduler:
                 self.meter.add(f"prefix_cache_{lacking}_missed_tokens_total", missed)
             if request.sequence.sampling.routed_experts_start is not None:
                 self.meter.add("routed_experts_requests_total")
+            if request.sequence.sampling.returns_mask:
+                self.meter.add("sampling_mask_requests_total")
 
     def _schedule_chunk(self, request: Request, budget: int) -> Chunk | None:
         row = request.row

@@ -1,14 +1,15 @@
-"""The scheduler's side of its workers: steps, the watchdog, checksums and weight loads."""
+"""The scheduler's side of its workers: steps, the watchdog, checksums, weight loads and sleep."""
 
 import time
 from collections import deque
 from typing import Any
 
 from ..protocol.adapters import WriteAdapter
-from ..protocol.control import Directory, Message, Weights
+from ..protocol.control import Directory, MemoryTag, Message, Weights
 from ..protocol.errors import Fault
 from ..protocol.mailbox import ProcessMailbox
 from ..protocol.metrics import Poll
+from ..protocol.pauses import MemorySet, SetMemory
 from ..protocol.steps import Step
 from ..protocol.weights import LoadProgress, LoadWeights, WeightsLoaded
 
@@ -38,11 +39,22 @@ class Workers:
         self._busy_since = 0.0
         self._checksums: list[deque[int]] = [deque() for _ in self.peers]
         self._loading: Weights | None = None
-        self._load_deadlines: dict[int, float] = {}  # of the ranks that still load, by id
+        # Of the ranks that still load weights or move memory, by id.
+        self._load_deadlines: dict[int, float] = {}
+        self._released: tuple[MemoryTag, ...] = ()
+        self.memory_problem: str | None = None  # with the last `set_memory`
         self._load_problem: str | None = None
         self._refused: Weights | None = None  # the last that failed to load
         self._ranks_probed = 0  # that have yet to answer
         self._probed_at = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._load_deadlines)
+
+    @property
+    def holds_weights(self) -> bool:
+        return "weights" not in self._released and not self.memory_problem
 
     def run(self, step: Step, decode_context: int) -> None:
         self._tell(step)
@@ -74,11 +86,18 @@ class Workers:
             return
         if weights != self._refused:
             self.weights, self._loading, self._load_problem = None, weights, None
-            deadline = time.monotonic() + self._timeout
-            self._load_deadlines = {peer.id: deadline for peer in self.peers}
-            self._tell(LoadWeights(weights))
+            self._assign(LoadWeights(weights))
         elif weights == directory.weights:
             raise Fault(f"the current weights can't be loaded: {self._load_problem}")
+
+    def set_memory(self, released: tuple[MemoryTag, ...]) -> None:
+        if released != self._released or self.memory_problem:
+            self._released, self.memory_problem = released, None
+            self._assign(SetMemory(released))
+
+    def note_memory_set(self, done: MemorySet) -> None:
+        del self._load_deadlines[done.sender]
+        self.memory_problem = self.memory_problem or done.problem
 
     def note_progress(self, progress: LoadProgress) -> None:
         allowance = self._timeout + progress.size / _SLOWEST_READ
@@ -96,7 +115,7 @@ class Workers:
 
     def probe(self) -> None:
         """Check that idle workers are alive, or admission and updates could wait for ever."""
-        if not (self._allowances or self._ranks_probed or self._loading):
+        if not (self._allowances or self._ranks_probed or self.is_busy):
             self._ranks_probed, self._probed_at = len(self.peers), time.monotonic()
             self._tell(Poll(0))
 
@@ -106,7 +125,7 @@ class Workers:
     def next_deadline(self) -> float | None:
         if self._ranks_probed:
             return self._probed_at + self._timeout
-        if self._loading:
+        if self.is_busy:
             return min(self._load_deadlines.values())
         # A report can be held back until the next step is launched, so it has both allowances.
         allowance = self._timeout + sum(self._allowances)
@@ -115,6 +134,11 @@ class Workers:
     def check_deadline(self) -> None:
         if (deadline := self.next_deadline()) is not None and deadline < time.monotonic():
             raise Fault("the workers have not answered in time (--watchdog-timeout)")
+
+    def _assign(self, work: LoadWeights | SetMemory) -> None:
+        deadline = time.monotonic() + self._timeout
+        self._load_deadlines = {peer.id: deadline for peer in self.peers}
+        self._tell(work)
 
     def _expect(self, allowance: float) -> None:
         if not self._allowances:

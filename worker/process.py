@@ -8,15 +8,19 @@ from ..protocol.adapters import WriteAdapter
 from ..protocol.control import Directory, EngineInfo, Message, ProcessConfig, Progress
 from ..protocol.mailbox import ProcessMailbox, inbox_address
 from ..protocol.metrics import Poll, Samples
+from ..protocol.pauses import MemorySet, SetMemory
 from ..protocol.steps import Checksum, Step, StepReport
-from ..protocol.weights import CheckWeights, LoadWeights
+from ..protocol.transfers import CheckTensors
+from ..protocol.weights import CheckWeights, LoadProgress, LoadWeights
 from .grammar.constraints import Constraints
 from .host_tokens import HostTokenTable
+from .memory import DeviceMemory
 from .startup import build, build_drafter
 from .step import StepExecutor
 from .weight_updates import RankWeights
 
-Incoming = Directory | Step | WriteAdapter | CheckWeights | LoadWeights | Poll
+Administration = CheckWeights | CheckTensors | LoadWeights | SetMemory
+Incoming = Directory | Step | WriteAdapter | Administration | Poll
 
 
 @torch.inference_mode()
@@ -30,7 +34,8 @@ def run(process_config: ProcessConfig) -> None:
     def tell_scheduler(message: Message) -> None:
         mailbox.send(scheduler, message)
 
-    settings, runners, sampler = build(process_config, say)
+    memory = DeviceMemory()
+    settings, runners, sampler = build(process_config, say, memory)
     runner = runners[0]
     host_tokens, constraints = (
         HostTokenTable(settings.table_rows, runner.tables.tokens.shape[1]),
@@ -57,10 +62,13 @@ def run(process_config: ProcessConfig) -> None:
     executor = StepExecutor(runner, sampler, host_tokens, constraints, drafter, report)
     rank_weights = RankWeights(process_config, runner.weights, tell_scheduler)
     mailbox.spin_through_brief_waits(settings)
+    until_awake: list[Incoming] = []
     while True:
         if not early:
             mailbox.wait(None)
         match early.pop(0) if early else mailbox.receive():
+            case (Step() | WriteAdapter()) as message if memory.released:
+                until_awake.append(message)
             case Step() as step:
                 executor.step(step)
             case WriteAdapter() as part:
@@ -70,5 +78,11 @@ def run(process_config: ProcessConfig) -> None:
                 mailbox.send(scheduler, Samples(process_config.id, number, []))
             case CheckWeights(weights):
                 rank_weights.check(weights)
+            case CheckTensors() as check:
+                rank_weights.check_tensors(check)
+            case SetMemory(released):
+                tell_scheduler(LoadProgress(process_config.id, memory.size("weights")))
+                tell_scheduler(MemorySet(process_config.id, memory.set_released(released)))
+                early, until_awake = until_awake + early, []
             case LoadWeights(weights):
                 rank_weights.load(weights)

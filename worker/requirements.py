@@ -91,7 +91,7 @@ def find_driver() -> Driver | None:
 
 def driver_checks(driver: Driver | None) -> list[Check]:
     """Whether torch can use the GPUs at all."""
-    build = runpy.run_path(str(_package_folder("torch") / "version.py"))
+    build = runpy.run_path(str(package_folder("torch") / "version.py"))
     needed = int(build["cuda"].partition(".")[0]) if build["cuda"] else 0
     torch = Check(
         "torch",
@@ -165,7 +165,7 @@ def flashinfer_checks() -> list[Check]:
         _presence("nvcc", _find_nvcc(), toolkit, fatal=not built),
         _presence("C++ compiler", _which(os.environ.get("CXX", "c++")), "Install g++.", not built),
     ]
-    aot = _package_folder("flashinfer") / "data/aot"
+    aot = package_folder("flashinfer") / "data/aot"
     if importlib.util.find_spec("flashinfer_jit_cache") or any(aot.glob("*/*.so")):
         excuse = "not found, and not needed for FlashInfer's prebuilt modules"
         tools = [Check(tool.name, excuse) if tool.problem else tool for tool in tools]
@@ -196,7 +196,7 @@ def _version(module: str, distribution: str) -> str | None:
     return next(versions, _UNKNOWN) if importlib.util.find_spec(module) else None
 
 
-def _package_folder(name: str) -> Path:
+def package_folder(name: str) -> Path:
     spec = importlib.util.find_spec(name)
     return Path(spec.origin).parent if spec and spec.origin else Path(os.devnull)
 

@@ -14,12 +14,16 @@ from ..protocol.model import ModelInfo, ModelSpec
 from ..protocol.settings import EngineConfig, Settings
 from .grammar.constraints import Constraints
 from .host_tokens import HostTokenTable
+from .loading.received import ReceivedLoader
+from .memory import DeviceMemory
+from .memory_saver import sleep_obstacle
 from .model_runner import ModelRunner
 from .parallel import Parallel
 from .sampling.sampler import Sampler
 from .speculative.draft_model import ModelProposer
 from .speculative.drafter import Drafter
 from .speculative.proposers import GrammarProposer, NgramProposer, Proposer
+from .weight_updates import folder_of
 
 _GIB = 1 << 30
 _CPU_KV_BYTES = 2 * _GIB
@@ -28,13 +32,15 @@ _GPU_RESERVE_BYTES = 2 * _GIB
 
 
 def build(
-    process_config: ProcessConfig, say: Callable[[str], None]
+    process_config: ProcessConfig, say: Callable[[str], None], memory: DeviceMemory | None = None
 ) -> tuple[EngineConfig, list[ModelRunner], Sampler]:
     """Returns the settings in force, the runners (the draft model's second) and the sampler."""
     asked, model = process_config.settings, process_config.model
     settings = _with_device_defaults(asked, model)
     device = _claim_device(settings, process_config.gpu)
     on_gpu = device.type == "cuda"
+    memory = memory or DeviceMemory()
+    settings = _with_sleep_mode(settings, memory)
     parallel = Parallel(process_config, settings.tensor_parallel_backend)
     free_at_start = torch.cuda.mem_get_info()[0] if on_gpu else 0
     try:
@@ -42,9 +48,12 @@ def build(
         say(f"Loading {model.architecture} as {settings.dtype} on {name}")
         weights = process_config.weights or Weights(model.folder)
         dummy = settings.load_format == "dummy"
-        folder = None if dummy and not weights.serial else weights.folder
+        folder = folder_of(weights, process_config)
         runners = [runner := ModelRunner(settings, model, parallel, device, folder)]
-        _load(runner, folder, say)
+        if weights.received:
+            ReceivedLoader(runner.weights, folder).load(weights.received, False, lambda _: None)
+        else:
+            _load(runner, folder, say)
         if draft := model.draft:  # every rank has all of it
             folder, alone = None if dummy else draft.folder, Parallel(process_config, "auto")
             runners.append(ModelRunner(settings, draft, alone, device, folder, runner))
@@ -69,7 +78,8 @@ def build(
         pages = settings.kv_cache_tokens // settings.block_size * spec.page_tables
         say(f"KV cache: {settings.kv_cache_tokens:,} tokens ({pages * page_bytes / _GIB:.1f} GiB)")
         for each in runners:
-            each.kv_cache.allocate(pages)
+            with memory.kv_cache():
+                each.kv_cache.allocate(pages)
             each.capture()
     except torch.OutOfMemoryError as error:
         raise StartError(f"the model and its cache don't fit the GPU: {error}") from None
@@ -141,6 +151,13 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> EngineConfig:
         max_num_seqs=rows,
         max_num_batched_tokens=tokens,
     )
+
+
+def _with_sleep_mode(settings: EngineConfig, memory: DeviceMemory) -> EngineConfig:
+    possible = memory.can_release or settings.device == "cpu"
+    if settings.enable_sleep_mode and not possible:
+        raise StartError(f"--enable-sleep-mode can't be kept: {sleep_obstacle()}")
+    return replace(settings, enable_sleep_mode=settings.wants_sleep and possible)
 
 
 def _shared_memory() -> int:

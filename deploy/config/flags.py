@@ -60,6 +60,7 @@ class Flag:
         kinds = self.type.types if isinstance(self.type, inspect.UnionType) else [self.type]
         literals = (kind for kind in kinds if isinstance(kind, inspect.LiteralType))
         self.choices = [str(value) for kind in literals for value in kind.values]
+        self.is_switch = isinstance(kinds[0], inspect.BoolType)
         self.takes_json = isinstance(kinds[0], inspect.DictType | inspect.ListType)
 
     def spellings(self) -> list[str]:
@@ -79,7 +80,7 @@ def add_flags(parser: argparse.ArgumentParser, other_positionals: bool = False) 
     parser.add_argument("--config", metavar="FILE", help="YAML file of these flags; flags win.")
     for flag in FLAGS:
         options: dict[str, Any] = {"help": flag.description}
-        if isinstance(flag.type, inspect.BoolType):
+        if flag.is_switch:
             options["action"] = argparse.BooleanOptionalAction
         elif flag.choices:
             options["metavar"] = "|".join(flag.choices)

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ...protocol.control import Network, ProcessConfig
 from ...protocol.sdk import API_KEY_VARIABLE
 from ...protocol.settings import Settings
+from ...worker.memory_saver import sleep_environment
 from ...worker.requirements import tool_path
 
 # Variables that children don't inherit. A front gets the API key on standard input.
@@ -119,14 +120,18 @@ def _environment(process_config: ProcessConfig) -> dict[str, str]:
     defaults = {"OPENBLAS_NUM_THREADS": "1"}  # NumPy does no matrix work here
     if process_config.role != "worker":
         defaults["OMP_NUM_THREADS"] = "1"
+    if process_config.role == "receiver":  # torch logs a stack trace whenever a trainer exits
+        defaults["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
+    if process_config.role == "worker":
+        inherited |= sleep_environment(process_config.settings)
     return defaults | inherited | {"PATH": tool_path()}
 
 
 @contextlib.contextmanager
-def private_folder() -> Iterator[str]:
-    """A temporary folder for sockets. A shell removes it, so even SIGKILL leaves nothing behind."""
-    folder = tempfile.mkdtemp(prefix="stretto-")
+def private_folder(parent: str | None = None) -> Iterator[str]:
+    """A temporary folder. A shell removes it, so even SIGKILL leaves nothing behind."""
+    folder = tempfile.mkdtemp(prefix="stretto-", dir=parent)
     script = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$0"'
     cleaner = subprocess.Popen(
         ["/bin/sh", "-c", script, folder],

@@ -16,7 +16,9 @@ groups:
           summary: A replica has not come back. The log says why it died.
 
       - alert: StrettoStalled
-        expr: stretto_requests_running > 0 and rate(stretto_batch_size_count[2m]) == 0
+        expr: |
+          stretto_requests_running > 0 and rate(stretto_batch_size_count[2m]) == 0
+            unless max_over_time(stretto_replica_paused[2m]) > 0
         for: 1m
         labels: {severity: critical}
         annotations:

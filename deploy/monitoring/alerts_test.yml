@@ -45,6 +45,9 @@ tests:
       - {series: 'stretto_batch_size_count{replica="1"}', values: 0+1x10}
       - {series: 'stretto_requests_running{replica="2"}', values: 0x10}
       - {series: 'stretto_batch_size_count{replica="2"}', values: 50x10}
+      - {series: 'stretto_requests_running{replica="3"}', values: 4x10}
+      - {series: 'stretto_batch_size_count{replica="3"}', values: 50x10}
+      - {series: 'stretto_replica_paused{replica="3"}', values: 1x10}
     alert_rule_test:
       - eval_time: 5m
         alertname: StrettoStalled

@@ -138,6 +138,15 @@ _TRAFFIC = {
         ),
         split("Waiting for a slot", "requests_waiting_adapter", "short"),
     ],
+    "Training": [
+        split("Paused", "replica_paused", "short"),
+        split("Asleep", "replica_asleep", "short"),
+        percentiles("Pausing, sleeping and waking", "pause_seconds"),
+        split("Weight updates", "weight_updates_total", "cps", "outcome"),
+        percentiles("Loading new weights", "weight_update_seconds"),
+        Panel("Received from trainers", "Bps", {"bytes": rate("weight_transfer_bytes_total")}),
+        rates("Sampling masks", sequences="sampling_mask_requests_total"),
+    ],
     "Replicas": [
         split("Up", "replica_up", "short"),
         Panel(

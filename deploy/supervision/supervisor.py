@@ -19,6 +19,7 @@ from ...protocol.control import (
     EngineInfo,
     Hello,
     Listening,
+    Message,
     ProcessConfig,
     Progress,
     ReplicaHealthy,
@@ -29,21 +30,27 @@ from ...protocol.errors import StartError
 from ...protocol.grammars import CompilerCrashed, CompilerUsage, MeasureCompiler, ReplaceCompiler
 from ...protocol.logs import log
 from ...protocol.mailbox import Mailbox, inbox_address, use_keys
-from ...protocol.metrics import Samples, Scrape, Series
+from ...protocol.metrics import Meter, Samples, Scrape, Series
 from ...protocol.model import ModelInfo
+from ...protocol.pauses import ResumeServer
 from ...protocol.recoveries import Recovered, Recovery, count_recoveries_with, recovered
 from ...protocol.settings import Settings
+from ...protocol.transfers import TrainerGroup
 from ..config.adapters import StoredAdapter
 from ..launchers.local import Launcher, LocalProcess
 from .adapters import AdapterNews, AdapterStore
 from .listeners import url_of
+from .pauses import PauseNews, Pauses
 from .polling import Polling
+from .receivers import Receivers
 from .restart_groups import Child, ProcessDied, RestartGroup
+from .transfers import TransferNews, Transfers
 from .weight_updates import WeightNews, WeightUpdates
 
 Lifecycle = Hello | Progress | CannotStart | Listening | ReplicaHealthy | Recovered
 Compilers = MeasureCompiler | ReplaceCompiler
-Incoming = Lifecycle | Compilers | Samples | Scrape | WeightNews | AdapterNews
+Administration = WeightNews | AdapterNews | PauseNews | TransferNews
+Incoming = Lifecycle | Compilers | Samples | Scrape | Administration
 
 _STOPPING = "The server is shutting down."
 _FRONT_GRACE = 2  # seconds for a front to send its clients their errors
@@ -63,6 +70,7 @@ class Supervisor:
         model: ModelInfo,
         adapters: list[StoredAdapter],
         folder: str,
+        received_folder: str,  # for a trainer's tensors
         launcher: Launcher,
         listeners: list[socket.socket],
         on_ready: Callable[[Directory], None],
@@ -79,7 +87,14 @@ class Supervisor:
         address = inbox_address(launcher.network, folder, "supervisor")
         self._mailbox = Mailbox[Incoming](address, Incoming)
         self._polling = Polling(settings, self._mailbox.send)
-        self._weights = WeightUpdates(settings, model, self._mailbox.send)
+        self._meter = meter = Meter(None)
+        # These wait for the directory, so that a caller who gets an answer also sees its effect.
+        self._after_directory: list[tuple[str, Message]] = []
+        self._weights = WeightUpdates(settings, model, meter, self._send_later)
+        self._pauses = Pauses(meter, self._send_later)
+        self._transfers = Transfers(
+            received_folder, self._weights, self._start_receivers, meter, self._send_later
+        )
         self._adapters = AdapterStore(settings, model, adapters, self._mailbox.send)
         # Links recover on a thread of their own, so the counts go through a queue.
         self._recoveries = SimpleQueue[Recovered]()
@@ -108,6 +123,7 @@ class Supervisor:
         finally:
             signal.set_wakeup_fd(-1)
             self._tell_fronts(Shutdown(reason))
+            self._transfers.close()
             for group in self._groups:
                 serving = self._directory and group in self._fronts and group.peers
                 group.stop(_FRONT_GRACE if serving else 0)
@@ -152,6 +168,19 @@ class Supervisor:
         members += [self._process_config("worker", replica, rank) for rank in ranks]
         return list(map(Child, members, self._launcher.start_replica(members)))
 
+    def _start_receivers(self, group: TrainerGroup) -> Receivers:
+        ranks = range(self._settings.tensor_parallel_size * self._settings.data_parallel_size)
+        configs = [replace(self._process_config("receiver", None, i), gpu=i) for i in ranks]
+        return Receivers(group, configs, self._mailbox)
+
+    def _send_later(self, address: str, message: Message) -> None:
+        self._after_directory.append((address, message))
+
+    def _startable_groups(self) -> list[RestartGroup]:
+        """While a trainer has the GPU's memory, a replica that has died stays down."""
+        asleep = self._pauses.weights_released
+        return [group for group in self._groups if group.replica is None or not asleep]
+
     def _children(self) -> Iterator[tuple[RestartGroup, Child]]:
         """Iterate over all children.
 
@@ -162,10 +191,11 @@ class Supervisor:
 
     def _run_once(self, signals: socket.socket) -> bool:
         """Wait for events and handle them. Returns False when it is time to stop."""
-        for group in self._groups:
+        for group in self._startable_groups():
             group.start_if_due()
         poller = zmq.Poller()
-        exits = (child.process.exit_fd for _, child in self._children())
+        exits = [child.process.exit_fd for _, child in self._children()]
+        exits += [fd for each in self._transfers.groups.values() for fd in each.exit_fds]
         for source in (self._mailbox.inbox, signals.fileno(), *exits):
             poller.register(source, zmq.POLLIN)
         ready = dict(poller.poll(self._milliseconds_to_wait()))
@@ -174,6 +204,8 @@ class Supervisor:
         for group, child in self._children():
             if child.process.exit_fd in ready:
                 self._on_failure(group, child, child.process.stop(grace=1))
+        for receivers in self._transfers.groups.values():
+            receivers.check(ready)
         for message in self._mailbox.drain():
             self._handle(message)
         while not self._recoveries.empty():
@@ -187,15 +219,25 @@ class Supervisor:
             for group in self._groups:
                 if late := group.late_child(self._settings.restart_timeout):
                     self._on_failure(group, late, f"is not ready after {late.age:.0f} s")
-            self._weights.tend(self._directory)
-            self._adapters.tend(self._directory)
-            self._publish_directory()
-            self._weights.send_answers()
+            self._tend_administration(self._directory)
         if self._drain_until is None:
             return True
         return (
             any(group.children for group in self._fronts) and time.monotonic() < self._drain_until
         )
+
+    def _tend_administration(self, directory: Directory) -> None:
+        replicas = (group for group in self._groups if group.replica is not None)
+        starting = any(group.children and not group.peers for group in replicas)
+        self._weights.tend(directory)
+        self._transfers.tend(directory, self._pauses.paused, starting)
+        self._pauses.tend(directory, self._weights.is_busy, starting)
+        self._adapters.tend(directory)
+        self._publish_directory()
+        self._polling.totals.add(self._meter.take())
+        for address, message in self._after_directory:
+            self._mailbox.send(address, message)
+        self._after_directory.clear()
 
     def _milliseconds_to_wait(self) -> int | None:
         if self._directory is None:
@@ -205,7 +247,7 @@ class Supervisor:
             self._weights.next_deadline,
             self._adapters.next_deadline,
             self._drain_until,
-            *(c.start_at for c in self._groups),
+            *(c.start_at for c in self._startable_groups()),
         ]
         return int(max(min(t for t in times if t is not None) - time.monotonic(), 0) * 1000) + 1
 
@@ -281,6 +323,12 @@ class Supervisor:
                 self._polling.scrape(message, self._directory)
             case _ if isinstance(message, WeightNews):
                 self._weights.handle(message)
+            case _ if isinstance(message, PauseNews):
+                if isinstance(message, ResumeServer) and self._pauses.paused:
+                    self._transfers.before_resume()
+                self._pauses.handle(message)
+            case _ if isinstance(message, TransferNews):
+                self._transfers.handle(message)
             case _ if isinstance(message, AdapterNews):
                 self._adapters.handle(message)
 
@@ -318,6 +366,7 @@ class Supervisor:
         directory = Directory(
             peers, self._engine, url, weights.current, *weights.state, self._adapters.listed
         )
+        directory = replace(directory, pause=self._pauses.pause)
         if directory != self._directory:
             self._directory = directory
             self._mailbox.follow(directory)

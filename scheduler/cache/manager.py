@@ -58,10 +58,17 @@ class CacheManager:
         self._rows: dict[int, _RowCache] = {}
         self._just_prefilled: dict[int, int] = {}  # by row: the last position of its last chunk
         self._hashes = WeakKeyDictionary[Request, PageHashes]()  # kept while a request waits
+        self._epoch = 0  # part of every hash
         self.capacity = np.zeros(config.max_num_seqs, np.int32)  # by row: tokens its pages reach
 
     def num_computed(self, row: int) -> int:
         return self._rows[row].num_computed
+
+    def forget_prefixes(self) -> None:
+        """For new weights. Rows that go on with their old KV publish it under keys of the past."""
+        self.pool.flush()
+        self._epoch += 1
+        self._hashes.clear()
 
     def start_step(self) -> None:
         """Release what the last step's chunks left behind their windows.
@@ -202,7 +209,7 @@ class CacheManager:
 
     def inherit_hashes(self, child: Request, parent: Request) -> None:
         """For a request that continues another, so that it need not hash their shared pages."""
-        hashes = self._hashes[parent]
+        hashes = self._hashes_of(parent)
         self._hashes[child] = replace(hashes, hashes=list(hashes.hashes))
 
     def _release_behind(self, row: int, position: int) -> None:
@@ -230,6 +237,8 @@ class CacheManager:
         hashes = self._hashes.get(request)
         if hashes is None or hashes.long_rope != long_rope:
             sequence = request.sequence
-            hashes = PageHashes(sequence.cache_salt, sequence.adapter_serial, long_rope)
+            hashes = PageHashes(
+                f"{self._epoch}/{sequence.cache_salt}", sequence.adapter_serial, long_rope
+            )
             self._hashes[request] = hashes
         return hashes

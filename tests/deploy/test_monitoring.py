@@ -42,17 +42,15 @@ def values(totals, name, peer=None, **labels):
 
 
 def test_every_series_starts_at_zero_and_traffic_adds_none():
-    totals, meter = Totals(settings()), Meter(1)
+    totals = Totals(settings())
     before = samples(totals.render(settings()))
     assert {sample.value for sample in before} == {0}
     assert {sample.labels["model_name"] for sample in before} == {settings().served_model_name}
     for name, metric in METRICS.items():
+        meter = Meter(None if "The replica label is empty" in metric.help else 1)
         record = meter.observe if metric.kind == "histogram" else meter.add
-        if name not in ("refusals_total", "recoveries_total", "stored_responses_total"):
-            record(name, 1, *(choices[-1] for choices in metric.labels.values()))
-    totals.add([*meter.take(), Series("refusals_total", None, ("429",), 1)])
-    totals.add([Series("recoveries_total", None, ("link_reset",), 1)])
-    totals.add([Series("stored_responses_total", None, ("read",), 1)])
+        record(name, 1, *(choices[-1] for choices in metric.labels.values()))
+        totals.add(meter.take())
     after = samples(totals.render(settings()))
     assert [sample[:2] for sample in after] == [sample[:2] for sample in before]
     moved = {re.sub("_(bucket|count|sum)$", "", sample.name) for sample in after if sample.value}

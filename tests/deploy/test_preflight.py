@@ -192,7 +192,7 @@ def test_little_shared_memory_is_a_warning_and_only_with_several_ranks(host, cap
 
 def test_a_worker_finds_the_ninja_of_a_venv_that_is_not_activated(host):
     worker = ProcessConfig(
-        role="worker", replica=0, rank=0, settings=None, model=None, supervisor="", folder=""
+        role="worker", replica=0, rank=0, settings=Settings(), model=None, supervisor="", folder=""
     )
     assert not shutil.which("ninja")
     subprocess.run(["ninja"], env=local._environment(worker), check=True, capture_output=True)

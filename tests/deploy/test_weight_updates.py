@@ -9,6 +9,7 @@ from http_calls import wait_until
 
 from stretto.deploy.supervision.weight_updates import WeightUpdates
 from stretto.protocol.control import Directory, Peer
+from stretto.protocol.metrics import Meter
 from stretto.protocol.settings import Settings
 from stretto.protocol.weights import Drained, UpdateWeights, WeightsChecked, WeightsLoaded
 
@@ -19,7 +20,7 @@ class Rig:
     def __init__(self, read=lambda folder: folder, **settings):
         self.sent = []
         self.updates = WeightUpdates(
-            Settings(**settings), FAKE_MODEL, lambda *sent: self.sent.append(sent)
+            Settings(**settings), FAKE_MODEL, Meter(None), lambda *sent: self.sent.append(sent)
         )
         self.updates._check_folder = read
         self.roles = {WORKER: "worker", SCHEDULER: "scheduler", FRONT: "front"}
@@ -30,7 +31,6 @@ class Rig:
             self.updates.handle(message)
         peers = tuple(Peer(role, 0, 0, "", 0, str(i), i) for i, role in self.roles.items())
         self.updates.tend(Directory(peers, SimpleNamespace(), ""))
-        self.updates.send_answers()
         return self.updates.state[0]
 
     def answers(self):

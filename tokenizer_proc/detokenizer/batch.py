@@ -62,6 +62,9 @@ class BatchDetokenizer:
         for sequence_id in committed.steered:
             if sequence := sequences.get(sequence_id):
                 sequence.steered = True
+        for change in committed.version_changes:
+            if sequence := sequences.get(change.sequence_id):
+                sequence.version_changes.append(change)
         for ending in committed.endings:
             if sequence := sequences.get(ending.sequence_id):
                 sequence.ending, due[ending.sequence_id] = ending, None

@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 from itertools import accumulate, chain
 
-from ...protocol.sequences import ROUTED_EXPERTS, Delta, Ending, Finish, Logprobs, Opening
+from ...protocol.sequences import (
+    ROUTED_EXPERTS,
+    SAMPLING_MASK,
+    Delta,
+    Ending,
+    Finish,
+    Logprobs,
+    Opening,
+    VersionChange,
+)
 from ..formats.parser import OutputParser
 from .logprobs import Columns, LogprobRenderer, encode_columns
 from .stops import StopChecker
@@ -23,6 +32,7 @@ class SequenceDetokenizer:
         self.prompt_scores: list[Logprobs] = []
         self.ending: Ending | None = None
         self.steered = False
+        self.version_changes: list[VersionChange] = []
         self.tokens_per_delta = 1  # a delta is due once this many tokens are pending
 
         self.sequence, self._vocabulary = sequence, vocabulary
@@ -84,12 +94,16 @@ class SequenceDetokenizer:
         if ending:
             delta.pooled = ending.pooled
         delta.weight_version, self._weight_version = self._weight_version, None
+        if self.version_changes:
+            delta.version_changes, self.version_changes = self.version_changes, []
         echo = None if self._started else self._start(delta)
         self._add_text(delta, pieces if cut is None else _first_bytes(pieces, cut))
         for name in self.sequence.observers:
             delta.observations[name] = [token.observed.get(name) for token in tokens]
         if self.sequence.sampling.routed_experts_start is not None:
             delta.routed_experts = b"".join([token.observed[ROUTED_EXPERTS] for token in tokens])
+        if self.sequence.sampling.returns_mask:
+            delta.sampling_masks = [token.observed[SAMPLING_MASK] for token in tokens]
         if not (renderer := self._renderer):
             return delta
         if echo is None and len(tokens) <= renderer.slice_tokens:

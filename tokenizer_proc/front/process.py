@@ -21,6 +21,7 @@ from ...protocol.logs import log
 from ...protocol.mailbox import ProcessMailbox
 from ...protocol.metrics import Poll, Scraped
 from ...protocol.sequences import AbortRequests, Answer, Deltas, Load, Scheduled
+from ...protocol.transfers import WeightsReceived
 from ...protocol.weights import WeightsUpdated
 from .api.routes import ROUTES
 from .api.sdk import SdkApi
@@ -29,7 +30,7 @@ from .prepare.prompts import PromptEncoder
 from .service import Service
 from .transport import http_server, zmq_server
 
-Answers = Answer | Load | GrammarChecked | Scraped | WeightsUpdated
+Answers = Answer | Load | GrammarChecked | Scraped | WeightsUpdated | WeightsReceived
 Inbound = Deltas | Scheduled | AbortRequests | Answers | Directory | Poll | Shutdown
 
 # How long the inbox is drained before clients get a turn. Draining a backlog lets several deltas

@@ -162,6 +162,8 @@ class GenerationRequest(Struct, kw_only=True):
     logprobs: LogprobRequest = LogprobRequest()
     observers: list[str] = []
     routed_experts: RoutedExpertsRequest | None = None
+    sampling_mask_field: str = ""  # the caller's field that asks for sampling masks
+    sampling_mask_if_filtered: bool = False  # they aren't asked for, and come where they can
 
     priority: int = 0
     cache_salt: str = ""

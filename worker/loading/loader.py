@@ -89,9 +89,9 @@ class WeightLoader:
         `companions` name the tensors that are stored beside a quantised "weight", or in its place.
         """
         self._companions = list(companions)
-        self._computed: list[ComputedSource] = []
+        self.computed: list[ComputedSource] = []
         self._ignorable = [re.compile(pattern) for pattern in ignorable]
-        self._renames = renames
+        self.renames = renames
         self._alternatives: list[tuple[list[Source], ...]] = []
         self._skipped: set[str] = set()
         self._claimed: set[str] = set()
@@ -105,7 +105,7 @@ class WeightLoader:
         self.claim(_module_of(layouts[0][0].name))
 
     def add_computed(self, source: ComputedSource) -> None:
-        self._computed.append(source)
+        self.computed.append(source)
         self.claim(_module_of(source.needed[0].name))
 
     def skip(self, name: str) -> None:
@@ -119,18 +119,23 @@ class WeightLoader:
         """We run this module, so a tensor in it that nothing reads would mean wrong output."""
         self._claimed.add(prefix)
 
+    @property
+    def all_sources(self) -> list[Source]:
+        """Those of every layout."""
+        return [source for layouts in self._alternatives for each in layouts for source in each]
+
+    def ignores(self, name: str) -> bool:
+        return name in self._skipped or any(each.fullmatch(name) for each in self._ignorable)
+
     def check(self, folder: str) -> list[str]:
         """Raise `StartError` unless the folder's tensors fit. Returns those of other modules."""
-        with open_tensors(Path(folder), self._renames) as stored:
-            needed = [each for source in self._computed for each in source.needed]
-            needed += [source.needed for source in self._sources(stored)]
+        with open_tensors(Path(folder), self.renames) as stored:
+            needed = [each for source in self.computed for each in source.needed]
+            needed += [source.needed for source in self.sources(stored)]
             for each in needed:
                 each.check(stored, folder)
-            unread = [
-                name
-                for name in sorted(stored.keys() - {each.name for each in needed} - self._skipped)
-                if not any(pattern.fullmatch(name) for pattern in self._ignorable)
-            ]
+            others = sorted(stored.keys() - {each.name for each in needed})
+            unread = [name for name in others if not self.ignores(name)]
         if claimed := [name for name in unread if name.startswith(tuple(self._claimed))]:
             raise StartError(
                 f"the weights in {folder} have {claimed[0]}, which this architecture and its "
@@ -144,18 +149,18 @@ class WeightLoader:
         Returns what `check` does.
         """
         unused = self.check(folder)
-        with open_tensors(Path(folder), self._renames) as stored:
-            for source in self._sources(stored):
+        with open_tensors(Path(folder), self.renames) as stored:
+            for source in self.sources(stored):
                 before_copy(source.target.nbytes)
                 source.copy_from(stored[source.name])
-            for computed in self._computed:
+            for computed in self.computed:
                 before_copy(computed.size)
                 computed.fill(stored)
         return unused
 
     def load_dummy(self) -> None:
         """Each tensor is seeded by its name, so all ranks, replicas and restarts agree."""
-        for name, group in itertools.groupby(self._sources(()), lambda source: source.name):
+        for name, group in itertools.groupby(self.sources(()), lambda source: source.name):
             first, *others = group
             values, (mean, std) = first.target.new_empty(first.shape), first.dummy
             generator = torch.Generator(values.device).manual_seed(zlib.crc32(name.encode()))
@@ -167,10 +172,11 @@ class WeightLoader:
                 values.random_(generator=generator)
             for source in (first, *others):
                 source.copy_from(values)
-        for computed in self._computed:
+        for computed in self.computed:
             computed.fill(None)
 
-    def _sources(self, stored: Collection[str]) -> list[Source]:
+    def sources(self, stored: Collection[str]) -> list[Source]:
+        """Those of the layouts that these names belong to."""
         chosen = (
             next((layout for layout in layouts if layout[0].name in stored), layouts[0])
             for layouts in self._alternatives

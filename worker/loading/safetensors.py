@@ -48,11 +48,7 @@ def open_tensors(folder: Path, renames: dict[str, str]) -> Iterator[dict[str, St
             for name in files:
                 if Path(name).name != name:
                     raise ValueError(f"the index names {name}, which is not in the folder itself")
-                file = stack.enter_context(safe_open(folder / name, framework="pt"))
-                stored |= {
-                    _renamed(key, renames): file.get_slice(key)
-                    for key in file.keys()  # noqa: SIM118
-                }
+                stored |= stack.enter_context(open_file(folder / name, renames))
             for path in folder.glob("*_Dense/model.safetensors"):  # sentence-transformers' modules
                 file = stack.enter_context(safe_open(path, framework="pt"))
                 keys = file.keys()
@@ -62,7 +58,17 @@ def open_tensors(folder: Path, renames: dict[str, str]) -> Iterator[dict[str, St
         yield stored
 
 
-def _renamed(name: str, renames: dict[str, str]) -> str:
+@contextlib.contextmanager
+def open_file(path: Path, renames: dict[str, str]) -> Iterator[dict[str, StoredTensor]]:
+    try:
+        opened = safe_open(path, framework="pt")
+    except _READ_ERRORS as error:
+        raise StartError(f"can't read the safetensors in {path.parent}: {error}") from None
+    with opened as file:
+        yield {renamed(key, renames): file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+
+
+def renamed(name: str, renames: dict[str, str]) -> str:
     """A part that starts with "^" is replaced only at the start of a name."""
     for old, new in renames.items():
         name = f"^{name}".replace(old, new).removeprefix("^")

@@ -10,7 +10,7 @@ import torch
 from ...protocol.errors import Failure, StartError
 from ...protocol.model import ModelInfo
 from ...protocol.options import LogprobOptions
-from ...protocol.sequences import Logprobs, SamplerOutput
+from ...protocol.sequences import SAMPLING_MASK, Logprobs, SamplerOutput
 from ...protocol.settings import EngineConfig
 from ...protocol.steps import NewRequest
 from ..cuda_graphs import CudaGraphs
@@ -23,6 +23,7 @@ from .masks import DeviceMasks, Masks
 from .provider import NO_LEGAL_TOKEN, NOT_FINITE, Batch
 from .rejection import RejectionSampler
 from .results import Results
+from .sampling_masks import PendingSamplingMasks, SamplingMaskReader
 from .tables import EVERYTHING, Needs, TableWriter
 
 GRAMMAR, LOGPROBS = Needs.GRAMMAR.value, Needs.LOGPROBS.value  # ints are much faster than flags
@@ -57,6 +58,7 @@ class PendingSample:
     event: Event
     drafts: Drafts | None
     committed: np.ndarray  # the sampler's count of each table row's output tokens
+    sampling_masks: PendingSamplingMasks | None = None
 
     def collect(self) -> CollectedSample:
         """Wait for the tokens. Call this once, before the next `Sampler.draw`."""
@@ -72,6 +74,8 @@ class PendingSample:
         observations = {}
         if self.observers is not None:
             observations = self.observers.consume(token_ids, indices, kept, failures)
+        if self.sampling_masks is not None:
+            observations[SAMPLING_MASK] = self.sampling_masks.collect(token_ids, kept)
         np.add.at(self.committed, self.rows[kept], 1)
         logprobs = None if self.logprobs is None else self.logprobs.take(kept.nonzero()[0])
         drawn = SamplerOutput(token_ids[kept], logprobs, observations)
@@ -108,6 +112,7 @@ class Sampler:
         except Exception as error:
             raise StartError(f"The sampling backend {self.backend!r} failed: {error!r}") from error
         self.features = frozenset(self._provider.features)
+        self._reports, self._sampling_masks = reports, SamplingMaskReader(self._writer.tables)
 
         def buffer(*shape: int, fill: int = 0) -> torch.Tensor:
             return torch.full(shape, fill, dtype=torch.int32, device=self._device)
@@ -169,11 +174,13 @@ class Sampler:
         if new_requests:
             self._writer.write(new_requests)
             self._observers.add(new_requests)
+            self._sampling_masks.add(new_requests)
         for request in new_requests:
             self._committed[request.row] = len(request.token_ids) - request.prompt_len
 
     def remove(self, rows: list[int]) -> None:
         """Drop these rows' tokens from the sample that has not been collected yet."""
+        self._sampling_masks.rows.difference_update(rows)
         if rows and self._last is not None:
             removed = np.zeros(len(self._committed), bool)
             removed[rows] = True
@@ -207,6 +214,11 @@ class Sampler:
         observers, results = self._observers.for_step(live), self._results(size)
         if observers is not None:
             observers.before(self._logits[:size], self._batch(size, Needs(needs)))
+        supports = None
+        if self._sampling_masks.rows and self._reports:
+            supports = self._sampling_masks.read(
+                live, self._logits, self._batch(size, Needs(needs))
+            )
         rejection = self._rejection if drafts is not None else None
         if not self._graphs.enabled:
             self.compute(size, Needs(needs), rejection)
@@ -226,7 +238,7 @@ class Sampler:
         token_ids = host.token_ids.numpy()[:count]
         event = Event(self._device)
         self._last = PendingSample(
-            rows, wanted, token_ids, logprobs, observers, event, drafts, self._committed
+            rows, wanted, token_ids, logprobs, observers, event, drafts, self._committed, supports
         )
         return self._last
 

@@ -44,13 +44,16 @@ class TorchProvider(Provider):
 
     def probabilities(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         """The distribution that `draw` samples from. It is one-hot for a greedy row."""
-        values = self._adjusted(self._masked(logits.float(), batch), batch)
-        values = values.masked_fill(~values.amax(1, keepdim=True).isfinite(), 0.0)
-        if batch.needs & Needs.FILTERS:
-            values.masked_fill_(values < self.thresholds(values, batch)[:, None], -torch.inf)
+        values = self._filtered(logits, batch)
         one_hot = torch.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1.0)
         softmax = self._tempered(values, batch).softmax(1)
         return torch.where(batch.asks(Needs.NOISE)[:, None], softmax, one_hot)
+
+    def support(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """bool: the tokens that `draw` may give."""
+        values = self._filtered(logits, batch)
+        greedy = torch.arange(batch.token_count, device=values.device) == values.argmax(1)[:, None]
+        return torch.where(batch.asks(Needs.NOISE)[:, None], values > -torch.inf, greedy)
 
     def thresholds(self, values: torch.Tensor, batch: Batch) -> torch.Tensor:
         """The lowest value that min_p, top_k and top_p keep in each row."""
@@ -82,6 +85,13 @@ class TorchProvider(Provider):
         out.top_ids[:, : top_ids.shape[1]] = top_ids
         out.top[:, : top_ids.shape[1]] = logprobs.gather(1, top_ids)
         out.picked.copy_(_look_up(logprobs, self.tables.picked_ids[batch.rows]))
+
+    def _filtered(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        values = self._adjusted(self._masked(logits.float(), batch), batch)
+        values = values.masked_fill(~values.amax(1, keepdim=True).isfinite(), 0.0)
+        if batch.needs & Needs.FILTERS:
+            values.masked_fill_(values < self.thresholds(values, batch)[:, None], -torch.inf)
+        return values
 
     def _masked(self, values: torch.Tensor, batch: Batch) -> torch.Tensor:
         if batch.needs & (Needs.GRAMMAR | Needs.ALLOWED):

@@ -1,6 +1,7 @@
 """The API key, oversized ZeroMQ messages, and the OpenAPI document."""
 
 import contextlib
+import functools
 import gzip
 import inspect
 import re
@@ -161,13 +162,15 @@ def test_the_openapi_document_is_valid_and_true(front):
     served = {(m, r.path.replace(":.+", "")) for r in ROUTES for m in r.methods.split()}
     assert listed == served
     for route in ROUTES:
-        source = inspect.getsource(route.handler)
+        given_reader = isinstance(route.handler, functools.partial)
+        source = inspect.getsource(route.handler.args[0].read if given_reader else route.handler)
         if "_prepare(call)" in source:
             source = inspect.getsource(route.handler.__globals__["_prepare"])
         if named := re.search(r"call\.read\((\w+)", source):
             source = inspect.getsource(route.handler.__globals__[named[1]].read)
         if route.path != "/invocations":  # it takes the bodies of two other routes
-            assert f"read(raw, {route.body.__name__}" in source if route.body else not named
+            reads = route.body and re.search(rf"\((raw|fields), {route.body.__name__}\b", source)
+            assert reads if route.body else not named
 
     def fits(value, part):
         schema = part["content"]["application/json"]["schema"] | {

@@ -7,8 +7,10 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ....protocol import VERSION
+from ....protocol.control import Directory
 from ....protocol.errors import RequestError
 from ....protocol.metrics import Scrape
+from ....protocol.pauses import PauseServer
 from ....protocol.sequences import Answer, FlushCaches, Load, Ping
 from ....protocol.weights import UpdateWeights, WeightsUpdated
 from ..bodies import BodyReader, RawBody
@@ -17,20 +19,23 @@ from ..prepare.preparer import RequestPreparer
 from ..request import FieldNames, GenerationRequest, SamplingOptions
 from ..service import Service
 from ..transport import validation
-from ..transport.errors import error_body, record_refusal
+from ..transport.errors import sglang_error_body
 from ..transport.http_server import HttpCall, Route
 from .peer_info import peer_settings
 
+WeightsPath = Annotated[str, Meta(min_length=1, max_length=4096)]
+WeightVersion = Annotated[str, Meta(min_length=1, max_length=256)]
+
 
 class UpdateWeightsRequest(Struct, kw_only=True):
-    model_path: Annotated[str, Meta(min_length=1, max_length=4096)]
-    weight_version: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
+    model_path: WeightsPath
+    weight_version: WeightVersion | None = None
+    abort_all_requests: bool = False
+    keep_pause: bool = False
+    flush_cache: bool = True  # cached prefixes are forgotten either way
     # SGLang's other fields are accepted only with the values that describe what Stretto does.
     load_format: Literal["auto", "safetensors"] = "auto"
-    abort_all_requests: Literal[False] = False
     is_async: Literal[False] = False
-    keep_pause: Literal[False] = False
-    flush_cache: Literal[True] = True
 
 
 async def health(call: HttpCall) -> web.Response:
@@ -45,6 +50,8 @@ async def live(call: HttpCall) -> web.Response:
 async def health_generate(call: HttpCall) -> web.Response:
     if not call.service.engine.can_serve:
         raise RequestError("No replica or no detokenizer is up.", status=503)
+    if call.service.engine.directory.pause:  # a probe must not take a pause for a hang
+        return call.reply()
     pools = call.service.model.pooling is not None
     probe = GenerationRequest(
         request_id=call.request_id,
@@ -91,12 +98,7 @@ def _read_update(raw: RawBody, _: RequestPreparer) -> UpdateWeightsRequest:
 
 
 async def update_weights_from_disk(call: HttpCall) -> web.Response:
-    try:
-        version = await update_weights(call.service, await call.read(_read_update))
-    except RequestError as error:  # SGLang's clients read `success` and `message`
-        record_refusal(call.service.engine, call.request_id, error.failure)
-        refusal = {"success": False, "message": error.failure.message} | error_body(error.failure)
-        return call.json(refusal, error.failure.status)
+    version = await update_weights(call.service, await call.read(_read_update))
     return call.json({"success": True, "message": "Updated.", "weight_version": version})
 
 
@@ -104,6 +106,10 @@ async def update_weights(service: Service, body: UpdateWeightsRequest) -> str:
     """Load new weights, and return their version once every replica has them."""
     if not service.settings.allow_weight_updates:
         raise RequestError("This server runs without --allow-weight-updates.", status=404)
+    if body.abort_all_requests:
+        service.engine.abort_requests("")
+    if body.keep_pause:
+        await service.engine.ask_supervisor(PauseServer, mode="wait", clears_cache=False)
     updated: WeightsUpdated = await service.engine.ask_supervisor(
         UpdateWeights, folder=body.model_path, version=body.weight_version
     )
@@ -124,9 +130,15 @@ async def describe_server(service: Service) -> dict[str, Any]:
         "sampling_features": sorted(directory.engine.sampling_features),
         "observers": directory.engine.observers,
         "weight_version": directory.weights.version,
-        "state": directory.state,
+        "state": _state(directory),
         "load": load,
     }
+
+
+def _state(directory: Directory) -> str:
+    if directory.state != "serving" or not (pause := directory.pause):
+        return directory.state
+    return "asleep" if pause.released else "paused" if pause.stopped else "pausing"
 
 
 async def _total_load(service: Service) -> dict[str, int]:
@@ -152,5 +164,6 @@ ROUTES = [
         update_weights_from_disk,
         "Load new weights in place",
         UpdateWeightsRequest,
+        error_body=sglang_error_body,
     ),
 ]

@@ -23,7 +23,7 @@ from ..request import (
 from ..service import Service
 from ..transport.http_server import HttpCall, sse_events
 from ..transport.validation import RequestId
-from . import routed_experts
+from . import routed_experts, sampling_masks
 from .constraints import constraint_of
 from .fields import (
     Count,
@@ -65,6 +65,7 @@ class OpenAIRequest(SamplingFields, kw_only=True):
     length_penalty: Annotated[float, Meta(ge=-16, le=16)] = 1.0
     return_routed_experts: bool | None = None
     routed_experts_start_len: Count = 0
+    return_sampling_mask: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -124,6 +125,7 @@ def shared_request(
         logprobs=logprobs,
         observers=body.observers,
         routed_experts=routed,
+        sampling_mask_field="return_sampling_mask" if body.return_sampling_mask else "",
         priority=body.priority,
         cache_salt=body.cache_salt,
     )
@@ -216,9 +218,13 @@ class OpenAIReply:
         if delta.finish:
             entry["finish_reason"] = choice.finish_reason(delta)
             entry["stop_reason"] = stop_reason(delta, self.service.model)
+            if self.generation.mixes_versions:
+                entry["weight_versions"] = choice.weight_versions
             if choice.returns_routed_experts:
                 entry["routed_experts"] = routed_experts.as_npy(choice, self.service.routing)
         entry["token_ids"] = delta.token_ids if self.with_token_ids else None
+        if choice.sequence.sampling.returns_mask:
+            entry["sampling_mask"] = sampling_masks.as_lists(delta)
         if choice.sequence.observers:
             entry["observations"] = choice.observations(delta)
         return entry

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from ....protocol import VERSION
-from ..transport.errors import error_body
+from ..transport.errors import error_body, sglang_error_body
 from ..transport.http_server import Route
 
 Json = dict[str, Any]
@@ -45,7 +45,7 @@ def document(routes: list[Route], key_required: bool) -> Json:
 
 
 def _operation(route: Route, body: Json | None, key_required: bool) -> Json:
-    name = "Error" if route.error_body is error_body else "AnthropicError"
+    name = "Error" if route.error_body in (error_body, sglang_error_body) else "AnthropicError"
     error = _content({"$ref": _REFERENCE.format(name=name)})
     operation: Json = {
         "summary": route.summary,

@@ -38,7 +38,7 @@ _SGLANG_SETTINGS = {
 def peer_settings(settings: EngineConfig) -> Json:
     """The keys that /server_info has beside our own."""
     sglang = {theirs: getattr(settings, ours) for theirs, ours in _SGLANG_SETTINGS.items()}
-    sglang |= {"pp_size": 1, "enable_memory_saver": False}
+    sglang |= {"pp_size": 1, "enable_memory_saver": bool(settings.enable_sleep_mode)}
     return sglang | {"vllm_config": _vllm_config(settings)}
 
 
@@ -46,6 +46,7 @@ def _vllm_config(settings: EngineConfig) -> Json:
     mode = logprobs_mode(settings.logprobs_mode or "masked")
     vllm_names = {ours: theirs for theirs, ours in VLLM_LOGPROBS_MODES.items()}
     lora = {"max_loras": settings.max_loras, "max_lora_rank": settings.max_lora_rank}
+    transfer = {"backend": "nccl" if settings.device == "cuda" else "gloo"}
     return {
         "model_config": {
             "model": settings.model,
@@ -54,7 +55,8 @@ def _vllm_config(settings: EngineConfig) -> Json:
             "max_model_len": settings.max_model_len,
             "logprobs_mode": vllm_names.get(mode, mode),
             "enable_return_routed_experts": settings.enable_return_routed_experts,
-            "return_sampling_mask": False,
+            "enable_sleep_mode": bool(settings.enable_sleep_mode),
+            "return_sampling_mask": settings.return_sampling_mask,
         },
         "parallel_config": {
             "tensor_parallel_size": settings.tensor_parallel_size,
@@ -62,7 +64,7 @@ def _vllm_config(settings: EngineConfig) -> Json:
             "data_parallel_size": settings.data_parallel_size,
         },
         "lora_config": lora if settings.enable_lora else None,
-        "weight_transfer_config": None,
+        "weight_transfer_config": transfer if settings.allow_weight_transfer else None,
     }
 
 
@@ -112,6 +114,7 @@ def _sglang_load(load: Load, service: Service) -> Json:
 
 ROUTES = [
     Route("GET", "/get_weight_version", get_weight_version, "Get the version of the weights"),
+    Route("GET", "/weight_info", get_weight_version, "Get the same, at vLLM's path"),
     Route("GET", "/get_world_size", get_world_size, "Count the ranks of all replicas"),
     Route("GET", "/v1/loads", loads, "Get each replica's load"),
 ]

@@ -24,7 +24,7 @@ def asked_for(wanted: bool | None, start: int) -> RoutedExpertsRequest | None:
     return RoutedExpertsRequest(start) if wanted else None
 
 
-class _Base64(Encoded):
+class Base64Ids(Encoded):
     """A header and the ids in `dtype`. They can be megabytes, so they are encoded in slices."""
 
     def __init__(self, header: bytes, ids: np.ndarray, dtype: str) -> None:
@@ -47,7 +47,7 @@ class _Base64(Encoded):
 def as_int32(choice: Choice, routing: RoutingSpec | None) -> Encoded:
     """SGLang's format: the bare values."""
     assert routing
-    return _Base64(b"", np.frombuffer(choice.routed_experts, routing.dtype), "<i4")
+    return Base64Ids(b"", np.frombuffer(choice.routed_experts, routing.dtype), "<i4")
 
 
 def as_npy(choice: Choice, routing: RoutingSpec | None) -> Encoded:
@@ -59,4 +59,4 @@ def as_npy(choice: Choice, routing: RoutingSpec | None) -> Encoded:
         ids.reshape(-1, routing.layers, routing.top_k)
     )
     np.lib.format.write_array_header_1_0(header, fields)
-    return _Base64(header.getvalue(), ids, routing.dtype)
+    return Base64Ids(header.getvalue(), ids, routing.dtype)

@@ -15,11 +15,13 @@ from . import (
     openai_chat,
     openai_completions,
     openapi,
+    pauses,
     peer_info,
     sagemaker,
     scores,
     sglang,
     tokenization,
+    transfers,
     vllm_tokens,
 )
 from .anthropic import routes as anthropic
@@ -50,6 +52,8 @@ ROUTES: list[Route] = [
     *grammars.ROUTES,
     *admin.ROUTES,
     *adapters.ROUTES,
+    *pauses.ROUTES,
+    *transfers.ROUTES,
     *peer_info.ROUTES,
     Route("GET", "/openapi.json", describe_api, "Get this document"),
 ]

@@ -5,7 +5,7 @@ the logprob fields of /generate, and always return logprobs in that route's shap
 """
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -28,10 +28,14 @@ from . import (
     embeddings,
     openai_chat,
     openai_completions,
+    pauses,
     pooling,
     routed_experts,
+    sampling_masks,
     scores,
     sglang,
+    transfer_bodies,
+    transfers,
 )
 from .openai_chat import ChatRequest, chat_reply_options
 from .openai_common import ReplyOptions, reply_options
@@ -50,6 +54,19 @@ class _GenerationBody(NamedTuple):
 
 
 _Read = tuple[PreparedRequest, ReplyOptions]
+
+# The methods for trainers, each with its reader and what it does with the body.
+_TRAINER_METHODS: dict[str, tuple[BodyReader[Any], Callable[[Service, Any], Awaitable[Any]]]] = {
+    "pause": (pauses.read_pause, pauses.pause),
+    "resume": (pauses.read_tags, lambda service, _: pauses.resume(service)),
+    "sleep": (pauses.read_sleep, pauses.sleep),
+    "wake_up": (pauses.read_tags, pauses.wake_up),
+    "init_weights_update_group": (transfer_bodies.read_init_group, transfers.init_group),
+    "start_weight_update": (transfer_bodies.read_start, transfers.start_update),
+    "update_weights_from_distributed": (transfer_bodies.read_distributed_update, transfers.receive),
+    "finish_weight_update": (transfer_bodies.read_finish, transfers.finish_update),
+    "destroy_weights_update_group": (transfer_bodies.read_destroy_group, transfers.destroy_group),
+}
 
 
 class SdkApi:
@@ -82,6 +99,9 @@ class SdkApi:
             case "update_weights_from_disk":
                 body = await call.read(_read_update)
                 await call.send(await admin.update_weights(self._service, body))
+            case method if method in _TRAINER_METHODS:
+                reader, operation = _TRAINER_METHODS[method]
+                await call.send(await operation(self._service, await call.read(reader)))
             case _:
                 raise RequestError(f"There is no method {call.method[:64]!r}.", status=404)
 
@@ -192,6 +212,10 @@ class SdkApi:
             ]
         if sequence.observers:
             result["observations"] = choice.observations(delta)
+        if sequence.sampling.returns_mask:
+            result["sampling_mask"] = sampling_masks.as_lists(delta)
+        if delta.finish:
+            result["weight_versions"] = choice.weight_versions
         if delta.finish and choice.returns_routed_experts:
             result["routed_experts"] = routed_experts.as_npy(choice, self._service.routing)
         return result

@@ -28,7 +28,7 @@ from ..request import FieldNames, GenerationRequest, LogprobRequest, naming_prom
 from ..transport import validation
 from ..transport.http_server import HttpCall, Route, sse_events
 from ..transport.validation import RequestId, generation_options
-from . import routed_experts
+from . import routed_experts, sampling_masks
 from .constraints import constraint_of
 from .fields import (
     Count,
@@ -60,6 +60,10 @@ LogprobFormat = Literal["sglang", "vllm", "both"]
 StartLen = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 
 
+class CustomParams(Struct, forbid_unknown_fields=True):
+    return_top_p_token_ids: bool = False  # slime's name for sampling masks
+
+
 @generation_options
 class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     """The sampling options, under SGLang's names."""
@@ -68,6 +72,11 @@ class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     min_tokens: Count = msgspec.field(default=0, name="min_new_tokens")
     seed: Seed | None = msgspec.field(default=None, name="sampling_seed")
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    custom_params: CustomParams | None = None
+
+    @property
+    def wants_slime_masks(self) -> bool:
+        return bool(self.custom_params and self.custom_params.return_top_p_token_ids)
 
 
 class SglangLogprobFields(Struct, kw_only=True):
@@ -107,6 +116,7 @@ class GenerateRequest(Struct, kw_only=True):
     observers: Observers = []
     return_routed_experts: bool = False
     routed_experts_start_len: Count = 0
+    return_sampling_mask: bool = False
 
 
 class AbortRequest(Struct, kw_only=True):
@@ -118,11 +128,13 @@ class _GenerateOptions(Struct):
     stream: bool
     incremental: bool
     is_batch: bool
+    slime_masks: bool
 
 
 async def generate(call: HttpCall) -> web.StreamResponse:
-    item = functools.partial(_item, started=time.monotonic(), routing=call.service.routing)
+    started, routing = time.monotonic(), call.service.routing
     prepared, options = await call.read(_read_generate)
+    item = functools.partial(_item, started=started, routing=routing, slime=options.slime_masks)
     with await call.service.start(prepared) as generation:
         as_list = options.is_batch or len(generation.choices) > 1
         if options.stream:
@@ -139,7 +151,15 @@ def _read_generate(
     if (body.text is None) == (body.input_ids is None):
         raise RequestError("Give exactly one of `text` and `input_ids`.", "text")
     preparer.check_model(body.model)
-    options = _GenerateOptions(body.stream, body.incremental_streaming_output, _is_batch(body))
+    params = body.sampling_params
+    slime = any(
+        each.wants_slime_masks for each in (params if isinstance(params, list) else [params])
+    )
+    if slime and body.return_sampling_mask:
+        message = "Set `return_sampling_mask` or `return_top_p_token_ids`, not both."
+        raise RequestError(message, "return_sampling_mask")
+    incremental = body.incremental_streaming_output
+    options = _GenerateOptions(body.stream, incremental, _is_batch(body), slime)
     return preparer.prepare(_to_requests(body, raw.request_id)), options
 
 
@@ -204,6 +224,9 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
             return_text_in_logprobs=body.return_text_in_logprobs,
             logprob_format=body.logprob_format,
         )
+        mask_field = "return_sampling_mask" if body.return_sampling_mask else ""
+        # slime's trainer normalises over the same ids.
+        mode: LogprobsMode = "sampled" if params.wants_slime_masks else "tempered"
         yield GenerationRequest(
             request_id=own_id,
             model=body.model,
@@ -216,9 +239,10 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
             default_max_tokens=DEFAULT_MAX_TOKENS,
             constraint=constraint,
             stream=body.stream,
-            logprobs=logprob_request(logprobs, body.logprobs_mode, "tempered"),
+            logprobs=logprob_request(logprobs, body.logprobs_mode, mode),
             observers=body.observers,
             routed_experts=routed,
+            sampling_mask_field="custom_params" if params.wants_slime_masks else mask_field,
             priority=body.priority,
             cache_salt=body.cache_salt,
         )
@@ -294,7 +318,7 @@ async def _events(
 
 
 def _item(
-    choice: Choice, delta: Delta, started: float, routing: RoutingSpec | None
+    choice: Choice, delta: Delta, started: float, routing: RoutingSpec | None, slime: bool
 ) -> dict[str, Any]:
     sequence = choice.sequence
     meta = {
@@ -308,10 +332,16 @@ def _item(
     }
     if "sglang" in sequence.text.dialects:
         meta["output_token_logprobs_length"] = len(choice.token_ids)
+    if sequence.sampling.returns_mask and slime:
+        meta |= sampling_masks.as_slime_fields(delta)
+    elif sequence.sampling.returns_mask:
+        meta["output_token_sampling_mask"] = sampling_masks.as_lists(delta)
+        meta["output_token_sampling_mask_length"] = len(choice.token_ids)
     if sequence.observers:
         meta["observations"] = choice.observations(delta)
     if delta.finish:
         meta["e2e_latency"] = time.monotonic() - started
+        meta["weight_versions"] = choice.weight_versions
         if choice.returns_routed_experts:
             meta["routed_experts"] = routed_experts.as_int32(choice, routing)
     return {"text": delta.text, "output_ids": delta.token_ids, "meta_info": meta}

@@ -52,6 +52,7 @@ class VllmSamplingParams(SamplingFields, kw_only=True):
     logprob_token_ids: LogprobTokenIds = []
     logprobs_mode: LogprobsModeName | None = None
     routed_experts_prompt_start: Count = 0
+    return_sampling_mask: bool = False
     # Within vLLM, these shape the engine's Python objects. No value of them changes the reply.
     detokenize: bool = True
     flat_logprobs: bool = False
@@ -112,6 +113,8 @@ def _read(raw: RawBody, preparer: RequestPreparer) -> tuple[PreparedRequest, Rep
         logprobs=logprob_request(as_on_v1, "vllm_tokens", params.logprobs),
         observers=body.observers,
         routed_experts=RoutedExpertsRequest(params.routed_experts_prompt_start, required=False),
+        sampling_mask_field="return_sampling_mask" if params.return_sampling_mask else "",
+        sampling_mask_if_filtered=preparer.settings.return_sampling_mask,
         priority=body.priority,
         cache_salt=body.cache_salt,
     )
@@ -139,7 +142,10 @@ class _TokensReply(OpenAIReply):
     def _choice(self, choice: Choice, delta: Delta) -> Json:
         wanted = "vllm_tokens" in choice.sequence.text.dialects
         logprobs = {"content": logprob_column(delta, "content")} if wanted else None
-        return self.entry(choice, delta, {"logprobs": logprobs, "routed_experts": None})
+        content: Json = {"logprobs": logprobs, "routed_experts": None, "sampling_mask": None}
+        if delta.finish:
+            content["weight_versions"] = choice.weight_versions
+        return self.entry(choice, delta, content)
 
 
 def _prompt_logprobs(delta: Delta) -> Any:

@@ -2,7 +2,7 @@
 
 The client keeps every live sequence with the tokens delivered so far. If a replica or the
 detokenizer dies, it submits the sequence again, and generation resumes after those tokens. It
-holds sequences back while suspects are tried (suspects.py) and while the weights change.
+holds sequences back during a pause, while the weights change, and while suspects are tried.
 """
 
 import asyncio
@@ -24,6 +24,7 @@ from ....protocol.grammars import ValidateText
 from ....protocol.logs import event
 from ....protocol.mailbox import ProcessMailbox
 from ....protocol.metrics import Meter, Samples
+from ....protocol.pauses import PauseConfirmed
 from ....protocol.quarantine import EndIsolation, Isolate
 from ....protocol.recoveries import recovered
 from ....protocol.sequences import (
@@ -72,8 +73,9 @@ class EngineClient:
         self._tasks: set[asyncio.Task[None]] = set()
         self._suspects = Suspects()
         self._trying_suspects = False
-        # During a weight update, the only requests that may run: those that had started.
+        # During a pause or a weight update, the only requests that schedulers may hold.
         self._draining: set[Generation] | None = None
+        self._aborts = 0  # see `Pause.aborts`
         self._directory_changed = asyncio.Event()
         self.update_directory(directory)
 
@@ -179,10 +181,10 @@ class EngineClient:
 
         if gone:
             self._recover(gone)
-        if directory.next_weights is None:
+        if directory.next_weights or directory.pause:
+            self._hold_back(directory)
+        else:
             self._draining = None
-        elif self._draining is None:
-            self._begin_drain(directory.next_weights.serial)
         if not self._trying_suspects and self._suspects_to_try():
             self._trying_suspects = True
             self._spawn(self._try_suspects())
@@ -299,25 +301,40 @@ class EngineClient:
         self._suspects.end_trials()
         self._send(list(self._unsent), replayed=True)
 
-    def _begin_drain(self, serial: int) -> None:
-        """A request that has started ends on the old weights, with all its choices. Others wait."""
-        started = {
-            generation
-            for generation in self._generations
-            if generation.weight_version is not None or any(c.scheduled for c in generation.choices)
-        }
-        self._draining = started | (
-            self._suspects.trial.generations if self._suspects.trial else set()
-        )
+    def _hold_back(self, directory: Directory) -> None:
+        """A request that has started ends, with all its choices, unless a pause keeps it."""
+        pause, trial = directory.pause, self._suspects.trial
+        if pause and pause.aborts != self._aborts:
+            self._aborts = pause.aborts
+            self.abort(list(self._live.values()))
+        if self._draining is None:
+            self._draining = {
+                each
+                for each in self._generations
+                if each.weight_version is not None or any(c.scheduled for c in each.choices)
+            } | (trial.generations if trial else set())
+        keeps = pause is not None and pause.running != "finish"
+        if pause and keeps:
+            # A beam search starts again, since its scores from two versions can't be compared.
+            frozen = self._draining & self._generations if pause.running == "freeze" else set()
+            self._draining = {each for each in frozen if not each.choices[0].sequence.beam}
+            if trial:
+                self._draining, self._suspects.trial = set(), None
         sent = (choice for choice in self._live.values() if choice.scheduler)
         self._take_back([choice for choice in sent if choice.generation not in self._draining])
-        self._spawn(self._report_drained(list(self._draining), serial))
+        self._spawn(self._confirm(directory, [] if keeps else list(self._draining)))
 
-    async def _report_drained(self, generations: list[Generation], serial: int) -> None:
-        for generation in generations:
+    async def _confirm(self, directory: Directory, awaited: list[Generation]) -> None:
+        for generation in awaited:
             while generation.running and not generation.failure and generation in self._generations:
                 await asyncio.sleep(_WATCH_SECONDS)
-        self._mailbox.tell_supervisor(Drained(self.process_config.id, serial))
+                if directory is not self.directory:
+                    return
+        me = self.process_config.id
+        if directory.next_weights:
+            self._mailbox.tell_supervisor(Drained(me, directory.next_weights.serial))
+        if directory.pause:
+            self._mailbox.tell_supervisor(PauseConfirmed(me, directory.pause.serial))
 
     def _drop(self, choices: list[Choice]) -> None:
         """Tell the schedulers to stop generating these choices.

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ....protocol.control import Peer
 from ....protocol.errors import Failure, RequestError
+from ....protocol.sdk import VersionSpan
 from ....protocol.sequences import Delta, Segment, Sequence
 
 MAX_HELD_BYTES = 2**30  # of one request's text and logprobs, while they wait to be sent
@@ -41,7 +42,8 @@ class Choice:
         # The output under a partly enforced schema is kept, to be validated at the end.
         lenient = sequence.constraint is not None and sequence.constraint.lenient
         self.to_validate: list[Segment] | None = [] if lenient else None
-        self.weight_version: str | None = None
+        self.weight_version: str | None = None  # of its latest token
+        self._versions: list[tuple[int, str]] = []  # each with the first token that it draws
         self.counted_tokens = 0  # output tokens already added to the metrics
         self.uncounted_prompt_tokens = 0  # only a prompt's first choice counts it, as in `usage`
         self.outcome: str | None = None  # its finish reason
@@ -55,6 +57,30 @@ class Choice:
     @property
     def returns_routed_experts(self) -> bool:
         return self.sequence.sampling.routed_experts_start is not None
+
+    @property
+    def weight_versions(self) -> list[VersionSpan]:
+        """Which weights drew which of its tokens so far."""
+        count = len(self.token_ids)
+        starts = [each for each in self._versions if each[0] < count]
+        pairs = itertools.pairwise([*starts, (count, "")])
+        return [VersionSpan(version, start, end) for (start, version), (end, _) in pairs]
+
+    def note_versions(self, delta: Delta) -> None:
+        """Call it once `token_ids` has the delta's. A resumption undoes the changes after it."""
+        changes = [(each.start, each.version) for each in delta.version_changes]
+        if delta.weight_version is not None:
+            changes.insert(0, (len(self.token_ids) - len(delta.token_ids), delta.weight_version))
+        for start, version in changes:
+            self._versions = [each for each in self._versions if each[0] < start]
+            if not self._versions or self._versions[-1][1] != version:
+                self._versions.append((start, version))
+        drawn = [version for start, version in self._versions if start < len(self.token_ids)]
+        self.weight_version = drawn[-1] if drawn else self._versions[0][1]
+
+    @property
+    def spans_versions(self) -> bool:
+        return len(self._versions) > 1
 
     def finish_reason(self, delta: Delta) -> str | None:
         reason = delta.finish.reason if delta.finish else None
@@ -93,7 +119,8 @@ class Generation:
         self.reasoning_tokens = 0
         # The pointers of the keywords that its grammar leaves out, known with the first delta.
         self.unenforced: dict[str, None] = {}
-        self.weight_version: str | None = None  # from the choice that started or resumed last
+        self.weight_version: str | None = None  # from the choice that started or changed last
+        self.mixes_versions = False  # the weights have changed while it ran
         self.running = len(self.choices)
         self.failure: Failure | None = None
         self.started_at = time.monotonic()
@@ -167,6 +194,8 @@ class Generation:
         self._held_bytes += len(delta.text)
         if delta.logprobs:
             self._held_bytes += sum(len(p) for parts in delta.logprobs.values() for p in parts)
+        if delta.sampling_masks:
+            self._held_bytes += sum(map(len, delta.sampling_masks))
         if delta.routed_experts:
             self._routed_bytes += len(delta.routed_experts)
             choice.routed_experts += delta.routed_experts
@@ -185,8 +214,13 @@ class Generation:
         choice.token_ids += delta.token_ids
         if delta.cached_tokens:
             choice.cached_tokens = delta.cached_tokens
-        if delta.weight_version is not None:
-            choice.weight_version = self.weight_version = delta.weight_version
+        if delta.weight_version is not None or delta.version_changes or choice.spans_versions:
+            choice.note_versions(delta)
+            earlier, self.weight_version = self.weight_version, choice.weight_version
+            self.mixes_versions |= choice.spans_versions or earlier not in (
+                None,
+                self.weight_version,
+            )
         if delta.cumulative_logprob is not None:
             choice.cumulative_logprob = delta.cumulative_logprob
         if delta.segments:
@@ -236,6 +270,8 @@ def extend(delta: Delta, later: Delta) -> None:
         delta.segments = delta.segments or delta.ordered()
         delta.segments += later.ordered()
     delta.text += later.text
+    if later.sampling_masks:
+        delta.sampling_masks += later.sampling_masks
     delta.finish = later.finish
     for name, parts in later.logprobs.items():
         delta.logprobs.setdefault(name, []).extend(parts)

@@ -27,6 +27,7 @@ from .pooling_prompts import PoolingPrompts
 from .prompts import PromptEncoder
 from .routed_experts import routed_experts_start
 from .sampling import SamplingResolver
+from .sampling_masks import returns_mask
 from .truncation import truncated
 
 MAX_GRAMMAR_BYTES = 4 * 2**20
@@ -128,6 +129,8 @@ class RequestPreparer:
             constraint = replace(constraint, completes=True)
         elif request.sampling.complete_within_budget:
             raise RequestError(f"`{COMPLETE}` needs a constraint, or tools to call.", COMPLETE)
+        if returns_mask(request, sampling):
+            sampling = replace(sampling, returns_mask=True)
         shared = self._shared_sequence(request, sampling, text, logprobs, constraint)
         for index, each in enumerate(prompts):
             with naming_prompt(index if len(prompts) > 1 else None):

@@ -41,6 +41,11 @@ def error_body(failure: Failure) -> dict[str, Any]:
     }
 
 
+def sglang_error_body(failure: Failure) -> dict[str, Any]:
+    """SGLang's clients read `success` and `message`."""
+    return {"success": False, "message": failure.message} | error_body(failure)
+
+
 def record_refusal(engine: EngineClient, request_id: str, failure: Failure) -> None:
     """Count and log a refusal. Its message is not logged, because it may quote the request."""
     status = str(failure.status)

@@ -92,6 +92,11 @@ def read(raw: RawBody, kind: type[Body], tolerance: Tolerance = STRICT) -> Body:
     return body
 
 
+def read_optional(raw: RawBody, kind: type[Body]) -> Body:
+    """For a route that clients also call without a body."""
+    return read(raw, kind) if raw.data else kind()
+
+
 def decode(raw: RawBody) -> dict[str, Any]:
     """Return the fields. A valid request id is taken first, so that refusals carry it too."""
     fields = json_body.decode(raw.data)

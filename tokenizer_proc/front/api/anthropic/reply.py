@@ -76,6 +76,8 @@ class MessageWriter(BlockWriter):
             ending, usage = self._ending(delta.finish), self._usage()
             self.message |= ending | {"usage": usage}
             self.message["weight_version"] = self.generation.weight_version
+            if self.generation.mixes_versions:
+                self.message["weight_versions"] = self.generation.choices[0].weight_versions
             self.emit("message_delta", delta=ending, usage=usage)
             self.emit("message_stop")
 

@@ -97,6 +97,8 @@ class ResponseWriter(BlockWriter):
     def add(self, delta: Delta) -> None:
         """After the last delta, the response is whole, and only its last event is still to come."""
         self.response["weight_version"] = self.generation.weight_version
+        if self.generation.mixes_versions:
+            self.response["weight_versions"] = self.generation.choices[0].weight_versions
         if self.with_logprobs:
             self._keep_logprobs(delta)
         self.add_segments(delta)

@@ -1,0 +1,1 @@
+"""The receiver process, which takes a trainer's broadcasts in a worker's place."""
