@@ -227,8 +227,9 @@ class Scheduler:
 
     def _schedule_chunks(self, num_decoding: int, now: float) -> list[Chunk]:
         chunks: list[Chunk] = []
+        deferred: list[Request] = []
         tokens, setup, budget = 0, 0, self._token_budget - num_decoding
-        while tokens < budget and (request := self._next_to_prefill(now)):
+        while tokens < budget and (request := self._next_to_prefill(now, deferred)):
             chunk = self._schedule_chunk(request, budget - tokens)
             if chunk is None:  # there are no pages for its window layers
                 if num_decoding or chunks or self.in_flight:
@@ -243,18 +244,30 @@ class Scheduler:
                 break
             if num_decoding and tokens >= AMPLE_TOKENS and len(self.waiting) <= FEW_PROMPTS:
                 break
+        for request in deferred:
+            self.waiting.push(request)
         return chunks
 
-    def _next_to_prefill(self, now: float) -> Request | None:
-        request, prefilling = self.waiting.first(), self.running.prefilling
-        if (
-            request
-            and request is not self.running.blocked_head
+    def _next_to_prefill(self, now: float, deferred: list[Request]) -> Request | None:
+        """A request whose hit is pending joins `deferred`, and later ones may pass it."""
+        running, prefilling = self.running, self.running.prefilling
+        while (
+            (request := self.waiting.first())
+            and request is not running.blocked_head
             and not (prefilling and prefilling[0] < request)
-            and (prefix := self.running.find_room(request))
+            and (not deferred or self._can_pass(deferred))
+            and (prefix := running.find_room(request))
         ):
-            self._admit(request, prefix, now)
+            if not prefix.is_pending:
+                self._admit(request, prefix, now)
+                break
+            self.waiting.pop()
+            deferred.append(request)
         return prefilling[0] if prefilling else None
+
+    def _can_pass(self, deferred: list[Request]) -> bool:
+        has_row = len(deferred) + len(self.table.requests) < len(self.table.length)
+        return has_row and len(deferred) * _setup_cost(deferred[-1]) < MAX_SETUP_COST
 
     def _admit(self, request: Request, prefix: Prefix, now: float) -> None:
         self.waiting.pop()

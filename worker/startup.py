@@ -77,6 +77,8 @@ def build(
         )
         pages = settings.kv_cache_tokens // settings.block_size * spec.page_tables
         say(f"KV cache: {settings.kv_cache_tokens:,} tokens ({pages * page_bytes / _GIB:.1f} GiB)")
+        if spec.state:
+            say(_capacity_with_states(settings, spec, page_bytes))
         for each in runners:
             with memory.kv_cache():
                 each.kv_cache.allocate(pages)
@@ -236,3 +238,16 @@ def _with_kv_size(
     if context < settings.max_model_len:
         say(f"The context is {context:,} tokens, all that the KV cache holds")
     return replace(settings, kv_cache_tokens=tokens, max_model_len=context)
+
+
+def _capacity_with_states(settings: EngineConfig, spec: ModelSpec, page_bytes: int) -> str:
+    assert spec.state
+    lengths = sorted({min(length, settings.max_model_len) for length in (1024, 16384)})
+    counts = (
+        f"{settings.kv_cache_tokens // spec.cache_tokens_for(n, settings.block_size):,} of {n:,}"
+        for n in lengths
+    )
+    return (
+        f"A recurrent state takes {spec.state.pages * page_bytes / 2**20:.1f} MiB of that. "
+        f"Sequences that fit: {', or '.join(counts)} tokens"
+    )

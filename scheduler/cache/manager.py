@@ -23,6 +23,7 @@ class Prefix(NamedTuple):
     runs: list[BlockRun]  # by kind of layer
     shared_length: int = 0  # how far the full layers' hit went; further, if a window was missing
     state: Block | None = None  # the recurrent layers' state at `length`
+    is_pending: bool = False  # the step being scheduled writes that state, so only the next has it
 
 
 @dataclass
@@ -81,10 +82,7 @@ class CacheManager:
             self.states.start_step()
 
     def find_prefix(self, request: Request) -> Prefix | None:
-        """The request's longest cache hit, or None if there are too few pages for the rest.
-
-        It is also None while this step takes the checkpoint that the request can start from.
-        """
+        """The request's longest cache hit, or None if there are too few pages for the rest."""
         size, length, hashes = self._block_size, len(request.token_ids), self._hashes_of(request)
         if self._caches_prefixes:
             hashes.extend(request.token_ids, size)
@@ -95,8 +93,6 @@ class CacheManager:
         shared_length, checkpoint = runs[0].end * size, None
         if self.states:
             position, checkpoint = self.states.longest_hit(hashes, hit * size)
-            if self.states.is_unwritten(checkpoint):
-                return None
             hit = position // size
         runs = [BlockRun(run.first, run.between(0, hit)) for run in runs]
 
@@ -109,7 +105,8 @@ class CacheManager:
                 kind.spec.most_blocks(length, size) + chunk, -(-length // size) - run.first
             )
             needed += kind.spec.page_tables * (blocks - sum(b.holders > 0 for b in run.blocks))
-        prefix = Prefix(hit * size, runs, shared_length, checkpoint)
+        is_pending = bool(self.states and self.states.is_unwritten(checkpoint))
+        prefix = Prefix(hit * size, runs, shared_length, checkpoint, is_pending)
         return prefix if needed <= self.pool.available else None
 
     def add(self, row: int, request: Request, prefix: Prefix) -> None:

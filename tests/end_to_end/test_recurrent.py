@@ -11,6 +11,8 @@ from reference import greedy, load_reference, logprobs_of_output
 from servers import assert_same_reply, serving
 from tiny_models import write_with_tokenizer
 
+pytestmark = pytest.mark.trained
+
 PROMPT, CASE = [*range(300, 390)], "Qwen3_5MoeForCausalLM"
 GREEDY = {"temperature": 0, "ignore_eos": True}
 

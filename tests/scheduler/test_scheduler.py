@@ -468,6 +468,16 @@ def test_choices_a_next_turn_and_a_system_prompt_start_from_checkpoints(monkeypa
     assert counts["state_checkpoints_total"] >= 8
 
 
+def test_other_prompts_pass_the_choices_that_wait_for_a_checkpoint_but_leave_them_rows():
+    sizes = {"max_num_seqs": 6, "max_num_batched_tokens": 100, "kv_cache_tokens": 800}
+    simulation = Simulation(state=StateSpec(pages=2, tile=4), **sizes)
+    for token in (1, 1, 1, 2, 2, 2, 3):
+        simulation.submit([token] * 20, 9)
+    steps = [simulation.scheduler.schedule(0) for _ in range(2)]
+    assert [[new.sequence_id for new in s.new_requests] for s in steps] == [[0, 3], [1, 2, 4, 5]]
+    assert [chunk.start for chunk in steps[1].chunks] == [16] * 4
+
+
 def test_beams_share_their_pages():
     simulation, most = Simulation(), 0
     simulation.search(4, 1.0, [1] * 40, 10, {"ignore_eos": True})

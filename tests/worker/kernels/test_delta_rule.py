@@ -13,7 +13,7 @@ from stretto.worker.kernels.gates import add_gated, gate_heads
 from stretto.worker.state_cache import DeltaSpec
 
 SPEC = DeltaSpec(4, 12, 128, 128, 4) if ON_GPU else DeltaSpec(1, 2, 32, 16, 4)
-SEEDS = range(8 if ON_GPU else 1)
+SEEDS = range(8) if ON_GPU else [pytest.param(0, marks=pytest.mark.trained)]  # slow if interpreted
 
 
 def assert_close(ours, expected):
@@ -90,13 +90,15 @@ def test_the_kernels_for_single_tokens_take_turns_with_the_others(dtype, seed):
     ids=["torch", "triton"],
 )
 def test_rows_go_on_from_checkpoints_and_from_copies(kind):
-    rig = DeltaRig(kind[0], SPEC, *kind[1:])
+    rig = DeltaRig(kind[0], SPEC, *kind[1:], drafts=0)
     tokens = rig.tokens(54)
     rig.step([(0, 0, tokens[:15], False)])
     rig.assign(0, 1, 16, state=4)  # some of the inputs before it are in the ring, and some new
     rig.assign(0, 2, 32, state=5)
     rig.step([(0, 15, tokens[15:47], False)])
-    rig.step([(0, 47, tokens[47:53], True)])
+    for at in range(47, 50):  # into the next tile
+        (out,) = rig.step([(0, at, tokens[at : at + 1], True)])
+        assert_close(out, rig.expected(tokens)[at : at + 1])
     rig.copy((4, 1), (5, 6), (6, 2), (0, 3))
     starts = {1: 16, 2: 32, 3: 48}
     outputs = rig.step([(row, start, tokens[start:], False) for row, start in starts.items()])

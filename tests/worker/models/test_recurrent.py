@@ -43,6 +43,7 @@ def test_the_least_cache_serves_a_hit_though_it_has_no_room_for_a_copy(checkpoin
     spec = LocalEngine(checkpoint.folder).runner.spec
     tokens = spec.cache_tokens_for(80, 16) + 16 * spec.state.pages  # so two states, at first
     engine = LocalEngine(checkpoint.folder, kv_cache_tokens=tokens)
+    assert "Sequences that fit: 1 of 160 tokens" in engine.said[-1]
     engine.generate(PROMPTS[:1], 1)
     checkpoint.check(outputs := engine.generate([PROMPTS[0] + PROMPTS[4]], OUTPUT))
     assert outputs[0].cached_tokens == 32
