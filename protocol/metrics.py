@@ -107,6 +107,7 @@ METRICS = {
     ),
     "closed_thinking_total": Metric("counter", "Sequences whose thinking a budget closed."),
     "drafts_total": Metric("counter", "Drafts verified: one for each row and step."),
+    "draft_trees_total": Metric("counter", "Drafts that were trees."),
     "draft_tokens_total": Metric("counter", "Drafted tokens."),
     "accepted_draft_tokens_total": Metric("counter", "Drafted tokens that were accepted."),
     "queue_wait_seconds": _timing("From joining the waiting queue to first being scheduled."),

@@ -14,6 +14,10 @@ def flag(description: str, *aliases: str, **bounds: Any) -> msgspec.Meta:
 
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 
+SPECULATORS = ("draft", "mtp", "eagle3")
+_AMPLE_LOGIT_ROWS = 2048  # beyond these, further draft tokens cost as much as plain ones
+_MAX_TREE_TOKENS = 256  # in a step. Trees pay only while reading the weights is most of its time
+
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """As the user gave them. None and "auto" are resolved at start, into an `EngineConfig`."""
@@ -265,11 +269,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     speculative_algorithm: Annotated[
         str | None,
-        flag("Proposers of drafts, asked in this order: ngram, grammar, draft. Default: none."),
+        flag("Makers of drafts: ngram, grammar, and one of draft, mtp and eagle3. Default: none."),
     ] = None
     speculative_tokens: Annotated[
-        int, flag("Longest draft.", "speculative-num-draft-tokens", ge=1, le=32)
+        int, flag("Most tokens of a draft.", "speculative-num-draft-tokens", ge=1, le=32)
     ] = 7
+    speculative_num_steps: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=32)] | None,
+        flag("Depth of a model's draft. Default: --speculative-tokens; for trees, at most 5."),
+    ] = None
+    speculative_eagle_topk: Annotated[
+        int,
+        flag("Branches that a head follows. Above 1, drafts are trees.", ge=1, le=16),
+    ] = 1
     speculative_acceptance: Annotated[
         Literal["match", "rejection"],
         flag("match keeps a seed's tokens; rejection keeps only their distribution."),
@@ -283,7 +295,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     draft_model: Annotated[
         str | None,
         flag(
-            "Hub id or folder of a small model with the same vocabulary.",
+            "Hub id or folder of a small model with the same vocabulary, or of an EAGLE-3 head.",
             "speculative-draft-model-path",
         ),
     ] = None
@@ -341,8 +353,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return tuple(self.speculative_algorithm.split(",")) if self.speculative_algorithm else ()
 
     @property
+    def speculator(self) -> str | None:
+        """The one among the proposers that is a model, and drafts on the device."""
+        return next((name for name in self.proposers if name in SPECULATORS), None)
+
+    @property
+    def host_proposers(self) -> tuple[str, ...]:
+        """Beside a model, the text that a grammar forces is always drafted."""
+        implied = ("grammar",) if self.speculator and self.grammar_backend != "none" else ()
+        named = tuple(name for name in self.proposers if name not in SPECULATORS)
+        return named if "grammar" in named else implied + named
+
+    @property
+    def draft_depth(self) -> int:
+        usual = 5 if self.speculative_eagle_topk > 1 else self.speculative_tokens
+        depth = min(self.speculative_num_steps or usual, self.speculative_tokens)
+        return depth if self.speculator else 0
+
+    @property
     def uses_rejection_sampling(self) -> bool:
-        return self.speculative_acceptance == "rejection" and "draft" in self.proposers
+        return self.speculative_acceptance == "rejection" and self.speculator is not None
 
 
 class EngineConfig(Settings, frozen=True, kw_only=True):
@@ -368,10 +398,26 @@ class EngineConfig(Settings, frozen=True, kw_only=True):
 
     @property
     def table_rows(self) -> int:
-        """Rows of the device's tables and of the logits, where each draft token takes one."""
+        """Rows of the device's tables. There are at least as many logit rows."""
         return max(self.max_num_seqs, 4 * (self.speculative_tokens + 1) if self.proposers else 0)
+
+    @property
+    def logit_rows(self) -> int:
+        """Each decoding sequence takes one, and so does each draft token."""
+        if not self.speculator or self.uses_rejection_sampling:
+            return self.table_rows
+        rows, per_row = self.max_num_seqs, self.speculative_tokens + 1
+        most = min(max(_AMPLE_LOGIT_ROWS, 2 * rows), self.max_num_batched_tokens)
+        return max(self.table_rows, min(rows * per_row, most))
+
+    @property
+    def tree_rows(self) -> int:
+        """Most sequences in a step whose drafts are trees."""
+        tokens = min(_MAX_TREE_TOKENS, self.max_num_batched_tokens)
+        rows = min(tokens // (self.speculative_tokens + 1), self.max_num_seqs)
+        return rows if self.speculative_eagle_topk > 1 else 0
 
     @property
     def drafting_rows(self) -> int:
         """Most logit rows in a step with drafts. Rejection sampling needs megabytes for each."""
-        return min(self.table_rows, 64) if self.uses_rejection_sampling else self.table_rows
+        return min(self.table_rows, 64) if self.uses_rejection_sampling else self.logit_rows

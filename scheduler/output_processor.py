@@ -51,7 +51,9 @@ class OutputProcessor:
             waits = waits[~first]
         self._meter.observe_all("inter_token_latency_seconds", waits)
 
-    def record_drafts(self, counts: np.ndarray, drafted: np.ndarray) -> None:
-        self._meter.add("drafts_total", int(np.count_nonzero(drafted)))
+    def record_drafts(self, counts: np.ndarray, drafted: np.ndarray, are_trees: bool) -> None:
+        self._meter.add("drafts_total", drafts := int(np.count_nonzero(drafted)))
+        if are_trees:
+            self._meter.add("draft_trees_total", drafts)
         self._meter.add("draft_tokens_total", int(drafted.sum()))
         self._meter.add("accepted_draft_tokens_total", int(counts.sum() - np.count_nonzero(counts)))

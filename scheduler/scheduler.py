@@ -20,6 +20,7 @@ from .outbox import Outbox
 from .output_processor import OutputProcessor
 from .request import Request, WaitingQueue
 from .running import RunningBatch
+from .speculation import DraftPlan
 from .step_builder import StepBuilder
 
 Reason = Literal["stop", "length", "abort", "error"]
@@ -66,7 +67,9 @@ class Scheduler:
         self._last_report_at = 0.0
         self._token_budget = config.max_num_batched_tokens
         self._pools = model.pooling is not None
-        self._switches_rope = spec.rope_switch_length is not None
+        # The host's proposers keep drafts within `max_tokens`, but know no other bound. A model's
+        # drafts start before the workers know a row's length.
+        self._bounds_drafts = bool(spec.rope_switch_length or config.speculator)
 
     def enqueue(self, request: Request) -> None:
         """Take a new request, whose grammar is ready if it has one."""
@@ -83,9 +86,9 @@ class Scheduler:
             states.checkpoint_decoding(self.table)
         self.adapters.assign()
         self._preempt_for_priority()
-        decode_rows, draft_limits = self._schedule_decoding()
+        decode_rows, drafts = self._schedule_decoding()
         chunks = self._schedule_chunks(len(decode_rows), now)
-        step = self.running.changes.build(decode_rows, chunks, None if chunks else draft_limits)
+        step = self.running.changes.build(decode_rows, chunks, None if chunks else drafts)
         if states and states.num_checkpoints:
             self.meter.add("state_checkpoints_total", states.num_checkpoints)
         if step.runs:
@@ -93,8 +96,8 @@ class Scheduler:
             self.meter.observe("step_tokens", step.num_scheduled_tokens)
             rows = step.sampled_rows()
             max_tokens = np.ones(len(rows), np.int32)
-            if step.draft_limits is not None:
-                max_tokens += step.draft_limits
+            if drafts and not chunks:
+                max_tokens += drafts.max_accepted
             self.table.add_pending_tokens(rows, max_tokens)
             generations = self.table.generation.copy()
             self.in_flight.append(InFlightStep(step, generations, rows, max_tokens, now))
@@ -195,13 +198,13 @@ class Scheduler:
             else:
                 running.blocked_head = request
 
-    def _schedule_decoding(self) -> tuple[np.ndarray, np.ndarray | None]:
+    def _schedule_decoding(self) -> tuple[np.ndarray, DraftPlan | None]:
         """The rows that decode, and the longest draft that each may have."""
         table = self.table
         planned_length = table.length + table.num_pending_tokens
         runs = table.decoding & (planned_length < table.max_length)
         drafts = self._schedule_drafts(runs, planned_length)
-        needed = planned_length if drafts is None else planned_length + drafts
+        needed = planned_length if drafts is None else planned_length + drafts.limits
         needed = np.minimum(needed, table.max_length)
         short = (runs & (needed > self.cache.capacity)).nonzero()[0].tolist()
         for request in sorted(table.requests[row] for row in short):
@@ -212,18 +215,21 @@ class Scheduler:
         rows = (runs & table.decoding).nonzero()[0]
         # Longest first, so that attention starts on the rows that take it longest.
         rows = rows[(-planned_length[rows]).argsort(kind="stable")].astype(np.int32)
-        return rows, None if drafts is None or not len(rows) else drafts[rows]
+        return rows, drafts._replace(limits=drafts.limits[rows]) if drafts and len(rows) else None
 
-    def _schedule_drafts(self, runs: np.ndarray, planned_length: np.ndarray) -> np.ndarray | None:
+    def _schedule_drafts(self, runs: np.ndarray, planned_length: np.ndarray) -> DraftPlan | None:
         """Draft limits by row. Prefill comes before drafts, and nothing is preempted for them."""
         running = self.running
         if running.prefilling or self.waiting.first() not in (None, running.blocked_head):
             return None
-        if (limits := running.speculation.limits(runs)) is None:
+        if (plan := running.speculation.plan(runs)) is None:
             return None
-        if self._switches_rope:  # workers keep drafts within `max_tokens`, but know no other bound
-            limits = np.minimum(limits, np.maximum(self.table.max_length - planned_length - 1, 0))
-        return limits if self.cache.has_room_for(limits[runs]) else None
+        if self._bounds_drafts:
+            room = np.maximum(self.table.max_length - planned_length - 1, 0)
+            plan = plan._replace(limits=np.minimum(plan.limits, room))
+            if not np.count_nonzero(plan.limits):
+                return None
+        return plan if self.cache.has_room_for(plan.limits[runs]) else None
 
     def _schedule_chunks(self, num_decoding: int, now: float) -> list[Chunk]:
         chunks: list[Chunk] = []
@@ -336,11 +342,14 @@ class Scheduler:
     def _update_speculation(self, done: InFlightStep, report: StepReport, now: float) -> None:
         seconds, self._last_report_at = now - max(self._last_report_at, done.scheduled_at), now
         if report.drafted is not None:
-            self.output_processor.record_drafts(report.counts, report.drafted)
+            self.output_processor.record_drafts(
+                report.counts, report.drafted, done.step.draft_trees
+            )
         if done.step.chunks or not np.count_nonzero(report.counts):
             self.running.speculation.note_other_step()
         else:
-            self.running.speculation.learn(done.rows, report.counts, report.drafted, seconds)
+            depth = 0 if done.step.draft_trees else done.step.draft_depth
+            self.running.speculation.learn(done.rows, report.counts, report.drafted, seconds, depth)
 
     def _preempt(self, request: Request) -> None:
         self._requeue(request)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..protocol.steps import Chunk, NewRequest, StateChanges, Step
 from .request import Request
+from .speculation import DraftPlan
 
 
 class StepBuilder:
@@ -57,9 +58,8 @@ class StepBuilder:
         """An eviction travels with a step, so it can't overtake a request that uses the grammar."""
         self._evicted_grammars.append(grammar_id)
 
-    def build(
-        self, decode_rows: np.ndarray, chunks: list[Chunk], draft_limits: np.ndarray | None
-    ) -> Step:
+    def build(self, decode_rows: np.ndarray, chunks: list[Chunk], drafts: DraftPlan | None) -> Step:
+        limits, depth, trees = drafts or (None, 0, False)
         step = Step(
             self._removed_rows,
             self._ended_ids,
@@ -69,7 +69,9 @@ class StepBuilder:
             [*chain(*self._copied_pages.values())],
             decode_rows,
             chunks,
-            draft_limits,
+            limits,
+            depth,
+            trees,
             states=self._state_changes() if self._states or self._copied_states else None,
         )
         self._start_afresh()

@@ -61,8 +61,7 @@ class Workers:
         if step.runs:
             pairs = decode_context + sum(c.count * (c.start + c.count) for c in step.chunks)
             tokens = max(step.num_scheduled_tokens, _LEAST_TOKENS)
-            if step.draft_limits is not None:
-                tokens += self._draft_prefill_tokens
+            tokens += self._draft_prefill_tokens
             self._expect(tokens * self._token_seconds + pairs * self._pair_seconds)
 
     def write_adapter(self, part: WriteAdapter) -> None:

@@ -12,6 +12,7 @@ from ..protocol.steps import Chunk
 if TYPE_CHECKING:
     from .attention.backend import AttentionPlan
     from .attention.delta_backend import DeltaPlan
+    from .layers.decoder_layer import DecoderLayer
     from .layers.rotary import Rotary
 
 
@@ -111,6 +112,18 @@ class ForwardBatch:
     routed_experts: dict[int, torch.Tensor] | None = None  # if given, MoE layers add their ids
     adapter_slots: torch.Tensor | None = None  # with --enable-lora
     recurrence: "DeltaPlan | None" = None  # for a model with recurrent layers
+    # For a draft head: where to copy these layers' inputs.
+    taps: "dict[DecoderLayer, list[torch.Tensor]]" = field(default_factory=dict)
+
+    @classmethod
+    def without_attention(
+        cls,
+        rows: torch.Tensor,
+        token_ids: torch.Tensor,
+        positions: torch.Tensor,
+        slots: Sequence[torch.Tensor],
+    ) -> "ForwardBatch":
+        return cls(rows, token_ids, positions, slots, [], lambda *_: [])
 
     def of_outputs(self) -> "ForwardBatch":
         """The batch of the wanted tokens, as if each decoded. It voids this batch's plans."""

@@ -142,6 +142,13 @@ class KVCache:
             paged = self.routed_experts.unflatten(0, (-1, self._tables.page_size))
             paged[targets] = paged[sources]
 
+    def move(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
+        """Copy tokens between slots, [page tables, tokens]. All are read before any is written."""
+        memory = self._memory.view(torch.int32)
+        memory[:, :, targets.flatten()] = memory[:, :, sources.flatten()]
+        if self.routed_experts is not None:
+            self.routed_experts[targets[0]] = self.routed_experts[sources[0]]
+
     def _pack(self, layers: list[LayerCache]) -> int:
         """Give the layers of one kind their planes and columns. Returns how many planes."""
         plane = column = 0

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ from .parallel import Parallel
 from .pooling import HEADLESS_RENAMES, Pooler
 from .quantization import formats
 from .quantization.matrix import FP8
-from .quantization.schemes import TO_FP8
+from .quantization.schemes import TO_FP8, Scheme
 from .quantization.weights import Quantization
 from .rows import RowTables
 from .state_cache import StateCache
@@ -38,9 +39,18 @@ from .transfer import Event, to_device, upload
 # For prompt logprobs: takes a chunk's row, some of its logits, and the tokens that follow them.
 ScorePrompt = Callable[[int, torch.Tensor, torch.Tensor], None]
 Blocks = Sequence[DecoderLayer]
+PlanTrees = Callable[[ForwardBatch], list[AttentionPlan]]
 
 # Our GEMM has a kernel for each range of row counts. Together, these counts compile them all.
 _GEMM_WARM_UP_SIZES = [16, 17, 65, *range(64, 513, 64), 768, 1024, 2048, 4096]
+
+
+class HeadFeeder(Protocol):
+    """A draft head, which needs the hidden states of every token that the model runs."""
+
+    tapped_layers: tuple[int, ...]  # see `DraftHead`
+
+    def extend(self, batch: ForwardBatch, hidden: torch.Tensor) -> None: ...
 
 
 class ModelRunner:
@@ -57,15 +67,21 @@ class ModelRunner:
         self.parallel = parallel
         self._device, self._invariant = device, config.deterministic
         self._dtype: torch.dtype = getattr(torch, config.dtype)
-        rows = config.table_rows
+        rows, logit_rows = config.table_rows, config.logit_rows
+        self._is_draft = target is not None
+        self.head: HeadFeeder | None = None  # set before the first forward pass
         if target:
             self.tables: RowTables = target.tables
             self.graphs: CudaGraphs = target.graphs
             self.logits: torch.Tensor = target.logits[:, : info.vocab_size]
         else:
-            self.tables = RowTables(rows, config.max_model_len, config.block_size, device)
-            self.graphs = CudaGraphs(rows, device.type == "cuda" and not config.enforce_eager)
-            self.logits = torch.zeros(rows, info.vocab_size, dtype=self._dtype, device=device)
+            self.tables = RowTables(
+                rows, config.max_model_len, config.block_size, device, logit_rows
+            )
+            self.graphs = CudaGraphs(
+                rows, device.type == "cuda" and not config.enforce_eager, logit_rows
+            )
+            self.logits = torch.zeros(logit_rows, info.vocab_size, dtype=self._dtype, device=device)
 
         model_class = registry.model_class(info.architecture)
         model_config = registry.parse_config(info.config)
@@ -77,15 +93,9 @@ class ModelRunner:
         scheme = model_config.scheme or (
             TO_FP8 if config.quantization == "fp8" and not target else None
         )
-        quantization = None
-        if scheme:
-            self.weights = WeightLoader(ignorable + formats.IGNORABLE, renames, formats.COMPANIONS)
-            stored = list_tensors(Path(folder), renames) if folder else None
-            quantization = Quantization(
-                scheme, stored, self.weights, self._dtype, device, self._invariant
-            )
-        else:
-            self.weights = WeightLoader(ignorable, renames)
+        self.weights, quantization = weight_loader(
+            ignorable, renames, scheme, folder, config, device
+        )
         drafts = config.speculative_tokens if config.proposers else 0
         keeps_updates = device.type == "cuda" and not (drafts or self._invariant)
         self.kv_cache = KVCache(
@@ -97,7 +107,7 @@ class ModelRunner:
         if config.max_loras and config.max_lora_rank and not target:
             self.lora = LoraSlots(config, self.tables, self._dtype)
         self._ops, parts = self._choose_ops(), ModelParts(self.weights, self.kv_cache, self.lora)
-        build = Builder(
+        self.builder = build = Builder(
             model_config,
             self._dtype,
             self.tables,
@@ -115,10 +125,10 @@ class ModelRunner:
             self.kv_cache.routing = RoutingSpec(
                 len(self.model.layers), parts.experts_per_token, model_config.expert_count
             )
-        # A draft model and routed experts use the first page table, and need every page in it.
+        # Models that draft and routed experts use the first page table, and need all its pages.
         has_full_layers = any(spec.window is None for spec in self.kv_cache.specs)
         frees_windows = not target and (
-            has_full_layers or not (info.draft or self.kv_cache.routing)
+            has_full_layers or not (config.speculator or self.kv_cache.routing)
         )
         caches = self.kv_cache.lay_out(frees_windows)
         self.spec = parts.spec(caches, self.kv_cache.lay_out_states(), self.kv_cache.routing)
@@ -129,7 +139,7 @@ class ModelRunner:
         self._prefill_sizes = prefill_capture_sizes(layer_weights, config.max_num_batched_tokens)
         self._backends = [self._choose_backend(spec) for spec in self.kv_cache.specs]
         self._recurrence = self._choose_delta_backend() if self.spec.state else None
-        self._decode_inputs = self._padding(rows)
+        self._decode_inputs = self._padding(logit_rows)
         self._decode_inputs_sent = b""
         self._prefill_inputs = {size: self._padding(size) for size in self._prefill_sizes}
         # By size, and by whether they have the kernel for shared prefixes.
@@ -161,11 +171,12 @@ class ModelRunner:
     def capture(self) -> None:
         """The largest graph comes first, since it sizes the memory that all share."""
         if self.graphs.enabled:
-            can_share = not self.pooler and any(each.can_share_prefixes for each in self._backends)
+            decodes = not (self.pooler or self._is_draft)  # a speculator has its own graphs
+            can_share = decodes and any(each.can_share_prefixes for each in self._backends)
             kinds = [True, False] if can_share else [False]
             for key in itertools.product(reversed(self._prefill_sizes), kinds):
                 self._prefill_graphs[key] = self._capture(self._forward_staged, *key)
-            for key in itertools.product(reversed(self.graphs.sizes), [] if self.pooler else kinds):
+            for key in itertools.product(reversed(self.graphs.sizes), kinds if decodes else []):
                 self._decode_graphs[key] = self._capture(self._forward_decode, *key)
 
     def run(
@@ -190,7 +201,8 @@ class ModelRunner:
         lasts = [end - 1 for chunk, end in zip(chunks, firsts[1:], strict=True) if chunk.samples]
         sampled = to_device(np.array([*range(firsts[0]), *lasts], np.int32), self._device)
         hidden = self._replay_prefill(firsts[-1], decoding, chunks)
-        if hidden is None and not (self.spec.routing or any(chunk.scored for chunk in chunks)):
+        needs_all = self.spec.routing or (self.head and not self.head.tapped_layers)
+        if hidden is None and not (needs_all or any(chunk.scored for chunk in chunks)):
             self.model.lm_head(self._run_eager(firsts[-1], decoding, chunks, sampled), self.logits)
             return
         if hidden is None:
@@ -208,6 +220,24 @@ class ModelRunner:
         if (hidden := self._replay_prefill(count, decoding, chunks)) is None:
             return self._run_eager(count, decoding, chunks, indices)
         return hidden if indices is None else hidden.index_select(0, indices)
+
+    def forward_decoding(self, inputs: TokenInputs) -> torch.Tensor:
+        """The hidden states of tokens that decode. A graph can capture it."""
+        return self._forward(self._batch(inputs, (), shared=False), self.model.layers)
+
+    def forward_trees(
+        self, inputs: TokenInputs, lifts: torch.Tensor, plan: PlanTrees
+    ) -> torch.Tensor:
+        """Fill `logits`, and return what the head reads. A graph can capture it.
+
+        A token's position lies `lifts` before the one whose slot it has.
+        """
+        token_ids, places, *slots = self._ops.prepare_inputs(self.tables, inputs)
+        batch = ForwardBatch.without_attention(inputs.rows, token_ids, places - lifts, slots)
+        batch.attention = plan(batch)
+        hidden, for_head = self._run_model(batch, self.model.layers)
+        self.model.lm_head(hidden, self.logits)
+        return for_head
 
     def _replay_prefill(
         self, count: int, decoding: np.ndarray, chunks: Sequence[Chunk]
@@ -252,12 +282,25 @@ class ModelRunner:
         return self._forward(batch, blocks)
 
     def _forward(self, batch: ForwardBatch, blocks: Blocks) -> torch.Tensor:
+        hidden, for_head = self._run_model(batch, blocks)
+        if self.head:
+            self.head.extend(batch, for_head)
+        return hidden
+
+    def _run_model(self, batch: ForwardBatch, blocks: Blocks) -> tuple[torch.Tensor, torch.Tensor]:
+        """The final hidden states, and those that a draft head reads, side by side."""
+        tapped = None
+        if self.head and (indices := self.head.tapped_layers):
+            size = len(indices) * self.model.config.hidden_size
+            tapped = self.logits.new_empty(len(batch.rows), size)
+            for index, columns in zip(indices, tapped.chunk(len(indices), 1), strict=True):
+                batch.taps.setdefault(self.model.layers[index], []).append(columns)
         batch.routed_experts = {} if self.spec.routing else None
         batch.adapter_slots = self.lora.slots_of(batch.rows) if self.lora else None
         hidden = self.model.forward(batch, blocks)
         if batch.routed_experts:
             self.kv_cache.store_routed_experts(batch.slots[0], batch.routed_experts)
-        return hidden
+        return hidden, hidden if tapped is None else tapped
 
     def _batch(
         self,
@@ -328,3 +371,19 @@ class ModelRunner:
         ):
             return TritonBackend(spec, self.tables, self._invariant, largest)
         return FlashInferBackend(spec, self.tables, self._dtype, self.graphs, largest)
+
+
+def weight_loader(
+    ignorable: tuple[str, ...],
+    renames: dict[str, str],
+    scheme: Scheme | None,
+    folder: str | None,
+    config: EngineConfig,
+    device: torch.device,
+) -> tuple[WeightLoader, Quantization | None]:
+    if not scheme:
+        return WeightLoader(ignorable, renames), None
+    loader = WeightLoader(ignorable + formats.IGNORABLE, renames, formats.COMPANIONS)
+    stored = list_tensors(Path(folder), renames) if folder else None
+    dtype = getattr(torch, config.dtype)
+    return loader, Quantization(scheme, stored, loader, dtype, device, config.deterministic)

@@ -38,7 +38,7 @@ def run(process_config: ProcessConfig) -> None:
     settings, runners, sampler = build(process_config, say, memory)
     runner = runners[0]
     host_tokens, constraints = (
-        HostTokenTable(settings.table_rows, runner.tables.tokens.shape[1]),
+        HostTokenTable(settings.logit_rows, runner.tables.tokens.shape[1]),
         None,
     )
     if settings.grammar_backend != "none":

@@ -20,10 +20,16 @@ from .memory_saver import sleep_obstacle
 from .model_runner import ModelRunner
 from .parallel import Parallel
 from .sampling.sampler import Sampler
-from .speculative.draft_model import ModelProposer
+from .speculative.draft_model import ModelSpeculator
 from .speculative.drafter import Drafter
+from .speculative.head_runner import HeadRunner
+from .speculative.head_speculator import HeadSpeculator
 from .speculative.proposers import GrammarProposer, NgramProposer, Proposer
+from .speculative.speculator import Speculator
+from .speculative.trees import TreeSpeculator
 from .weight_updates import folder_of
+
+Runners = tuple[ModelRunner] | tuple[ModelRunner, ModelRunner | HeadRunner]
 
 _GIB = 1 << 30
 _CPU_KV_BYTES = 2 * _GIB
@@ -33,8 +39,8 @@ _GPU_RESERVE_BYTES = 2 * _GIB
 
 def build(
     process_config: ProcessConfig, say: Callable[[str], None], memory: DeviceMemory | None = None
-) -> tuple[EngineConfig, list[ModelRunner], Sampler]:
-    """Returns the settings in force, the runners (the draft model's second) and the sampler."""
+) -> tuple[EngineConfig, Runners, Sampler]:
+    """Returns the settings in force, the runners (any that drafts is second) and the sampler."""
     asked, model = process_config.settings, process_config.model
     settings = _with_device_defaults(asked, model)
     device = _claim_device(settings, process_config.gpu)
@@ -47,17 +53,14 @@ def build(
         name = torch.cuda.get_device_name() if on_gpu else "the CPU"
         say(f"Loading {model.architecture} as {settings.dtype} on {name}")
         weights = process_config.weights or Weights(model.folder)
-        dummy = settings.load_format == "dummy"
         folder = folder_of(weights, process_config)
-        runners = [runner := ModelRunner(settings, model, parallel, device, folder)]
+        runners: Runners = (runner := ModelRunner(settings, model, parallel, device, folder),)
         if weights.received:
             ReceivedLoader(runner.weights, folder).load(weights.received, False, lambda _: None)
         else:
-            _load(runner, folder, say)
-        if draft := model.draft:  # every rank has all of it
-            folder, alone = None if dummy else draft.folder, Parallel(process_config, "auto")
-            runners.append(ModelRunner(settings, draft, alone, device, folder, runner))
-            _load(runners[1], folder, say)
+            _load(runner, folder, say if settings.speculator != "mtp" else lambda _: None)
+        if settings.speculator:
+            runners = runner, _drafting_runner(process_config, settings, runner, say)
         if on_gpu:
             torch.cuda.empty_cache()  # of what repacking the weights needed
         sampler = Sampler(
@@ -97,25 +100,57 @@ def _load(runner: ModelRunner, folder: str | None, say: Callable[[str], None]) -
         say(f"Tensors outside the served layers are not loaded: {', '.join(unused[:3])}{more}")
 
 
+def _drafting_runner(
+    process_config: ProcessConfig,
+    settings: EngineConfig,
+    target: ModelRunner,
+    say: Callable[[str], None],
+) -> ModelRunner | HeadRunner:
+    """Weight updates leave it as it is, so an MTP head comes from the first checkpoint."""
+    model = process_config.model
+    folder = None if settings.load_format == "dummy" else (model.draft or model).folder
+    if model.draft and settings.speculator == "draft":  # every rank has all of it
+        alone, device = Parallel(process_config, "auto"), target.tables.device
+        _load(
+            runner := ModelRunner(settings, model.draft, alone, device, folder, target), folder, say
+        )
+        return runner
+    try:
+        target.head = head = HeadRunner(settings, model, target, folder)
+    except StartError as error:
+        raise StartError(f"--speculative-algorithm {settings.speculator}: {error}") from None
+    return head
+
+
 def build_drafter(
     settings: EngineConfig,
     model: ModelInfo,
-    runners: list[ModelRunner],
+    runners: Runners,
     sampler: Sampler,
     host_tokens: HostTokenTable,
     constraints: Constraints | None,
 ) -> Drafter | None:
-    def proposer(name: str) -> Proposer:
+    if not settings.proposers:
+        return None
+    proposers: list[Proposer] = []
+    for name in settings.host_proposers:
         if name == "ngram":
-            return NgramProposer(settings.ngram_min, settings.ngram_max)
-        if name == "grammar":
-            assert constraints
-            return GrammarProposer(constraints, model.tokenizer_folder)
-        return ModelProposer(runners[1], sampler, settings.max_num_batched_tokens)
-
-    proposers = [proposer(name) for name in settings.proposers]
-    parallel = runners[0].parallel
-    return Drafter(proposers, host_tokens, model.eos_ids, parallel) if proposers else None
+            proposers.append(NgramProposer(settings.ngram_min, settings.ngram_max))
+        elif constraints:
+            proposers.append(GrammarProposer(constraints, model.tokenizer_folder))
+    target, own = runners[0], runners[-1]
+    speculator: Speculator | None = None
+    trees = None
+    if isinstance(own, HeadRunner):
+        speculator = HeadSpeculator(settings, target, sampler, own)
+        trees = TreeSpeculator(settings, target, sampler, own) if settings.tree_rows else None
+    elif own is not target:
+        speculator = ModelSpeculator(settings, target, sampler, own, host_tokens)
+    if speculator:
+        speculator.capture()
+    if trees:
+        trees.capture()
+    return Drafter(proposers, host_tokens, model.eos_ids, target.parallel, speculator, trees)
 
 
 def _with_device_defaults(settings: Settings, model: ModelInfo) -> EngineConfig:
@@ -175,6 +210,7 @@ def _check_determinism(settings: Settings, on_gpu: bool) -> None:
         "a sampling backend other than triton": settings.sampling_backend
         not in ("auto", "triton", "triton_full"),
         "--speculative-acceptance rejection": settings.uses_rejection_sampling,
+        "--speculative-eagle-topk above 1": settings.speculative_eagle_topk > 1,
     }
     if obstacle := next((name for name, present in obstacles.items() if present), None):
         raise StartError(f"--deterministic can't be kept with {obstacle}")

@@ -52,7 +52,7 @@ class StepExecutor:
         self._sampler = sampler
         self._host_tokens = host_tokens
         self._constraints = constraints
-        self._drafter = drafter
+        self._drafter, self._speculator = drafter, drafter and drafter.speculator
         self._report = report
         self._logprob_options: dict[int, LogprobOptions | None] = {}  # by row
         self._launched: LaunchedStep | None = None
@@ -72,14 +72,19 @@ class StepExecutor:
             self._launched = LaunchedStep(step, None, None, [], 0.0, event, None, pooled)
             return
         drafts = report = None
-        if self._drafter and step.draft_limits is not None:
-            report = self._collect()  # drafts continue the last step's tokens
-            drafts = self._drafter.draft(step.decode_rows, step.draft_limits)
-        scores = self._forward(step, drafts)
+        drafter = self._drafter if step.draft_limits is not None else None
+        if drafter and step.draft_limits is not None:
+            if drafter.launch(step):
+                report = self._collect()  # the host's drafts continue the last step's tokens
+            drafts = drafter.draft(step.decode_rows, step.draft_limits)
+        scores = [] if step.draft_trees else self._forward(step, drafts)
+        if self._speculator:
+            self._speculator.after_forward(step)
         self._send(report or self._collect())
 
+        drafts = drafter.complete(drafts) if drafter else None
         rows = drafts.rows if drafts else step.sampled_rows()
-        routed = self._routed.read(rows, drafts.offsets if drafts else None)
+        routed = self._routed.read(rows, drafts.places if drafts else None)
         started = time.monotonic()
         step_masks = self._constraints.make_masks(rows, drafts) if self._constraints else None
         mask_seconds = time.monotonic() - started if step_masks else 0.0
@@ -90,12 +95,16 @@ class StepExecutor:
             if len(rows)
             else None
         )
+        if drafter and drafter.trees and step.draft_trees:
+            drafter.trees.accept()
         event = pending.event if pending else Event(self._runner.tables.device)
         self._launched = LaunchedStep(
             step, step_masks, pending, scores, mask_seconds, event, routed
         )
 
     def _update_rows(self, step: Step) -> None:
+        if self._speculator and step.changes_rows:
+            self._speculator.before_changes(step)
         if step.removed_rows:
             self._sampler.remove(step.removed_rows)
         if step.ended_ids:
@@ -118,6 +127,8 @@ class StepExecutor:
             self._runner.tables.add_pages(step.new_pages)
         if step.copied_pages:
             self._runner.kv_cache.copy_pages(step.copied_pages, step.states)
+            if self._speculator:
+                self._speculator.kv_cache.copy_pages(step.copied_pages)
         elif step.states:
             self._runner.kv_cache.states.copy(step.states)
         if step.states:
@@ -156,8 +167,8 @@ class StepExecutor:
         drawn, failures, rows = collected.drawn, collected.failures, pending.rows[collected.kept]
         offsets = pending.drafts.offsets[collected.kept] if pending.drafts else 0
         self._host_tokens.append(rows, drawn.token_ids, offsets)
-        if self._drafter and (pending.drafts or failures):
-            self._drafter.commit(pending, collected)
+        if self._drafter and failures:
+            self._drafter.note_failures(failures)
         if routed := launched.routed_experts:
             drawn.observations[ROUTED_EXPERTS] = routed.collect(collected.kept)
         if step_masks := launched.step_masks:
@@ -165,7 +176,7 @@ class StepExecutor:
             failures = failures | step_masks.failures
         drafted = None if launched.step.draft_limits is None else 0 * collected.counts
         if pending.drafts:
-            drafted = pending.drafts.per_run(pending.drafts.offsets > 0)
+            drafted = pending.drafts.per_run(pending.drafts.token_ids >= 0)
         seconds = launched.mask_seconds
         report = StepReport(collected.counts, drawn, scores, failures, checksum, seconds, drafted)
         if step_masks and (step_masks.steered or step_masks.closed_thinking):

@@ -14,6 +14,7 @@ from ...protocol.settings import Settings
 from ...protocol.token_ids import TokenIds
 from ...worker.models import registry
 from ...worker.models.config import text_fields
+from ...worker.models.eagle3 import TORCH_WEIGHTS
 from .overrides import with_overrides
 from .pooling import module_files, read_pooling
 
@@ -43,9 +44,9 @@ def read_checkpoint(settings: Settings) -> ModelInfo:
         raise StartError(f"--revision needs a hub id, but {settings.model} is a folder")
     if settings.tokenizer and settings.skip_tokenizer_init:
         raise StartError("give --tokenizer or --skip-tokenizer-init, not both")
-    folder, tokenizer_folder = _locate(settings.model, settings.revision), None
+    folder, tokenizer_folder = locate(settings.model, settings.revision), None
     if settings.tokenizer not in (None, settings.model):
-        tokenizer_folder = _locate(str(settings.tokenizer), None)
+        tokenizer_folder = locate(str(settings.tokenizer), None)
     if not is_folder and (configs := module_files(folder, "config.json")):
         download(settings.model, settings.revision, [*map(glob.escape, configs)], nested=True)
     model = describe(folder, settings, tokenizer_folder)
@@ -67,6 +68,14 @@ def weight_files(folder: Path) -> list[str]:
     if not isinstance(files, dict):
         raise StartError(f"the weight_map of {index} must be a JSON object")
     return [*WEIGHTS, *sorted({glob.escape(str(name)) for name in files.values()})]
+
+
+def download_weights(name: str, revision: str | None, folder: Path, is_head: bool) -> Path:
+    """`folder` has the hub model's other files. Some EAGLE-3 heads have no safetensors."""
+    folder = download(name, revision, weight_files(folder))
+    if is_head and not any(folder.glob("*.safetensors")):
+        download(name, revision, [TORCH_WEIGHTS])
+    return folder
 
 
 def _require_safetensors(folder: Path, name: str) -> None:
@@ -116,7 +125,7 @@ def describe(folder: Path, settings: Settings, tokenizer_folder: Path | None = N
         raise StartError(f"the configuration in {folder} is malformed: {error}") from None
 
 
-def _locate(name: str, revision: str | None) -> Path:
+def locate(name: str, revision: str | None) -> Path:
     """The folder of that name, or else a hub model's, with all its files but the weights."""
     folder = Path(name).expanduser()
     return folder.resolve() if folder.is_dir() else download(name, revision, DESCRIPTIONS)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ...protocol import VERSION
 from ...protocol.control import ProcessConfig, Weights
 from ...protocol.errors import StartError
-from ..config.checkpoint import DESCRIPTIONS, download, weight_files
+from ..config.checkpoint import DESCRIPTIONS, download, download_weights
 from ..preflight import check_host
 from .local import LocalProcess
 
@@ -81,13 +81,14 @@ def _with_local_models(worker: ProcessConfig) -> ProcessConfig:
         tokenizer_folder = _local(worker.model.tokenizer_folder, settings.tokenizer, False)
     model = replace(worker.model, folder=folder, tokenizer_folder=tokenizer_folder)
     if model.draft and settings.draft_model:
-        draft_folder = _local(model.draft.folder, settings.draft_model, with_weights)
+        is_head = settings.speculator == "eagle3"
+        draft_folder = _local(model.draft.folder, settings.draft_model, with_weights, is_head)
         model = replace(model, draft=replace(model.draft, folder=draft_folder))
     weights = worker.weights if worker.weights.serial else Weights(folder)
     return replace(worker, model=model, weights=weights)
 
 
-def _local(launchers_folder: str, name: str, with_weights: bool) -> str:
+def _local(launchers_folder: str, name: str, with_weights: bool, is_head: bool = False) -> str:
     """A hub model is fetched into this node's own cache, at the launcher's commit."""
     folder = Path(launchers_folder)
     from_hub = folder.parent.parent.name == "models--" + name.replace("/", "--")
@@ -97,4 +98,4 @@ def _local(launchers_folder: str, name: str, with_weights: bool) -> str:
     if not from_hub:
         raise StartError(f"it has no {folder}: a model's folder must be on every node")
     own = download(name, folder.name, DESCRIPTIONS)
-    return str(download(name, folder.name, weight_files(own)) if with_weights else own)
+    return str(download_weights(name, folder.name, own, is_head) if with_weights else own)

@@ -127,6 +127,7 @@ _TRAFFIC = {
         rates(
             "Drafts and their tokens",
             drafts="drafts_total",
+            trees="draft_trees_total",
             drafted="draft_tokens_total",
             accepted="accepted_draft_tokens_total",
         ),

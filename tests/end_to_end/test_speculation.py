@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import scipy.stats
 import torch
+from draft_heads import write_eagle3
 from fake_engine import FAKE_MODEL
 from http_calls import COMPLETIONS, http, load, post, wait_until
 from reference import load_reference
@@ -16,6 +17,7 @@ from servers import assert_same_reply, serving
 from tiny_models import write_tiny_model
 
 from stretto.deploy import StartError, launch
+from stretto.deploy.config.checkpoint import read_checkpoint
 from stretto.deploy.config.speculation import resolve_speculation
 from stretto.protocol.settings import Settings
 
@@ -26,6 +28,8 @@ SCHEMA = {
     "additionalProperties": False,
 }
 SERVER = {"device": "cpu", "chat_template": "{{ messages[0].content }}<think>"}
+TWO_BRANCHES = {"speculative_algorithm": "mtp", "speculative_eagle_topk": 2}
+SHALLOW = {"speculative_num_steps": 2}
 FEW = [*range(500, 504)]  # so that a random model repeats itself
 CASES = [
     {"temperature": 0, "allowed_token_ids": FEW},
@@ -38,6 +42,7 @@ CASES = [
     {"regex": "the quick brown fox jumps over the lazy dog", "max_tokens": 5},
     {"regex": "one two three four( five)*", "stop": " five"},
     {"temperature": 0.3, "logprobs_mode": "sampled", "top_k": 5},
+    {"temperature": 2.0, "observers": ["entropy"]},  # the noise decides, so trees are accepted
     {"json_schema": SCHEMA, "complete_within_budget": True, "max_tokens": 18},
     {"regex": "( [a-z]+ is the end)+!{9}", "complete_within_budget": True},
 ]
@@ -45,12 +50,14 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """A model, and a slightly different one to draft for it."""
+    """A model, a slightly different one to draft for it, and a random EAGLE-3 head."""
     target, draft = (write_tiny_model(tmp_path_factory.mktemp("m"), head_dim=128) for _ in "td")
     weights = safetensors.torch.load_file(draft / "model.safetensors")
     weights["lm_head.weight"] += 0.05 * torch.randn_like(weights["lm_head.weight"])
     safetensors.torch.save_file(weights, draft / "model.safetensors")
-    return target, draft
+    head = tmp_path_factory.mktemp("head")
+    write_eagle3(head, load_reference(target), eagle_aux_hidden_state_layer_ids=(0, 1, 1))
+    return target, draft, head
 
 
 def replies(client):
@@ -80,13 +87,15 @@ def plain(models):
     [
         {"speculative_config": '{"method": "ngram", "num_speculative_tokens": 3}'},
         {"speculative_algorithm": "grammar", "grammar_backend": "llguidance"},
-        {"speculative_algorithm": "draft", "kv_cache_tokens": 96, "block_size": 4},
-        {"speculative_algorithm": "grammar,ngram,draft", "tensor_parallel_size": 2},
+        {"speculative_algorithm": "draft", "kv_cache_tokens": 96, "block_size": 4} | SHALLOW,
+        {"speculative_algorithm": "grammar,ngram,draft", "tensor_parallel_size": 2} | SHALLOW,
+        {"speculative_algorithm": "EAGLE3", "speculative_eagle_topk": 3} | SHALLOW,
     ],
-    ids=["ngram", "grammar", "draft-with-preemption", "all-on-two-ranks"],
+    ids=["ngram", "grammar", "draft-with-preemption", "all-on-two-ranks", "eagle3"],
 )
 def test_replies_are_the_same_with_and_without_drafts(models, plain, settings):
-    draft = models[1] if "draft" in settings.get("speculative_algorithm", "") else None
+    algorithm = settings.get("speculative_algorithm", "")
+    draft = models[1] if "draft" in algorithm else models[2] if algorithm == "EAGLE3" else None
     with launch(
         models[0], **SERVER, draft_model=draft, speculative_adaptive=False, **settings
     ) as client:
@@ -96,6 +105,7 @@ def test_replies_are_the_same_with_and_without_drafts(models, plain, settings):
             < metric(client, "accepted_draft_tokens_total")
             < metric(client, "draft_tokens_total")
         )
+        assert (metric(client, "draft_trees_total") > 20) == (algorithm == "EAGLE3")
         assert client.server_info()["load"]["pages_in_use"] == 0
     for ours, theirs in zip(drafted, plain, strict=True):
         assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
@@ -161,7 +171,15 @@ def test_rejection_sampling_keeps_the_distribution(tmp_path, device):
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [
-        ({"speculative_algorithm": "eagle"}, "takes ngram, grammar, draft; not eagle"),
+        ({"speculative_algorithm": "medusa"}, "grammar, draft, mtp, eagle3; not medusa"),
+        ({"speculative_algorithm": "NEXTN"}, "has no MTP head"),
+        ({"speculative_algorithm": "mtp,draft"}, "only one of mtp and draft"),
+        ({"speculative_algorithm": "ngram", "speculative_num_steps": 2}, "needs one of draft"),
+        ({"speculative_algorithm": "ngram", "speculative_eagle_topk": 2}, "needs .* eagle3 or mtp"),
+        ({"speculative_algorithm": "ngram,mtp", "speculative_eagle_topk": 2}, "with ngram"),
+        ({"speculative_algorithm": "mtp", "speculative_eagle_topk": 16}, "num-steps up to 4"),
+        (TWO_BRANCHES | {"speculative_num_steps": 2}, "--speculative-tokens up to 6"),
+        ({"speculative_config": {"method": "mtp", "draft_tensor_parallel_size": 2}}, "always 1"),
         ({"speculative_algorithm": "draft"}, "need each other"),
         ({"speculative_tokens": 3}, "need --speculative-algorithm"),
         ({"speculative_algorithm": "grammar", "ngram_max": 3}, "--speculative-algorithm ngram"),
@@ -193,3 +211,31 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
     tokenizer.write_text(tokenizer.read_text().replace("<repo_name>", "<other>"))
     with pytest.raises(StartError, match="another vocabulary"):
         launch(tiny_model, draft_model=tmp_path).__enter__()
+
+
+@pytest.mark.parametrize("method", [{}, {"method": "eagle3"}])
+def test_vllms_config_names_a_head(models, method):
+    config = {"model": str(models[2]), "num_speculative_tokens": 2} | method
+    asked = Settings(model=str(models[0]), speculative_config=config)
+    settings, model = resolve_speculation(asked, read_checkpoint(asked))
+    assert (settings.speculator, settings.draft_depth) == ("eagle3", 2)
+    assert model.draft.folder == str(models[2])
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"vocab_size": 99}, "for a model with vocab_size 99, not 49152"),
+        ({"target_hidden_size": 32}, "for a model with hidden_size 32, not 64"),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]}}, r"layers \[1, 2\]"),
+        ({"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm"),
+        ({"num_hidden_layers": 2}, "has one layer"),
+    ],
+)
+def test_a_head_for_another_model_is_refused(models, tmp_path, fields, complaint):
+    config = json.loads((models[2] / "config.json").read_text())
+    if "eagle_config" in fields:
+        del config["eagle_aux_hidden_state_layer_ids"]
+    (tmp_path / "config.json").write_text(json.dumps(config | fields))
+    with pytest.raises(StartError, match=f"--draft-model: .*{complaint}"):
+        launch(models[0], draft_model=tmp_path).__enter__()

@@ -12,6 +12,7 @@ import torch
 from fake_engine import make_sequence
 
 from stretto.deploy.config.checkpoint import read_checkpoint
+from stretto.deploy.config.speculation import resolve_speculation
 from stretto.protocol.adapters import WriteAdapter
 from stretto.protocol.control import ProcessConfig
 from stretto.protocol.metrics import Meter
@@ -24,8 +25,8 @@ from stretto.worker.grammar.masks import StepMasks
 from stretto.worker.host_tokens import HostTokenTable
 from stretto.worker.sampling.masks import Masks
 from stretto.worker.speculative.drafter import Drafter
-from stretto.worker.speculative.proposers import Proposal, Proposer
-from stretto.worker.startup import build
+from stretto.worker.speculative.proposers import Proposer
+from stretto.worker.startup import build, build_drafter
 from stretto.worker.step import StepExecutor
 
 TOP = 5
@@ -67,7 +68,7 @@ class Oracle(Proposer):
         self.sequences, self.rng = sequences, random.Random(0)
 
     def propose(self, requests):
-        return [Proposal(self.draft(r.token_ids.tolist(), r.max_tokens)) for r in requests]
+        return [self.draft(r.token_ids.tolist(), r.max_tokens) for r in requests]
 
     def draft(self, known, count):
         whole = next((each for each in self.sequences if each[: len(known)] == known), [])
@@ -78,11 +79,17 @@ class LocalEngine:
     def __init__(self, folder, late_masks=False, drafts_from=None, **asked):
         asked = {"device": "cpu", "max_num_seqs": 8, "kv_cache_tokens": 16384} | asked
         if drafts_from:
-            asked |= {"speculative_algorithm": "ngram", "speculative_adaptive": False}
+            names = ["ngram", *filter(None, [asked.get("speculative_algorithm")])]
+            asked["speculative_algorithm"] = ",".join(names)
+        if "speculative_algorithm" in asked:
+            asked["speculative_adaptive"] = False
         self.settings = Settings(
             model=str(folder), skip_tokenizer_init=True, max_logprobs=TOP, **asked
         )
-        self.model, self.said = read_checkpoint(self.settings), []
+        self.settings, self.model = resolve_speculation(
+            self.settings, read_checkpoint(self.settings)
+        )
+        self.said = []
         self.late_masks = LateMasks(self.model.vocab_size) if late_masks else None
         self.drafts_from, self.meter = drafts_from, Meter(0)
         self.ranks = range(self.settings.tensor_parallel_size)
@@ -110,20 +117,24 @@ class LocalEngine:
             folder="",
             rendezvous=f"{self.rendezvous}/store",
         )
-        config, (runner,), sampler = build(process, self.said.append)
+        config, runners, sampler = build(process, self.said.append)
+        runner = runners[0]
         self.config, self.runner, self.loras[rank] = config, runner, runner.lora
-        tokens, drafter = HostTokenTable(config.table_rows, config.max_model_len), None
+        tokens = HostTokenTable(config.logit_rows, config.max_model_len)
+        drafter = build_drafter(config, self.model, runners, sampler, tokens, None)
         if self.drafts_from:
-            drafter = Drafter([Oracle(self.drafts_from)], tokens, (), runner.parallel)
+            oracle = [Oracle(self.drafts_from)]
+            drafter = Drafter(oracle, tokens, (), runner.parallel, drafter.speculator)
         report = self.reports[rank].append
         return StepExecutor(runner, sampler, tokens, self.late_masks, drafter, report)
 
-    def generate(self, prompts, max_tokens, score_prompts=False, serials=(), **fields):
-        """Greedily, all at once. `serials` has each prompt's key in `adapters`, or 0."""
+    def generate(self, prompts, max_tokens, score_prompts=False, serials=(), sampling=(), **fields):
+        """All at once, by default greedily. `serials` has each prompt's key in `adapters`, or 0."""
         logprobs = LogprobOptions(mode="model", top=TOP, prompt_start=1 if score_prompts else None)
-        sampling = {"ignore_eos": True}
+        sampling = {"ignore_eos": True} | dict(sampling)
         if self.settings.enable_return_routed_experts:
             sampling["routed_experts_start"] = 0
+        self.may_stop = "stop_token_ids" in sampling
         first, scheduler = len(self.outputs), self.scheduler
         for number, prompt in enumerate(prompts, first):
             self.outputs.append(Output(prompt))
@@ -169,12 +180,15 @@ class LocalEngine:
             if drawn.observations:
                 output.routed_experts += drawn.observations[ROUTED_EXPERTS][i]
         for ending in committed.endings:
-            assert ending.reason == ("stop" if self.model.pooling else "length"), ending
+            assert ending.reason == ("stop" if self.model.pooling else "length") or self.may_stop
             if ending.pooled:
                 self.outputs[ending.sequence_id].pooled = np.frombuffer(ending.pooled, np.float32)
 
     def totals(self):
         totals = defaultdict(float, {series.name: series.value for series in self.meter.take()})
         return SimpleNamespace(
-            accepted=totals["accepted_draft_tokens_total"], drafted=totals["draft_tokens_total"]
+            accepted=totals["accepted_draft_tokens_total"],
+            drafted=totals["draft_tokens_total"],
+            drafts=totals["drafts_total"],
+            trees=totals["draft_trees_total"],
         )

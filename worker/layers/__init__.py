@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from .decoder_layer import DecoderLayer as DecoderLayer
     from .decoder_layer import FeedForward as FeedForward
     from .decoder_layer import PostNormLayer as PostNormLayer
+    from .draft_heads import DraftHead as DraftHead
+    from .draft_heads import MtpHead as MtpHead
+    from .draft_heads import MtpNames as MtpNames
     from .embedding import Embedding as Embedding
     from .embedding import LMHead as LMHead
     from .gated_delta import GatedDeltaNet as GatedDeltaNet
@@ -29,6 +32,7 @@ _MODULES = {
     "Builder": "builder",
     "ClampedMoE": "moe",
     "DecoderLayer": "decoder_layer",
+    "DraftHead": "draft_heads",
     "Embedding": "embedding",
     "FeedForward": "decoder_layer",
     "GatedDeltaNet": "gated_delta",
@@ -36,6 +40,8 @@ _MODULES = {
     "Gemma4Layer": "gemma4",
     "LMHead": "embedding",
     "MoE": "moe",
+    "MtpHead": "draft_heads",
+    "MtpNames": "draft_heads",
     "PerLayerEmbedding": "gemma4",
     "PostNormLayer": "decoder_layer",
     "RMSNorm": "norm",

@@ -34,6 +34,7 @@ class Attention:
         fused_as: str | None = None,  # the module that holds Q, K and V, if one does
         value_proj: str = "v_proj",
         kv_from: "Attention | None" = None,  # an earlier layer, whose keys and values it reads
+        inputs: Axis | None = None,  # by default, the hidden size
     ) -> None:
         config, self._ops, layer = build.config, build.ops, build.layer_index
         dim = self._head_dim = config.head_size(layer)
@@ -45,7 +46,7 @@ class Attention:
             ("q_proj", q.times(1 + gated)),
             *([] if kv_from else [("k_proj", kv), (value_proj, kv)]),
         ]
-        self._qkv = Linear(build, outputs, build.hidden, bias, fused_as)
+        self._qkv = Linear(build, outputs, inputs or build.hidden, bias, fused_as)
         self._output = RowParallelLinear(
             build, "o_proj", q, bias if output_bias is None else output_bias
         )
@@ -83,6 +84,12 @@ class Attention:
     def cache_kv(self, x: Residual, norm: RMSNorm, batch: ForwardBatch) -> tuple[QKV, Residual]:
         """Project the norm of `x`, and write its keys and values to the cache."""
         qkv, x = self._qkv.after_norm(x, norm, batch)
+        return self._cache_projected(qkv, batch), x
+
+    def cache_kv_of_normed(self, normed: torch.Tensor, batch: ForwardBatch) -> QKV:
+        return self._cache_projected(self._qkv(normed, batch), batch)
+
+    def _cache_projected(self, qkv: torch.Tensor, batch: ForwardBatch) -> QKV:
         if self._all_heads_norm:
             self._all_heads_norm(qkv)
         cache, heads = self._cache, qkv.view(len(qkv), -1, self._head_dim)
@@ -91,7 +98,7 @@ class Attention:
         slots = batch.slots[cache.page_table]
         return self._ops.rope_and_cache(
             heads, self._head_norms, rotations, slots, kv, cache.scales, self._gated
-        ), x
+        )
 
     def attend(self, qkv: QKV, batch: ForwardBatch) -> torch.Tensor:
         plan = batch.attention[self._cache.backend_index]

@@ -46,6 +46,10 @@ class CausalLM(ABC, Generic[ConfigType]):
     @abstractmethod
     def build_layer(self, build: layers.Builder, index: int) -> layers.DecoderLayer: ...
 
+    def build_mtp_head(self, build: layers.Builder) -> layers.DraftHead:
+        """For an architecture whose config has `mtp_layers`."""
+        raise NotImplementedError
+
     @property
     def embedding_scale(self) -> float:
         return 1.0
@@ -64,6 +68,8 @@ class CausalLM(ABC, Generic[ConfigType]):
             batch.rotations[rotary] = rotary.look_up(batch)
         for block in blocks:
             qkv, x = block.cache_kv(x, batch)
+            for tap in batch.taps.get(block, ()):
+                tap.copy_(x.stream)
             if batch.output_indices is not None and block is blocks[-1]:
                 # Once the last layer has their KV, tokens that need no logits are done.
                 qkv, x = qkv.select(batch.output_indices), x.select(batch.output_indices)

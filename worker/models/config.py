@@ -21,7 +21,7 @@ _SUMMARISED = (
     *("partial_rotary_factor", "rotary_dim", "original_max_position_embeddings"),
     *("sliding_window", "sliding_window_pattern", "use_sliding_window", "max_window_layers"),
     *("layer_types", "max_position_embeddings", "num_experts", "num_local_experts"),
-    "text_model_type",
+    *("text_model_type", "num_nextn_predict_layers", "mtp_num_hidden_layers"),
 )
 _OUTER_FIELDS = (
     "architectures",
@@ -82,6 +82,11 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def expert_count(self) -> int:
+        return 0
+
+    @property
+    def mtp_layers(self) -> int:
+        """Layers for multi-token prediction, which the checkpoint has beside the model's own."""
         return 0
 
     @property

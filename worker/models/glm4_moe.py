@@ -25,12 +25,17 @@ class Glm4MoeConfig(DecoderConfig, frozen=True, kw_only=True):
     topk_group: Size = 1
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
+    num_nextn_predict_layers: int = 0
 
     has_partial_rotary: ClassVar[bool] = True
 
     @property
     def expert_count(self) -> int:
         return self.n_routed_experts
+
+    @property
+    def mtp_layers(self) -> int:
+        return self.num_nextn_predict_layers
 
     def validate(self) -> None:
         super().validate()
@@ -70,3 +75,10 @@ class Glm4Moe(CausalLM[Glm4MoeConfig]):
         size = config.moe_intermediate_size
         shared = layers.GatedMLP(mlp.at("shared_experts"), size * config.n_shared_experts)
         return layers.DecoderLayer(build, attention, layers.MoE(mlp, router, size, shared=shared))
+
+    def build_mtp_head(self, build: layers.Builder) -> layers.DraftHead:
+        build = build.layer(f"model.layers.{(index := self.config.num_hidden_layers)}")
+        for copy in ("embed_tokens", "shared_head.head"):  # of the model's own
+            build.parts.weights.skip(f"{build.prefix}{copy}.weight")
+        names = layers.MtpNames("enorm", "hnorm", "eh_proj", "shared_head.norm")
+        return layers.MtpHead(build, names, self.build_layer(build, index), self)

@@ -26,6 +26,7 @@ class Qwen3_5Config(DecoderConfig, frozen=True, kw_only=True):
     linear_key_head_dim: Size = 128
     linear_value_head_dim: Size = 128
     linear_conv_kernel_dim: Size = 4
+    mtp_num_hidden_layers: int = 0
     outer_tie_word_embeddings: bool = False  # see `text_fields`
 
     has_partial_rotary: ClassVar[bool] = True
@@ -34,6 +35,10 @@ class Qwen3_5Config(DecoderConfig, frozen=True, kw_only=True):
     @property
     def head_may_be_tied(self) -> bool:
         return self.outer_tie_word_embeddings
+
+    @property
+    def mtp_layers(self) -> int:
+        return self.mtp_num_hidden_layers
 
     def is_recurrent(self, layer: int) -> bool:
         if self.layer_types:
@@ -115,6 +120,11 @@ class Qwen3_5(CausalLM[Qwen3_5Config]):
             gated=True,
         )
         return layers.DecoderLayer(build, attention, self._build_mlp(build.at("mlp"), index))
+
+    def build_mtp_head(self, build: layers.Builder) -> layers.DraftHead:
+        layer = self.build_attention_layer(build.layer("mtp.layers.0"), 0)
+        names = layers.MtpNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+        return layers.MtpHead(build.at("mtp"), names, layer, self)
 
     def _build_mlp(self, build: layers.Builder, index: int) -> layers.FeedForward:
         config = self.config

@@ -10,6 +10,7 @@ class Qwen3NextConfig(Qwen3_5MoeConfig, frozen=True, kw_only=True):
     num_experts: int = 512
     num_experts_per_tok: Size = 10
     norm_topk_prob: bool = True
+    mtp_num_hidden_layers: int = 1  # its config.json doesn't say
     decoder_sparse_step: Size = 1
     mlp_only_layers: tuple[int, ...] | None = None
 

@@ -24,13 +24,21 @@ class Drafts:
     parents: np.ndarray | None = None
 
     @staticmethod
-    def of(rows: np.ndarray, drafts: np.ndarray, sources: np.ndarray) -> "Drafts":
+    def of(rows: np.ndarray, drafts: np.ndarray, sources: np.ndarray | None = None) -> "Drafts":
         """Each row has a line of `drafts` and of `sources`, padded with at least one -1."""
         token_ids = drafts[:, np.arange(-1, drafts.shape[1] - 1)]
         used = token_ids >= 0
         used[:, 0] = True
         lines, offsets = used.nonzero()
-        return Drafts(rows[lines], offsets.astype(np.int32), token_ids[used], sources[used])
+        sources = np.full(len(lines), -1, np.int32) if sources is None else sources[used]
+        return Drafts(rows[lines], offsets.astype(np.int32), token_ids[used], sources)
+
+    def cut(self, logit_row: int) -> None:
+        """Drop this row's draft token, and those after it. Rejection sampling still judges it."""
+        end = logit_row + 1  # in a tree, its descendants are never reached
+        while self.parents is None and end < len(self.offsets) and self.offsets[end]:
+            end += 1
+        self.token_ids[logit_row:end] = -1
 
     @property
     def used(self) -> np.ndarray:

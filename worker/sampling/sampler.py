@@ -14,6 +14,7 @@ from ...protocol.sequences import SAMPLING_MASK, Logprobs, SamplerOutput
 from ...protocol.settings import EngineConfig
 from ...protocol.steps import NewRequest
 from ..cuda_graphs import CudaGraphs
+from ..forward_batch import TokenInputs
 from ..observers.runner import ObserverRunner, StepObservers
 from ..rows import RowTables
 from ..transfer import Event, to_host, upload
@@ -101,7 +102,13 @@ class Sampler:
     ) -> None:
         self._device, self._graphs, self._padding_row = tables.device, graphs, tables.padding_row
         self.backend, provider = registry.resolve(settings.sampling_backend, logits.is_cuda)
-        self._writer = TableWriter(model, tables)
+        self._writer = TableWriter(
+            model, tables, is_plug_in := self.backend not in registry.BUILT_IN
+        )
+        self.tables = self._writer.tables
+        self._tree_tokens = settings.tree_rows * (settings.speculative_tokens + 1)
+        if self._tree_tokens and is_plug_in:  # it may read a row's drafts as one line
+            raise StartError("--speculative-eagle-topk above 1 needs a built-in sampling backend")
         self._logits = logits[:, : self._writer.token_count]
         self._observers = ObserverRunner(settings.observer, graphs, len(logits), reports)
         self.observers = self._observers.names
@@ -124,15 +131,14 @@ class Sampler:
         self._uploaded: list[bytes] = []  # the contents of `_inputs`, to skip an unchanged upload
         self._prompt_inputs = [buffer(rows, fill=fill) for fill in (self._writer.prompt_row, -1, 0)]
         self._max_offset = settings.speculative_tokens if settings.proposers else 0
-        self._drafting_rows = settings.drafting_rows if "draft" in settings.proposers else 0
+        self._drafting_rows = settings.drafting_rows
         self._rejection = None
         if settings.uses_rejection_sampling:
             kept_rows = self._drafting_rows + 1  # padding rows write to the last one
             self._rejection = RejectionSampler(
                 self._writer.tables, self._writer.token_count, kept_rows
             )
-        self._proposal_graphs: dict[int, Callable[[], None]] = {}  # by batch size
-        self._rejection_graphs: dict[int, Callable[[], None]] = {}
+        self._rejection_graphs: dict[int, Callable[[], None]] = {}  # by batch size
         self._masks = DeviceMasks(buffer(rows, self._writer.tables.allowed.shape[1]))
         self._flat = buffer(Results.cells(rows, self._max_top))
         host = torch.zeros(len(self._flat), dtype=torch.int32, pin_memory=logits.is_cuda)
@@ -141,8 +147,9 @@ class Sampler:
         self._results = cache(partial(Results.from_buffer, self._flat, max_top=self._max_top))
         self._host_results = cache(partial(Results.from_buffer, host, max_top=self._max_top))
         self._committed = np.zeros(rows, np.int64)
-        # The graphs for each batch size, cheapest variant first, with the needs that each lacks.
-        self._replays: dict[int, list[tuple[int, Callable[[], None]]]] = {}
+        # The graphs by batch size, and by whether they commit. The cheapest variant comes first,
+        # and each has the needs that it lacks.
+        self._replays: dict[tuple[int, bool], list[tuple[int, Callable[[], None]]]] = {}
         self._last: PendingSample | None = None
 
     def warm_up(self) -> None:
@@ -153,18 +160,19 @@ class Sampler:
         for size in reversed(self._graphs.sizes if self._graphs.enabled else [1]):
             batch = self._batch(size, EVERYTHING)
             self._observers.capture(self._logits[:size], batch, self._results(size).token_ids)
-            self._replays[size] = [
-                (~int(needs), self._graphs.capture(partial(self.compute, size, needs)))
-                for needs in (*self._provider.variants, EVERYTHING)
-            ]
-            if self._drafting_rows and size <= self._graphs.padded(self._drafting_rows):
-                self._proposal_graphs[size] = self._graphs.capture(
-                    partial(self._propose, size, EVERYTHING)
-                )
-                if self._rejection:
-                    with_rejection = partial(self.compute, size, EVERYTHING, self._rejection)
-                    self._rejection_graphs[size] = self._graphs.capture(with_rejection)
-        for _, replay in self._replays[size]:
+            verifies_trees = self._tree_tokens and size <= self._graphs.padded(self._tree_tokens)
+            for commits in [True, False] if verifies_trees else [True]:
+                self._replays[size, commits] = [
+                    (
+                        ~int(needs),
+                        self._graphs.capture(partial(self.compute, size, needs, None, commits)),
+                    )
+                    for needs in (*self._provider.variants, EVERYTHING)
+                ]
+            if self._rejection and size <= self._graphs.padded(self._drafting_rows):
+                with_rejection = partial(self.compute, size, EVERYTHING, self._rejection)
+                self._rejection_graphs[size] = self._graphs.capture(with_rejection)
+        for _, replay in self._replays[size, True]:
             replay()  # with graphs off, this is the run that compiles the kernels
         if "logprobs" in self.features:
             self.score(self._logits[:1], self._flat.new_zeros(1), LogprobOptions())
@@ -192,13 +200,18 @@ class Sampler:
     def draw(
         self, rows: np.ndarray, masks: Masks | None, drafts: Drafts | None = None
     ) -> PendingSample:
-        """Launch the sampling of one token for each of `rows`, from the same line of the logits."""
+        """Launch the sampling of one token for each of `rows`, from the same line of the logits.
+
+        The tokens of trees are not committed on the device: `TreeSpeculator.accept` does that.
+        """
         count, size = len(rows), self._graphs.padded(len(rows))
-        if masks is None:
-            wanted, live, mask_index = np.ones(count, bool), rows, NO_MASKS
-        else:
-            wanted = ~masks.late
+        wanted = np.ones(count, bool) if masks is None else ~masks.late
+        live, mask_index, commits = rows, NO_MASKS, drafts is None or drafts.parents is None
+        if drafts is not None:
+            wanted &= drafts.used
+        if masks is not None or drafts is not None:
             live = np.where(wanted, rows, self._padding_row)
+        if masks is not None:
             mask_index = np.where(wanted, masks.index, -1)
             self._masks.send(masks.bits, int(mask_index.max()) + 1)
         if drafts is None:
@@ -207,7 +220,7 @@ class Sampler:
             self._upload_inputs(
                 live, mask_index, drafts.offsets * wanted, np.where(wanted, drafts.sources, -1)
             )
-        needs = int(np.bitwise_or.reduce(self._writer.needs[live]))
+        needs = self._needs_of(live)
         if masks is not None:
             needs |= GRAMMAR
 
@@ -221,11 +234,12 @@ class Sampler:
             )
         rejection = self._rejection if drafts is not None else None
         if not self._graphs.enabled:
-            self.compute(size, Needs(needs), rejection)
+            self.compute(size, Needs(needs), rejection, commits)
         elif rejection:
             self._rejection_graphs[size]()
         else:
-            next(replay for missing, replay in self._replays[size] if not needs & missing)()
+            variants = self._replays[size, commits]
+            next(replay for missing, replay in variants if not needs & missing)()
         if observers is not None:
             observers.after(results.token_ids)
 
@@ -242,19 +256,22 @@ class Sampler:
         )
         return self._last
 
-    def propose(self, rows: np.ndarray, offset: int, first_source: int) -> torch.Tensor:
-        """Sample draft tokens from a draft model's logits, with the noise of their positions.
+    def last_draw(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """On the device, for a draw of so many logit rows: their table rows, and their tokens."""
+        return self._inputs[0, :count], self._flat[:count]
 
-        They are written after each row's last token, and also returned in a buffer that is reused.
-        """
-        count, size = len(rows), self._graphs.padded(len(rows))
-        sources = np.arange(first_source, first_source + count)
-        self._upload_inputs(rows, NO_MASKS, np.full(count, offset), sources)
-        if self._graphs.enabled:
-            self._proposal_graphs[size]()
-        else:
-            self._propose(size, Needs(int(np.bitwise_or.reduce(self._writer.needs[rows]))))
-        return self._results(size).token_ids[:count]
+    def needs_of(self, rows: np.ndarray) -> Needs:
+        return Needs(self._needs_of(rows))
+
+    def propose(
+        self, inputs: TokenInputs, sources: torch.Tensor, needs: Needs, out: torch.Tensor
+    ) -> None:
+        """Sample draft tokens from a model's logits for `inputs`, with their positions' noise."""
+        size, no_masks = len(out), self._prompt_inputs[1]
+        batch = self._batch(size, needs, [inputs.rows, no_masks, inputs.offsets])
+        self._provider.draw(self._logits[:size], batch, out)
+        if self._rejection:
+            self._rejection.keep(self._logits[:size], batch, sources)
 
     def score(
         self, logits: torch.Tensor, targets: torch.Tensor, options: LogprobOptions
@@ -273,7 +290,13 @@ class Sampler:
         views = host.logprobs(count, options.prompt_top, len(options.token_ids))
         return partial(views.take, np.arange(count))
 
-    def compute(self, size: int, needs: Needs, rejection: RejectionSampler | None = None) -> None:
+    def compute(
+        self,
+        size: int,
+        needs: Needs,
+        rejection: RejectionSampler | None = None,
+        commits: bool = True,
+    ) -> None:
         """Run the provider on the rows last uploaded. Graphs capture this; benchmarks time it."""
         logits, batch = self._logits[:size], self._batch(size, needs)
         token_ids, scores, _ = self._results(size)
@@ -282,15 +305,11 @@ class Sampler:
             rejection.correct(logits, batch, self._inputs[3, :size], token_ids)
         if needs & Needs.LOGPROBS and "logprobs" in self.features:
             self._provider.score(logits, batch, token_ids, scores)
-        self._provider.commit(batch, token_ids)
+        if commits:
+            self._provider.commit(batch, token_ids)
 
-    def _propose(self, size: int, needs: Needs) -> None:
-        logits, batch = self._logits[:size], self._batch(size, needs)
-        token_ids = self._results(size).token_ids
-        self._provider.draw(logits, batch, token_ids)
-        if self._rejection:
-            self._rejection.keep(logits, batch, self._inputs[3, :size])
-        batch.tables.tokens[batch.rows, batch.positions] = token_ids.clamp(min=0)
+    def _needs_of(self, rows: np.ndarray) -> int:
+        return int(np.bitwise_or.reduce(self._writer.needs[rows]))
 
     def _batch(self, size: int, needs: Needs, inputs: list[torch.Tensor] | None = None) -> Batch:
         rows, mask_index, offsets = inputs or self._inputs[:3]

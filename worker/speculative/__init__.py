@@ -1,1 +1,1 @@
-"""Proposers of draft tokens. The sampler verifies them."""
+"""Makers of draft tokens: proposers on the host, and models on the device."""

@@ -1,102 +1,119 @@
 """Drafts from a small model. It has its own KV cache, with the target's rows and page numbers."""
 
+from collections import deque
+
 import numpy as np
 
-from ...protocol.steps import Chunk
+from ...protocol.settings import EngineConfig
+from ...protocol.steps import Chunk, Step
+from ..forward_batch import TokenInputs
+from ..host_tokens import HostTokenTable
 from ..model_runner import ModelRunner
 from ..sampling.sampler import Sampler
-from ..transfer import Event, to_host
-from .proposers import DraftRequest, Proposal, Proposer
+from ..transfer import Event
+from .speculator import PendingChains, Speculator
+
+_MAX_LAG = 64  # tokens
+_IN_STEP = np.iinfo(np.int32).max
 
 
-class ModelProposer(Proposer):
-    """It computes a row's KV only once drafts are wanted, so it costs nothing while they aren't.
+class ModelSpeculator(Speculator):
+    """It prefills a prompt in the same steps as the target, so a prefix hit has its KV too.
 
-    That prefill is one forward pass a step, and a row gets no draft until it has caught up. A page
-    that rows share is computed once.
+    Drafting runs a row's last two tokens, since a wholly accepted draft's last token was never run.
+    In steps without drafts it falls behind, and then catches up in one pass for many tokens.
     """
 
-    def __init__(self, runner: ModelRunner, sampler: Sampler, max_tokens: int) -> None:
-        self._runner = runner
-        self._sampler = sampler
-        self._max_tokens = max_tokens  # of one forward pass
-        self._computed = np.zeros(len(runner.tables.lengths), np.int32)  # tokens that have their KV
-        # By page: a hash of all the tokens up to its end, if it has their KV. Otherwise 0.
-        self._page_hashes = np.zeros(0, np.uint64)
-        positions = runner.tables.tokens.shape[1]
-        self._hash_factors = np.random.default_rng(0).integers(1, 2**64, positions, np.uint64)
+    def __init__(
+        self,
+        config: EngineConfig,
+        target: ModelRunner,
+        sampler: Sampler,
+        runner: ModelRunner,
+        host_tokens: HostTokenTable,
+    ) -> None:
+        super().__init__(config, target, sampler, runner.kv_cache)
+        self._runner, self._lengths = runner, host_tokens.lengths
+        self._max_tokens = config.max_num_batched_tokens  # of one forward pass
+        # By row: the tokens that have their KV. _IN_STEP while it drafts, when only the device
+        # knows how many there are: all but the last two.
+        self._computed = np.zeros(len(self._lengths), np.int32)
+        self._decoding = np.zeros(len(self._lengths), bool)
+        self._drafting = np.zeros(len(self._lengths), bool)  # in this step
+        self._replacements: list[Chunk] = []
+        self._prefills: deque[Event] = deque(maxlen=2)
 
-    def forget(self, rows: np.ndarray, lengths: np.ndarray) -> None:
-        self._computed[rows] = np.minimum(self._computed[rows], lengths)
+    def before_changes(self, step: Step) -> None:
+        """A row's whole pages outlive it in the prefix cache, and a beam's in its children."""
+        if step.removed_rows:
+            rows, size = np.array(step.removed_rows), self._tables.page_size
+            self._leave_step(rows := np.unique(rows[self._decoding[rows]]))
+            parents = [request.parent_row for request in step.new_requests]
+            forked = np.isin(rows, [row for row in parents if row is not None])
+            ends = self._lengths[rows] - 1
+            self._catch_up(rows[forked | (ends // size > self._computed[rows] // size)])
+            self._decoding[rows] = False
+        for request in step.new_requests:
+            self._computed[request.row] = len(request.token_ids) - 1
 
-    def propose(self, requests: list[DraftRequest]) -> list[Proposal]:
-        ready = self._catch_up(requests)
-        self.catching_up = len(ready) < len(requests)
-        drafts = dict(zip((r.row for r in ready), self._draft(ready) if ready else (), strict=True))
-        return [drafts.get(request.row, Proposal([])) for request in requests]
+    def launch(self, rows: np.ndarray, lengths: np.ndarray) -> PendingChains | None:
+        self._catch_up(drafting := rows[lengths > 0])
+        self._computed[drafting], self._drafting[drafting] = _IN_STEP, True
+        return super().launch(rows, lengths)
 
-    def _draft(self, requests: list[DraftRequest]) -> list[Proposal]:
-        # After a wholly accepted draft, its last token has not been run either.
-        behind = [
-            request.row
-            for request in requests
-            if self._computed[request.row] < len(request.token_ids) - 1
+    def replaced(self, rows: list[int], lengths: list[int]) -> None:
+        self._replacements = [
+            Chunk(row, int(self._lengths[row]), length, samples=False)
+            for row, length in zip(rows, lengths, strict=True)
+            if length
         ]
-        rounds, place = [], 0
-        for offset in range(max(request.max_tokens for request in requests)):
-            index = [i for i, request in enumerate(requests) if request.max_tokens > offset]
-            rows = [requests[i].row for i in index]
-            offsets = np.array([offset] * len(rows) + [-1] * len(behind), np.int32)
-            self._runner.run(np.array(rows + behind, np.int32), offsets=offsets)
-            drawn = self._sampler.propose(np.array(rows, np.int32), offset, place)
-            rounds.append((index, place, to_host(drawn)))
-            place, behind = place + len(rows), []
-        Event(self._runner.tables.device).wait()
 
-        proposals = [Proposal([], []) for _ in requests]
-        for offset, (index, place, drawn) in enumerate(rounds):
-            for number, (i, token_id) in enumerate(zip(index, drawn.tolist(), strict=True)):
-                if token_id >= 0 and len(proposals[i].token_ids) == offset:
-                    proposals[i].token_ids.append(token_id)
-                    proposals[i].sources.append(place + number)
-        for request, proposal in zip(requests, proposals, strict=True):
-            last = len(request.token_ids) - 1
-            self._computed[request.row] = last + len(proposal.token_ids)
-            self._note_overwritten(request.row, last, last + request.max_tokens)
-        return proposals
+    def after_forward(self, step: Step) -> None:
+        self._leave_step(plain := step.decode_rows[~self._drafting[step.decode_rows]])
+        self._drafting[:], self._decoding[step.decode_rows] = False, True
+        lags = self._lengths[plain] - self._computed[plain]
+        if lags.max(initial=0) > _MAX_LAG or lags.sum() > self._max_tokens // 2 + 2 * len(lags):
+            self._catch_up(plain)
+        for chunk in step.chunks:
+            self._computed[chunk.row] = chunk.start + chunk.count
+        chunks = [Chunk(each.row, each.start, each.count, samples=False) for each in step.chunks]
+        self._prefill(chunks + self._replacements)
+        self._replacements = []
 
-    def _catch_up(self, requests: list[DraftRequest]) -> list[DraftRequest]:
-        """Prefill within the budget. Returns the requests that lack at most two tokens' KV."""
-        ready, chunks, budget = [], [], self._max_tokens
-        for request in requests:
-            row, known = request.row, request.token_ids[:-2]
-            if budget and self._computed[row] < len(known):
-                if (chunk := self._next_chunk(row, known, budget)).count:
-                    chunks.append(chunk)
-                budget -= chunk.count
-            if self._computed[row] >= len(known):
-                ready.append(request)
-        if chunks:
-            self._runner.run(np.empty(0, np.int32), chunks)
-            Event(self._runner.tables.device).wait()  # FlashInfer has two sets of plan buffers
-        return ready
+    def _fill_logits(self, inputs: TokenInputs, depth: int) -> None:
+        count = len(inputs.rows)
+        if not depth:
+            packed = inputs.packed.new_empty(4, -(-count // 2) * 4)[:, : 2 * count]  # aligned
+            packed.copy_(inputs.packed.repeat(1, 2))
+            inputs = TokenInputs(packed)
+            inputs.offsets[count:] -= (self._tables.lengths[inputs.rows[count:]] > 1).int()
+        self._runner.model.lm_head(
+            self._runner.forward_decoding(inputs)[:count], self._runner.logits
+        )
 
-    def _next_chunk(self, row: int, token_ids: np.ndarray, budget: int) -> Chunk:
-        """Skip the pages that already have these tokens' KV, and count the chunk as computed."""
-        size = self._runner.tables.page_size
-        pages = self._runner.tables.host_pages[row, : len(token_ids) // size]
-        if (missing := pages.max(initial=0) + 1 - len(self._page_hashes)) > 0:
-            self._page_hashes = np.pad(self._page_hashes, (0, missing))
-        terms = (token_ids.astype(np.uint64) + 1) * self._hash_factors[: len(token_ids)]
-        hashes = terms.cumsum()[size - 1 :: size]
-        cached = np.logical_and.accumulate(self._page_hashes[pages] == hashes).sum()
-        start = int(max(self._computed[row], cached * size))
-        end = self._computed[row] = min(start + budget, len(token_ids))
-        self._note_overwritten(row, start, end)
-        self._page_hashes[pages[: end // size]] = hashes[: end // size]
-        return Chunk(row, start, end - start, samples=False)
+    def _leave_step(self, rows: np.ndarray) -> None:
+        """The host's lengths may be a step old, which only makes it compute some tokens again."""
+        rows = rows[self._computed[rows] == _IN_STEP]
+        self._computed[rows] = np.maximum(self._lengths[rows] - 2, 0)
 
-    def _note_overwritten(self, row: int, start: int, end: int) -> None:
-        size = self._runner.tables.page_size
-        pages = self._runner.tables.host_pages[row, start // size : -(-end // size)]
-        self._page_hashes[pages[pages < len(self._page_hashes)]] = 0
+    def _catch_up(self, rows: np.ndarray) -> None:
+        """Up to the last token that the host knows, which the target may not have run yet."""
+        rows = rows[self._computed[rows] < self._lengths[rows] - 1]
+        columns = rows.tolist(), self._computed[rows].tolist(), (self._lengths[rows] - 1).tolist()
+        self._prefill([Chunk(r, at, end - at, False) for r, at, end in zip(*columns, strict=True)])
+        self._computed[rows] = self._lengths[rows] - 1
+
+    def _prefill(self, chunks: list[Chunk]) -> None:
+        """In as many passes as they need. Only a catch-up's may need more than one."""
+        while chunks:
+            taken, room = [], self._max_tokens
+            while chunks and room:
+                row, start, count = (chunk := chunks.pop(0)).row, chunk.start, chunk.count
+                taken.append(Chunk(row, start, min(count, room), samples=False))
+                if count > room:
+                    chunks.insert(0, Chunk(row, start + room, count - room, samples=False))
+                room -= taken[-1].count
+            if len(self._prefills) == 2:  # FlashInfer has two sets of plan buffers
+                self._prefills[0].wait()
+            self._runner.run(np.empty(0, np.int32), taken)
+            self._prefills.append(Event(self._tables.device))

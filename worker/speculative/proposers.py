@@ -1,4 +1,4 @@
-"""What a proposer is, and those that need no model."""
+"""Drafts that the host makes, from the tokens that it has collected."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -18,20 +18,12 @@ class DraftRequest(NamedTuple):
     max_tokens: int  # of the draft
 
 
-class Proposal(NamedTuple):
-    token_ids: list[int]
-    sources: list[int] = []  # see `Drafts.sources`
-
-
 class Proposer(ABC):
-    catching_up = False  # its last call left rows without a draft, because its prefill isn't done
+    needs_grammar = False  # it has drafts only for constrained rows
 
     @abstractmethod
-    def propose(self, requests: list[DraftRequest]) -> list[Proposal]:
+    def propose(self, requests: list[DraftRequest]) -> list[list[int]]:
         """For each row, up to `max_tokens` tokens that are likely to come next."""
-
-    def forget(self, rows: np.ndarray, lengths: np.ndarray) -> None:  # noqa: B027
-        """Drop any state that depends on these rows' tokens beyond these lengths."""
 
 
 class NgramProposer(Proposer):
@@ -40,11 +32,8 @@ class NgramProposer(Proposer):
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
 
-    def propose(self, requests: list[DraftRequest]) -> list[Proposal]:
-        return [
-            Proposal(self._continuation(request.token_ids, request.max_tokens))
-            for request in requests
-        ]
+    def propose(self, requests: list[DraftRequest]) -> list[list[int]]:
+        return [self._continuation(request.token_ids, request.max_tokens) for request in requests]
 
     def _continuation(self, token_ids: np.ndarray, limit: int) -> list[int]:
         ends = np.flatnonzero(token_ids[:-1] == token_ids[-1])
@@ -65,19 +54,17 @@ class NgramProposer(Proposer):
 class GrammarProposer(Proposer):
     """The text that the grammar forces, in the tokens that the model will likely choose for it."""
 
+    needs_grammar = True
+
     def __init__(self, constraints: Constraints, tokenizer_folder: str) -> None:
         self._masks, self._vocabulary = constraints.masks, constraints.vocabulary
         self._tokenizer = Tokenizer.from_file(f"{tokenizer_folder}/tokenizer.json")
         self._encode = functools.lru_cache(4096)(self._tokenize)
 
-    def propose(self, requests: list[DraftRequest]) -> list[Proposal]:
+    def propose(self, requests: list[DraftRequest]) -> list[list[int]]:
         forced = self._masks.forced_text(np.array([request.row for request in requests]))
         return [
-            Proposal(
-                self._encode(forced.get(request.row, b"")[:_MOST_FORCED_BYTES])[
-                    : request.max_tokens
-                ]
-            )
+            self._encode(forced.get(request.row, b"")[:_MOST_FORCED_BYTES])[: request.max_tokens]
             for request in requests
         ]
 
