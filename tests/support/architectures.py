@@ -47,7 +47,7 @@ DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32}
 DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "num_hidden_layers": 3}
 DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 SHARED_EXPERT = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-SHARED_EXPERT |= {"shared_expert_intermediate_size": 26}
+SHARED_EXPERT |= {"shared_expert_intermediate_size": 24}
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": None, "full_attention_interval": 2}
 
 
@@ -149,7 +149,9 @@ VARIANTS = {
     "Qwen3_5MoeForCausalLM": {"": DELTA | TWO_LAYERS | SHARED_EXPERT},
     "Qwen3_5MoeForConditionalGeneration": {"": DELTA | SHARED_EXPERT},
     "Qwen3NextForCausalLM": {
-        "": DELTA | SHARED_EXPERT | {"mlp_only_layers": [1], "norm_topk_prob": False}
+        "": DELTA
+        | SHARED_EXPERT
+        | {"mlp_only_layers": [1], "norm_topk_prob": False, "shared_expert_intermediate_size": 26}
     },
     "Phi3ForCausalLM": {
         "longrope": longrope(12) | {"hidden_size": 128, "partial_rotary_factor": 0.75},

@@ -37,22 +37,16 @@ def gate_heads(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
     return out
 
 
-@triton.jit
-def _add_gated(out, update, x, weight, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    columns = tl.arange(0, BLOCK)
-    inside, cells = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    weights = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+@triton.jit(do_not_specialize_on_alignment=["gates"])
+def _add_gated(out, update, gates, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     pdl_launch_dependents()
     pdl_wait()
-    total, added = tl.load(out + cells, inside), tl.load(update + cells, inside)
-    gate = tl.sigmoid(tl.sum(tl.load(x + cells, inside, 0.0).to(tl.float32) * weights))
-    tl.store(out + cells, total.to(tl.float32) + gate * added.to(tl.float32), inside)
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, cells = columns < WIDTH, token * WIDTH + columns
+    added = tl.sigmoid(tl.load(gates + token * STRIDE)) * tl.load(update + cells, inside)
+    tl.store(out + cells, tl.load(out + cells, inside) + added, inside)
 
 
-def add_gated(
-    out: torch.Tensor, update: torch.Tensor, x: torch.Tensor, weight: torch.Tensor
-) -> None:
-    tokens, width = out.shape
-    _add_gated[(tokens,)](
-        out, update, x, weight, width, triton.next_power_of_2(width), **PDL_LAUNCH
-    )
+def add_gated(out: torch.Tensor, update: torch.Tensor, gates: torch.Tensor) -> None:
+    (tokens, width), block = out.shape, triton.next_power_of_2(out.shape[1])
+    _add_gated[(tokens,)](out, update, gates, gates.stride(0), width, block, **PDL_LAUNCH)

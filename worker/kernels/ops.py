@@ -114,10 +114,8 @@ class FusedOps(Ops):
     def gate_heads(self, x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
         return gate_heads(x, gates)
 
-    def add_gated(
-        self, out: torch.Tensor, update: torch.Tensor, x: torch.Tensor, weight: torch.Tensor
-    ) -> None:
-        add_gated(out, update, x, weight)
+    def add_gated(self, out: torch.Tensor, update: torch.Tensor, gates: torch.Tensor) -> None:
+        add_gated(out, update, gates)
 
     def router_logits(self, x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
         out = x.new_empty(len(x), len(layer.weight), dtype=torch.float32)

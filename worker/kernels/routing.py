@@ -56,7 +56,9 @@ def _route(
     choices,
     list_stride,
     PADDING_ROW: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,  # without a shared one
+    HAS_SHARED: tl.constexpr,
     FIRST: tl.constexpr,  # of this rank's experts
     LOCAL: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -73,7 +75,9 @@ def _route(
     exists = ids < EXPERTS
     is_real = tl.load(rows + token) != PADDING_ROW
     # Padding's hidden states may be anything, so its logits aren't read.
-    values = tl.load(logits + token * EXPERTS + ids, exists & is_real, other=0.0)
+    values = tl.load(logits + token * STRIDE + ids, exists & is_real, other=0.0)
+    if HAS_SHARED:
+        gate = tl.load(logits + token * STRIDE + EXPERTS, is_real, other=0.0)
     values = tl.where(exists, values, float("-inf"))
     if SIGMOID:
         weights = tl.sigmoid(values)
@@ -96,7 +100,7 @@ def _route(
         weights /= tl.sum(tl.where(chosen, weights, 0.0)) + 1e-20
     if expert_scales is not None:
         weights *= tl.load(expert_scales + ids, exists, other=0.0).to(tl.float32)
-    choice = token * TOP_K + ranks
+    choice = token * (TOP_K + HAS_SHARED) + ranks
     tl.store(chosen_ids + choice, tl.where(is_real, ids, -1), chosen)
     tl.store(chosen_weights + choice, weights * SCALE, chosen)
     if counts is not None:
@@ -104,6 +108,13 @@ def _route(
         listed = chosen & is_real & (local >= 0) & (local < LOCAL)
         place = tl.atomic_add(counts + local * COUNT_STRIDE, 1, listed, sem="relaxed")
         tl.store(choices + local * list_stride + place, choice, listed)
+    if HAS_SHARED:
+        last = token * (TOP_K + 1) + TOP_K
+        tl.store(chosen_ids + last, tl.where(is_real, EXPERTS, -1))
+        tl.store(chosen_weights + last, tl.sigmoid(gate))
+        if counts is not None:
+            at = tl.atomic_add(counts + EXPERTS * COUNT_STRIDE, 1, is_real, sem="relaxed")
+            tl.store(choices + EXPERTS * list_stride + at, last, is_real)
 
 
 def route(
@@ -115,9 +126,9 @@ def route(
     lists: ExpertLists | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's experts, best first and -1 for padding, and their weights. Fills `lists`."""
-    tokens, experts = logits.shape
-    ids = rows.new_empty(tokens, routing.top_k)
-    weights = logits.new_empty(tokens, routing.top_k)
+    tokens, experts = len(logits), logits.shape[1] - routing.has_shared
+    ids = rows.new_empty(tokens, routing.top_k + routing.has_shared)
+    weights = logits.new_empty(ids.shape)
     _route[(tokens,)](
         logits,
         rows,
@@ -128,7 +139,9 @@ def route(
         *(lists or (None, None)),
         lists.choices.stride(0) if lists else 0,
         padding_row,
+        logits.stride(0),
         experts,
+        int(routing.has_shared),
         local.start,
         len(local),
         routing.top_k,

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .moe import ClampedMoE as ClampedMoE
     from .moe import MoE as MoE
     from .moe import Router as Router
+    from .moe import SharedExpertMoE as SharedExpertMoE
     from .norm import RMSNorm as RMSNorm
     from .ops import Residual as Residual
 
@@ -47,6 +48,7 @@ _MODULES = {
     "RMSNorm": "norm",
     "Residual": "ops",
     "Router": "moe",
+    "SharedExpertMoE": "moe",
 }
 
 if not TYPE_CHECKING:  # or mypy would accept any name

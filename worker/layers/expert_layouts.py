@@ -28,17 +28,21 @@ class ExpertShard(NamedTuple):
 
 
 def usual_experts(
-    build: Builder, shard: ExpertShard, names: tuple[str, str, str]
+    build: Builder, shard: ExpertShard, names: tuple[str, str, str], shared: Builder | None = None
 ) -> tuple[ExpertWeights, ExpertWeights]:
-    """Stored one by one, under the `names` of gate, up and down; or else stacked."""
+    """Stored one by one, under the `names` of gate, up and down; or else stacked.
+
+    `shared` stands at a shared expert that `can_join` them. It then comes last.
+    """
     (experts, inner, _), hidden = shard, build.hidden.size
     for expert in set(range(experts.size)).difference(experts.part):  # other ranks read these
         for name in names:
             build.parts.weights.skip(f"{build.prefix}{expert}.{name}.weight")
-    if build.quantization and (quantized := _quantized_experts(build, shard, names)):
+    if build.quantization and (quantized := _quantized_experts(build, shard, names, shared)):
         return quantized
-    gate_up = build.empty(len(experts.part), 2, len(inner.part), hidden)
-    down = build.empty(len(experts.part), hidden, len(inner.part))
+    local = len(experts.part)
+    gate_up = build.empty(local + bool(shared), 2, len(inner.part), hidden)
+    down = build.empty(local + bool(shared), hidden, len(inner.part))
     own, part, count, size = experts.as_slice(), inner.as_slice(), experts.size, inner.size
 
     def source(
@@ -46,49 +50,73 @@ def usual_experts(
     ) -> Source:
         return Source(build.prefix + name, shape, index, to, DUMMY_MATRIX)
 
+    def one_expert(prefix: str, at: int) -> list[Source]:
+        gate, up, out = (f"{prefix}{name}.weight" for name in names)
+        return [
+            Source(gate, (size, hidden), (part,), gate_up[at, 0], DUMMY_MATRIX),
+            Source(up, (size, hidden), (part,), gate_up[at, 1], DUMMY_MATRIX),
+            Source(out, (hidden, size), (slice(None), part), down[at], DUMMY_MATRIX),
+        ]
+
+    both = count, 2 * size, hidden
     stacked = [
-        source("gate_up_proj", (count, 2 * size, hidden), (own, part), gate_up[:, 0]),
-        source(
-            "gate_up_proj", (count, 2 * size, hidden), (own, inner.as_slice(size)), gate_up[:, 1]
-        ),
-        source("down_proj", (count, hidden, size), (own, slice(None), part), down),
+        source("gate_up_proj", both, (own, part), gate_up[:local, 0]),
+        source("gate_up_proj", both, (own, inner.as_slice(size)), gate_up[:local, 1]),
+        source("down_proj", (count, hidden, size), (own, slice(None), part), down[:local]),
     ]
     separate = []
     for at, expert in enumerate(experts.part):
-        gate, up, out = (f"{expert}.{name}.weight" for name in names)
-        separate += [
-            source(gate, (size, hidden), (part,), gate_up[at, 0]),
-            source(up, (size, hidden), (part,), gate_up[at, 1]),
-            source(out, (hidden, size), (slice(None), part), down[at]),
-        ]
+        separate += one_expert(f"{build.prefix}{expert}.", at)
     build.parts.weights.add_alternatives(stacked, separate)
+    if shared:
+        build.parts.weights.add_alternatives(one_expert(shared.prefix, local))
     return ExpertWeights(gate_up.flatten(1, 2), None, None), ExpertWeights(down, None, None)
 
 
-def _quantized_experts(
+def can_join(
+    build: Builder, shard: ExpertShard, names: tuple[str, str, str], shared: Builder
+) -> bool:
+    """Whether a shared expert of the routed ones' size can be held and run as one of them."""
+    if build.expert_parallel or build.parts.lora:
+        return False
+    if not (quantization := build.quantization):
+        return True
+    both = _stored_expert(build, shard, names, 0) + _stored_apart(shared, shard, names)
+    return len({quantization.format_of(matrix, False) for matrix in both}) == 1
+
+
+def _stored_apart(
     build: Builder, shard: ExpertShard, names: tuple[str, str, str]
-) -> tuple[ExpertWeights, ExpertWeights] | None:
+) -> list[StoredMatrix]:
+    """The gate, up and down of the expert at which `build` stands."""
+    gate, up, down = (f"{build.prefix}{name}.weight" for name in names)
+    inner, hidden = shard.inner, build.hidden
+    return [
+        *(StoredMatrix(name, (inner.size, hidden.size), inner.as_slice()) for name in (gate, up)),
+        StoredMatrix(down, (hidden.size, inner.size), hidden.as_slice()),
+    ]
+
+
+def _stored_expert(
+    build: Builder, shard: ExpertShard, names: tuple[str, str, str], expert: int
+) -> list[StoredMatrix]:
     assert build.quantization
+    gate_up, down = (build.prefix + name for name in ("gate_up_proj", "down_proj"))
+    if gate_up not in (build.quantization.stored or ()):
+        return _stored_apart(build.at(str(expert)), shard, names)
     (experts, inner, _), hidden, size = shard, build.hidden, shard.inner.size
     rows = inner.as_slice(), inner.as_slice(size), hidden.as_slice()
+    stacked = [(gate_up, (2 * size, hidden.size))] * 2 + [(down, (hidden.size, size))]
+    return [StoredMatrix(*s, r, (expert, experts.size)) for s, r in zip(stacked, rows, strict=True)]
 
-    def matrices(expert: int) -> list[StoredMatrix]:
-        """Its gate, up and down."""
-        assert build.quantization
-        gate_up, down = (build.prefix + name for name in ("gate_up_proj", "down_proj"))
-        if gate_up in (build.quantization.stored or ()):
-            stacked = [(gate_up, (2 * size, hidden.size))] * 2 + [(down, (hidden.size, size))]
-            return [
-                StoredMatrix(*s, r, (expert, experts.size))
-                for s, r in zip(stacked, rows, strict=True)
-            ]
-        gate, up, down = (f"{build.prefix}{expert}.{name}.weight" for name in names)
-        return [
-            *(StoredMatrix(name, (size, hidden.size), rows[0]) for name in (gate, up)),
-            StoredMatrix(down, (hidden.size, size), rows[2]),
-        ]
 
-    each = [*map(matrices, experts.part)]
+def _quantized_experts(
+    build: Builder, shard: ExpertShard, names: tuple[str, str, str], shared: Builder | None
+) -> tuple[ExpertWeights, ExpertWeights] | None:
+    assert build.quantization
+    inner, hidden = shard.inner, build.hidden
+    each = [_stored_expert(build, shard, names, expert) for expert in shard.experts.part]
+    each += [_stored_apart(shared, shard, names)] if shared else []
     if not any(build.quantization.format_of(m, False) for three in each for m in three):
         return None
     pair = (

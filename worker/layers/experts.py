@@ -41,9 +41,15 @@ class Routing(NamedTuple):
     kept_groups: int = 1
     scale: float = 1.0
     expert_scales: torch.Tensor | None = None  # [experts]
+    # The last expert is shared: every token's further choice, weighted by its logit's sigmoid.
+    has_shared: bool = False
 
     def choose(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's experts, best first, and their weights."""
+        if self.has_shared:
+            ids, weights = self._replace(has_shared=False).choose(logits[:, :-1])
+            ids = functional.pad(ids, (0, 1), value=logits.shape[1] - 1)
+            return ids, torch.cat([weights, logits[:, -1:].sigmoid()], 1)
         if self.selection_bias is None:
             weights, scores = logits.softmax(1), logits
         else:

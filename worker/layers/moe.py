@@ -5,12 +5,14 @@ import torch
 from ..forward_batch import ForwardBatch
 from ..loading.loader import DUMMY_BIAS, DUMMY_ONES
 from .builder import Axis, Builder
-from .expert_layouts import ExpertShard, interleaved_experts, usual_experts
+from .expert_layouts import ExpertShard, can_join, interleaved_experts, usual_experts
 from .experts import MXFP4_BLOCK, Experts, ExpertWeights, Routing
 from .linear import Linear
 from .mlp import GatedMLP
 from .norm import RMSNorm
 from .ops import Activation, Residual
+
+_NAMES = "gate_proj", "up_proj", "down_proj"
 
 
 class Router:
@@ -30,9 +32,11 @@ class Router:
         kept_groups: int = 1,
         scale: float = 1.0,
         expert_scales: str | None = None,  # that tensor's name
+        shared_gate: str | None = None,  # a linear layer that gives a shared expert's logit, last
     ) -> None:
         every = Axis.whole(experts)
-        self.linear = Linear(build, [(name, every)], build.hidden, bias, is_sensitive=True)
+        outputs = [(name, every), *([(shared_gate, Axis.whole(1))] if shared_gate else [])]
+        self.linear = Linear(build, outputs, build.hidden, bias, is_sensitive=True)
         self.experts = experts
         biases = scales = None
         if selection_bias:
@@ -49,17 +53,13 @@ class MoE:
         router: Router,
         size: int,  # of each expert's inner layer
         *,
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        names: tuple[str, str, str] = _NAMES,
         shared: GatedMLP | None = None,  # an expert that every token takes
-        shared_gate: str | None = None,  # a linear layer whose sigmoid weights that expert
     ) -> None:
         shard = ExpertShard.of(build, router.experts, size)
         weights = usual_experts(build.at("experts"), shard, names)
         self._set_up(build, router, shard, weights, Activation.named(build.config.activation))
-        self._shared, self._shared_gate = shared, None
-        if shared_gate:
-            gate = Linear(build, [(shared_gate, Axis.whole(1))], build.hidden, is_sensitive=True)
-            self._shared_gate = gate.weights.weight
+        self._shared = shared
 
     def _set_up(
         self,
@@ -82,11 +82,7 @@ class MoE:
         normed = norm(x)
         out = self.partial_sum(normed, normed, batch)
         if self._shared:
-            shared = self._shared.partial_sum(normed, batch)
-            if self._shared_gate is None:
-                out += shared
-            else:
-                self._ops.add_gated(out, shared, normed, self._shared_gate)
+            out += self._shared.partial_sum(normed, batch)
         return self._parallel.all_reduce(out), Residual(x.stream)
 
     def partial_sum(
@@ -94,13 +90,50 @@ class MoE:
     ) -> torch.Tensor:
         """This rank's part of the routed experts' output."""
         logits = self._ops.router_logits(router_input, self._router.linear.weights)
+        return self._run_experts(x, logits, batch)
+
+    def _run_experts(
+        self, x: torch.Tensor, logits: torch.Tensor, batch: ForwardBatch
+    ) -> torch.Tensor:
         routing = self._router.routing
         out, ids = self._ops.experts(
             x, logits, routing, self._experts, batch.rows, self._padding_row
         )
         if batch.routed_experts is not None:
-            batch.routed_experts[self._layer_index] = ids
+            batch.routed_experts[self._layer_index] = ids[:, : routing.top_k]
         return out
+
+
+class SharedExpertMoE(MoE):
+    """Qwen's routed experts, and a shared one that a sigmoid gate weights.
+
+    If it can, that one runs as a further choice of every token, and so needs no kernels of its own.
+    """
+
+    def __init__(self, build: Builder, router: Router, size: int, shared_size: int) -> None:
+        """`router` must have the `shared_gate`."""
+        shard = ExpertShard.of(build, router.experts, size)
+        routed, shared = build.at("experts"), build.at("shared_expert")
+        joins = shared_size == size and can_join(routed, shard, _NAMES, shared)
+        weights = usual_experts(routed, shard, _NAMES, shared if joins else None)
+        self._set_up(build, router, shard, weights, Activation.named(build.config.activation))
+        self._shared = None if joins else GatedMLP(shared, shared_size)
+        if joins:
+            router.routing = router.routing._replace(has_shared=True)
+            self._experts = self._experts._replace(
+                local=range(count := router.experts + 1), total=count
+            )
+            build.parts.layer_weights += 3 * len(shard.inner.part) * build.hidden.size
+
+    def __call__(
+        self, x: Residual, norm: RMSNorm, batch: ForwardBatch
+    ) -> tuple[torch.Tensor, Residual]:
+        normed = norm(x)
+        logits = self._ops.router_logits(normed, self._router.linear.weights)
+        out = self._run_experts(normed, logits[:, :-1] if self._shared else logits, batch)
+        if self._shared:
+            self._ops.add_gated(out, self._shared.partial_sum(normed, batch), logits[:, -1:])
+        return self._parallel.all_reduce(out), Residual(x.stream)
 
 
 class ClampedMoE(MoE):

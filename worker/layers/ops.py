@@ -209,11 +209,9 @@ class Ops:
         """Both are [tokens, heads, head_dim]."""
         return x * gates.sigmoid()
 
-    def add_gated(
-        self, out: torch.Tensor, update: torch.Tensor, x: torch.Tensor, weight: torch.Tensor
-    ) -> None:
-        """Add `update` to `out`, times the sigmoid of `x`'s product with `weight`'s one row."""
-        out.addcmul_(update, (x @ weight.T).sigmoid())
+    def add_gated(self, out: torch.Tensor, update: torch.Tensor, gates: torch.Tensor) -> None:
+        """Add `update` to `out`, times the sigmoid of each token's gate: float32 [tokens, 1]."""
+        out.addcmul_(update, gates.sigmoid())
 
     def router_logits(self, x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
         """At least float32, since rounding them would change which experts win."""

@@ -130,16 +130,16 @@ class Qwen3_5(CausalLM[Qwen3_5Config]):
         config = self.config
         if not (isinstance(config, Qwen3_5MoeConfig) and config.has_experts(index)):
             return layers.GatedMLP(build, config.intermediate_size)
-        experts, top_k = config.num_experts, config.num_experts_per_tok
-        return layers.MoE(
+        router = layers.Router(
             build,
-            layers.Router(build, "gate", experts, top_k, renormalize=config.renormalizes),
-            config.moe_intermediate_size,
-            shared=layers.GatedMLP(
-                build.at("shared_expert"), config.shared_expert_intermediate_size
-            ),
+            "gate",
+            config.num_experts,
+            config.num_experts_per_tok,
+            renormalize=config.renormalizes,
             shared_gate="shared_expert_gate",
         )
+        sizes = config.moe_intermediate_size, config.shared_expert_intermediate_size
+        return layers.SharedExpertMoE(build, router, *sizes)
 
 
 class Qwen3_5Moe(Qwen3_5):

@@ -111,7 +111,7 @@ def test_sigmoid_gates(randn):
     assert_close(
         gate_heads(x, gates).flatten(1), (x.double() * gates.double().sigmoid()).flatten(1)
     )
-    out, update, inputs, weight = randn(3, 200), randn(3, 200), randn(3, 200), randn(1, 200) / 9
-    expected = out + (inputs.double() @ weight.double().T).sigmoid() * update
-    add_gated(out, update, inputs, weight)
+    out, update, logits = randn(3, 200), randn(3, 200), randn(3, 7).float()[:, -1:]
+    expected = out + logits.double().sigmoid() * update
+    add_gated(out, update, logits)
     assert_close(out, expected)

@@ -39,9 +39,9 @@ def make_experts(randn, hidden, inner, count, activation, local=None, is_mxfp4=F
     )
 
 
-def check(randn, experts, hidden, top_k, tokens, invariant=False, padding=0):
+def check(randn, experts, hidden, top_k, tokens, invariant=False, padding=0, has_shared=False):
     x, logits = randn(tokens, hidden), torch.randn(tokens, experts.total, device=DEVICE)
-    rows, routing = rows_of(tokens, padding), Routing(top_k)
+    rows, routing = rows_of(tokens, padding), Routing(top_k, has_shared=has_shared)
     expected, _ = Ops().experts(exact(x), exact(logits), routing, exact(experts), rows, PADDING)
     x[tokens - padding :] = logits[tokens - padding :] = torch.nan
     ours, _ = FusedOps(invariant).experts(x, logits, routing, experts, rows, PADDING)
@@ -88,6 +88,11 @@ def test_routing(routing, experts):
 def test_experts(randn, hidden, inner, activation, local, is_mxfp4, tokens, padding):
     experts = make_experts(randn, hidden, inner, 3, activation, local, is_mxfp4)
     check(randn, experts, hidden, 2, tokens, padding=padding)
+
+
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_a_shared_expert_as_every_tokens_last_choice(randn, tokens):
+    check(randn, make_experts(randn, 64, 32, 5, SILU), 64, 2, tokens, padding=1, has_shared=True)
 
 
 @pytest.mark.parametrize("is_mxfp4", [False, True])

@@ -27,15 +27,18 @@ def checkpoint(tmp_path_factory):
     return Checkpoint(tmp_path_factory.mktemp("model"), *CASES["Qwen3_5ForCausalLM"])
 
 
-def in_fp8(tmp_path, architecture):
+def in_fp8(tmp_path, architecture, **options):
     write_checkpoint(tmp_path / "source", architecture, **WIDE)
-    plain = quantize_folder(tmp_path / "source", tmp_path / "fp8", "fp8-blocks")
+    plain = quantize_folder(tmp_path / "source", tmp_path / "fp8", "fp8-blocks", **options)
     return Checkpoint.of(plain), tmp_path / "fp8"
 
 
-@pytest.mark.parametrize("architecture", ["Qwen3_5MoeForCausalLM", "Qwen3NextForCausalLM"])
-def test_fp8_blocks_on_two_ranks(tmp_path, architecture):
-    judge, folder = in_fp8(tmp_path, architecture)
+@pytest.mark.parametrize(
+    ("architecture", "in_16_bits"),
+    [("Qwen3_5MoeForCausalLM", "none"), ("Qwen3NextForCausalLM", "shared_expert")],
+)
+def test_fp8_blocks_on_two_ranks(tmp_path, architecture, in_16_bits):
+    judge, folder = in_fp8(tmp_path, architecture, only=lambda name: in_16_bits not in name)
     judge.check(LocalEngine(folder, tensor_parallel_size=2).generate(PROMPTS[:1], OUTPUT))
 
 
