@@ -5,7 +5,8 @@
         post(url + request.path, data=request.body)
 
 `scale` shrinks what makes a request large. The server needs the default --max-logprobs, and a chat
-template. Every request that samples is seeded.
+template. Without --allow-weight-transfer, --allow-weight-updates and --enable-lora, requests for
+trainers may get a 404. Every request that samples is seeded.
 """
 
 import json
@@ -16,6 +17,7 @@ VALUES = 7_900_000
 GRAMMAR_BYTES = 4 * 2**20 - 2**10
 LOGPROBS = 2**22
 COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/generate"
+TOKENS = "/inference/v1/generate"
 HELLO = [{"role": "user", "content": "Hello"}]
 SENTENCE = "Once upon a time there was a fox. "
 
@@ -324,3 +326,72 @@ def refused_tokenize(size):
 @kind
 def detokenize(size):
     return request("/detokenize", tokens=size.ids(size.of(2**20)))
+
+
+@kind
+def tokens_in_and_out(size):
+    params = {"n": size.of(1024), "max_tokens": 1, "seed": 0, "logprobs": 64, **size.alternatives}
+    ids = size.ids(min(size.context, 65000) - 1)
+    return request(TOKENS, token_ids=ids, sampling_params=params)
+
+
+@kind
+def refused_token_ids(size):
+    return request(TOKENS, 400, token_ids=size.ids(size.of(VALUES)))
+
+
+@kind
+def sampling_masks(size):
+    params = {"n": 32, "max_tokens": size.of(64), "seed": 0, "ignore_eos": True}
+    params |= {"top_k": size.vocab - 1, "return_sampling_mask": True}
+    return request(TOKENS, token_ids=[100], sampling_params=params)
+
+
+@kind
+def slime_sampling_masks(size):
+    params = {"n": 32, "max_new_tokens": size.of(64), "ignore_eos": True, "top_p": 0.999}
+    return generate(params | {"custom_params": {"return_top_p_token_ids": True}}, 1)
+
+
+def tensors(size, dtypes_field):
+    count = size.of(2**17)
+    names = [f"{i}.".ljust(180, "x") for i in range(count)]
+    return {"names": names, dtypes_field: ["bfloat16"] * count, "shapes": [[2] * 8] * count}
+
+
+@kind
+def distributed_weights(size):
+    """Like the next, it is read in full and then refused, since no trainer has a group."""
+    return request("/update_weights_from_distributed", 409, **tensors(size, "dtypes"))
+
+
+@kind
+def engine_weights(size):
+    return request("/update_weights", 409, update_info=tensors(size, "dtype_names"))
+
+
+@kind
+def refused_shapes(size):
+    fields = {"names": ["a"], "dtypes": ["bfloat16"], "shapes": [[1]] * size.of(490_000)}
+    return request("/update_weights_from_distributed", 400, **fields)
+
+
+@kind
+def refused_engine_metadata(size):
+    metadata = [["a", "bfloat16", [1]]] * size.of(240_000)
+    return request("/init_weight_transfer_engine", 400, init_info={"metadata": metadata})
+
+
+@kind
+def refused_memory_tags(size):
+    return request("/release_memory_occupation", 400, tags=["weights"] * size.of(3_000_000))
+
+
+@kind
+def refused_adapter_path(size):
+    return request("/v1/load_lora_adapter", 400, lora_name="a", lora_path=size.text(BODY_BYTES))
+
+
+@kind
+def unknown_adapter(size):
+    return request("/v1/unload_lora_adapter", 404, lora_name="a", user=[1] * size.of(VALUES))

@@ -219,6 +219,9 @@ def main():
         max_num_batched_tokens=max(64, args.max_num_seqs),
         api_server_count=1,
         zmq_endpoint="tcp://127.0.0.1:*",
+        allow_weight_transfer=True,
+        allow_weight_updates=os.path.dirname(os.path.abspath(__file__)),
+        enable_lora=True,
     ) as client:
         print(f"{'':28}status  took s pause s work s {'':12} step s cpu s     MiB")
         failed = [n for n in args.kinds or ALL if not measure(client, n, args.context, args.scale)]

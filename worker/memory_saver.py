@@ -29,7 +29,13 @@ def sleep_environment(settings: Settings) -> dict[str, str]:
     if not ((driver := find_driver()) and driver.gpus):
         return {}
     preload = ":".join(filter(None, [*_libraries(), os.environ.get("LD_PRELOAD")]))
-    return {"LD_PRELOAD": preload, "TMS_INIT_ENABLE": "1", "TMS_INIT_ENABLE_CPU_BACKUP": "1"}
+    return {
+        "LD_PRELOAD": preload,
+        "TMS_INIT_ENABLE": "1",
+        "TMS_INIT_ENABLE_CPU_BACKUP": "1",
+        # Otherwise a graph's collectives may keep hold of their buffers' physical memory.
+        "NCCL_GRAPH_REGISTER": "0",
+    }
 
 
 def _libraries() -> list[str]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from ...protocol.sampling_masks import pack_masks
 from ...protocol.steps import NewRequest
 from ..transfer import to_device, to_host
 from .provider import Batch
@@ -26,18 +27,13 @@ class PendingSamplingMasks:
     bits: torch.Tensor  # uint8, on the host: a line of whole 64-bit words for each of those
 
     def collect(self, token_ids: np.ndarray, kept: np.ndarray) -> list[bytes | None]:
-        """For each logit row that is `kept`, its ids as int32, in order."""
+        """An entry for each logit row that is `kept`."""
         bits, drawn = self.bits.numpy(), token_ids[self.logit_rows].clip(min=0)
         # Another provider may round the edge of top_p's nucleus differently.
         bits[np.arange(len(bits)), drawn // 8] |= (1 << drawn % 8).astype(np.uint8)
-        lines, words = (packed := bits.view(np.uint64)).nonzero()
-        unpacked = np.unpackbits(packed[lines, words].view(np.uint8), bitorder="little")
-        found, places = np.divmod(unpacked.nonzero()[0], 64)
-        ids = (words[found] * 64 + places).astype(np.int32)
         masks: list[bytes | None] = [None] * len(kept)
-        ends = lines[found].searchsorted(np.arange(1, len(bits)))
-        for row, own in zip(self.logit_rows.tolist(), np.split(ids, ends), strict=True):
-            masks[row] = own.tobytes()
+        for row, mask in zip(self.logit_rows, pack_masks(bits.view(np.uint64)), strict=True):
+            masks[row] = mask
         return [mask for mask, keep in zip(masks, kept.tolist(), strict=True) if keep]
 
 

@@ -7,6 +7,9 @@ different hosts, and connects them by sockets on loopback.
 import os
 import sys
 
+if sys.orig_argv[-2:] == ["stretto.deploy.child", "receiver"]:
+    os.environ["NCCL_HOSTID"] = f"receiver-{os.getpid()}"
+
 if sys.orig_argv[-2:] == ["stretto.deploy.child", "worker"]:
     os.environ["NCCL_HOSTID"] = f"worker-{os.getpid()}"
 

@@ -39,6 +39,7 @@ from stretto.protocol.sequences import (
 )
 from stretto.protocol.settings import Settings
 from stretto.protocol.sharing import with_repeats
+from stretto.protocol.transfers import JoinTrainer, LeaveTrainer
 from stretto.tokenizer_proc.front import process
 from stretto.tokenizer_proc.front.prepare.prompts import PromptEncoder
 from stretto.tokenizer_proc.front.transport import zmq_server
@@ -53,6 +54,8 @@ FromFront = (
     | Ping
     | CheckGrammar
     | ValidateText
+    | JoinTrainer
+    | LeaveTrainer
 )
 
 

@@ -1,8 +1,6 @@
 """A choice's routed experts, [tokens - 1, layers, top_k], in base64 as each peer writes them."""
 
-import base64
 import io
-from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
@@ -11,7 +9,7 @@ from ....protocol.errors import RequestError
 from ....protocol.model import RoutingSpec
 from ..engine.generation import Choice
 from ..request import RoutedExpertsRequest
-from ..transport.json_reply import Encoded
+from ..transport.json_reply import Base64, Encoded
 
 _IDS_AT_ONCE = 2**16
 
@@ -24,30 +22,17 @@ def asked_for(wanted: bool | None, start: int) -> RoutedExpertsRequest | None:
     return RoutedExpertsRequest(start) if wanted else None
 
 
-class Base64Ids(Encoded):
+def _in_base64(header: bytes, ids: np.ndarray, dtype: str) -> Encoded:
     """A header and the ids in `dtype`. They can be megabytes, so they are encoded in slices."""
-
-    def __init__(self, header: bytes, ids: np.ndarray, dtype: str) -> None:
-        super().__init__([])
-        self._header, self._ids, self._dtype = header, ids, dtype
-
-    def pieces(self) -> Iterator[bytes]:
-        starts = range(0, len(self._ids), _IDS_AT_ONCE)
-        slices = (self._ids[at : at + _IDS_AT_ONCE].astype(self._dtype).tobytes() for at in starts)
-        yield b'"'
-        rest = b""
-        for data in chain([self._header], slices):
-            data = rest + data
-            whole = len(data) // 3 * 3  # any other length would be padded
-            yield base64.b64encode(data[:whole])
-            rest = data[whole:]
-        yield base64.b64encode(rest) + b'"'
+    starts = range(0, len(ids), _IDS_AT_ONCE)
+    slices = (ids[at : at + _IDS_AT_ONCE].astype(dtype).tobytes() for at in starts)
+    return Base64(chain([header], slices))
 
 
 def as_int32(choice: Choice, routing: RoutingSpec | None) -> Encoded:
     """SGLang's format: the bare values."""
     assert routing
-    return Base64Ids(b"", np.frombuffer(choice.routed_experts, routing.dtype), "<i4")
+    return _in_base64(b"", np.frombuffer(choice.routed_experts, routing.dtype), "<i4")
 
 
 def as_npy(choice: Choice, routing: RoutingSpec | None) -> Encoded:
@@ -59,4 +44,4 @@ def as_npy(choice: Choice, routing: RoutingSpec | None) -> Encoded:
         ids.reshape(-1, routing.layers, routing.top_k)
     )
     np.lib.format.write_array_header_1_0(header, fields)
-    return Base64Ids(header.getvalue(), ids, routing.dtype)
+    return _in_base64(header.getvalue(), ids, routing.dtype)

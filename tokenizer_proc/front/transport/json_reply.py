@@ -7,6 +7,7 @@ Beside plain JSON values, a reply may hold:
     a generator           which becomes an array, one item at a time
 """
 
+import base64
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
@@ -35,6 +36,24 @@ class Encoded:
         for i, part in enumerate(self.parts):
             yield from (b",", part) if i else (part,)
         yield b"]"
+
+
+class Base64(Encoded):
+    """A string of these bytes, each slice of which is made only when its turn comes, and once."""
+
+    def __init__(self, slices: Iterable[bytes]) -> None:
+        super().__init__([])
+        self._slices = slices
+
+    def pieces(self) -> Iterator[bytes]:
+        yield b'"'
+        rest = b""
+        for data in self._slices:
+            data = rest + data
+            whole = len(data) // 3 * 3  # any other length would be padded
+            yield base64.b64encode(data[:whole])
+            rest = data[whole:]
+        yield base64.b64encode(rest) + b'"'
 
 
 def array(runs: list[bytes]) -> msgspec.Raw | Encoded:
