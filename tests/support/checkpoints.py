@@ -54,9 +54,13 @@ class Checkpoint:
             torch.testing.assert_close(torch.tensor(output.top), expected, atol=2e-4, rtol=0)
             torch.testing.assert_close(expected[:, 0], whole.amax(1), atol=2e-4, rtol=0)
 
-    def check_against_bfloat16(self, outputs):
-        exact = torch.cat([self.logprobs(output)[0] for output in outputs])
-        theirs = torch.cat([self.logprobs(output, torch.bfloat16)[0] for output in outputs])
+    def check_against_bfloat16(self, outputs, judges=None):
+        """`judges`: one for each output, if they differ."""
+        pairs = [*zip(judges or [self] * len(outputs), outputs, strict=True)]
+        exact, theirs = (
+            torch.cat([judge.logprobs(output, *dtype)[0] for judge, output in pairs])
+            for dtype in ((), (torch.bfloat16,))
+        )
         ours = torch.cat([torch.tensor(output.top) for output in outputs])
         ours, theirs = (ours - exact).abs(), (theirs - exact).abs()
         print(

@@ -38,8 +38,11 @@ def test_a_mixed_batch_on_16_and_4_bits(tmp_path, name, device):
     settings = {"device": device, "max_num_batched_tokens": 64}
     engine = engine_with(tmp_path / (name or "source"), *judges[1:], **settings)
     outputs = engine.generate(PROMPTS, OUTPUT, serials=range(4))
-    for judge, output in zip(judges, outputs, strict=True):
-        (judge.check if device == "cpu" else judge.check_against_bfloat16)([output])
+    if device == "cuda":
+        base.check_against_bfloat16(outputs, judges)
+    else:
+        for judge, output in zip(judges, outputs, strict=True):
+            judge.check([output])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

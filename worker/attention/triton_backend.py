@@ -96,5 +96,7 @@ class TritonPlan(AttentionPlan):
         if self.num_decoding:
             self.decode.run(self.num_decoding, qkv.queries, cache, sinks, out)
         if self.query_tiles is not None:
-            self.prefill.run(self.query_tiles, qkv.queries, cache, sinks, out)
+            self.prefill.run(
+                self.query_tiles, qkv.queries, cache, sinks, out, self.num_decoding > 0
+            )
         return out

@@ -22,7 +22,7 @@ from .online_softmax import (
     kv_tile,
     layout_of,
 )
-from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
+from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait, pdl_wait_unless
 from .shared_prefix import FIRST_SPLIT, SHARED_LENGTH, SPLIT_COUNT, SharedPrefixAttention
 
 _FIELDS = tl.constexpr(8)  # int32s in a split's record
@@ -123,7 +123,7 @@ def _merge(partials, log_sums, own, shared, heads, is_head, layout, AT_ONCE: tl.
     return merged / total[:, None]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["overlaps"])
 def _decode_attention(
     queries,
     keys,
@@ -136,6 +136,7 @@ def _decode_attention(
     partials,
     log_sums,
     arrivals,
+    overlaps,  # with the kernel for shared prefixes
     layout,
     SLOT_STRIDE: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
@@ -145,7 +146,7 @@ def _decode_attention(
     DIM: tl.constexpr = layout.DIM
     HEADS: tl.constexpr = KV_HEADS * GROUP
     DOT_ROWS: tl.constexpr = max(GROUP_BLOCK, 16)  # the least that a tensor core takes
-    pdl_wait()
+    pdl_wait_unless(overlaps)
     pdl_launch_dependents()
     split, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     record = splits + split * _FIELDS
@@ -178,6 +179,7 @@ def _decode_attention(
     tl.debug_barrier()  # every thread's stores come before the one thread's atomic
     arrived = arrivals + token * KV_HEADS + kv_head
     if tl.atomic_add(arrived, 1, sem="acq_rel") == count - 1:
+        pdl_wait()
         tl.store(arrived, 0)
         group = kv_head * GROUP + tl.arange(0, GROUP_BLOCK)
         in_group = tl.arange(0, GROUP_BLOCK) < GROUP
@@ -282,6 +284,7 @@ class DecodeAttention:
             out,
             self._tables.pages[cache.page_table],
             *self._scratch,
+            int(self._planned_shared is not None),
             self._layout,
             kv.stride(1),
             self._group_block,

@@ -22,7 +22,7 @@ from .moe_gemm import sum_choices
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 from .routing import ExpertLists, find_tile, list_arguments, most_tiles
 
-CUBLAS_FROM = 513  # rows
+_CUBLAS_FROM = 1 << 20  # outputs: fewer leave too many multiprocessors without one of its tiles
 
 
 class Fp8Tiles(NamedTuple):
@@ -31,6 +31,7 @@ class Fp8Tiles(NamedTuple):
     warps: int
     stages: int
     weights_left: bool = False  # as an operand: few tokens then fill a tensor core's 64 rows
+    piped: bool = False
 
 
 @triton.jit
@@ -47,6 +48,7 @@ def _tile_product(
     DEPTH: tl.constexpr,
     LINES: tl.constexpr,
     WEIGHTS_LEFT: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """[sources, LINES]. The lines are those of one block."""
     ROWS: tl.constexpr = sources.shape[0]
@@ -55,11 +57,13 @@ def _tile_product(
     x_scales += sources
     scales = scales_of_lines(scales, line, DEPTH)
     next_x_scale, next_scale = tl.load(x_scales), tl.load(scales)
-    for group in range(DEPTH // GROUP):
-        # Triton prefetches only a dot's operands, so the scales are loaded a turn ahead.
-        scale, following = next_x_scale * next_scale, tl.minimum(group + 1, DEPTH // GROUP - 1)
-        next_x_scale = tl.load(x_scales + following * padded_tokens)
-        next_scale = tl.load(scales + following)
+    for group in tl.range(DEPTH // GROUP, num_stages=STAGES):
+        if STAGES is None:
+            scale, following = next_x_scale * next_scale, tl.minimum(group + 1, DEPTH // GROUP - 1)
+            next_x_scale = tl.load(x_scales + following * padded_tokens)
+            next_scale = tl.load(scales + following)
+        else:
+            scale = tl.load(x_scales + group * padded_tokens) * tl.load(scales + group)
         start = group * GROUP
         inputs = tl.load(x + start) if x_tiles is None else x_tiles.load([top, start])
         block = weight_tiles.load([line, start])
@@ -87,6 +91,7 @@ def _fp8_gemm(
     ROWS: tl.constexpr,
     LINES: tl.constexpr,
     WEIGHTS_LEFT: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     top, left = place_in_bands(count, WIDTH, ROWS, LINES)
     if x_tiles is not None:  # TMA is slow on a tile that overhangs, so the last one overlaps
@@ -95,7 +100,7 @@ def _fp8_gemm(
     pdl_wait()
     pdl_launch_dependents()
     inputs = x, x_tiles, x_scales, padded_tokens, top, tl.minimum(rows, count - 1)
-    total = _tile_product(*inputs, weight_tiles, scales, left, DEPTH, LINES, WEIGHTS_LEFT)
+    total = _tile_product(*inputs, weight_tiles, scales, left, DEPTH, LINES, WEIGHTS_LEFT, STAGES)
     if bias is not None:
         total += tl.load(bias + columns).to(tl.float32)
     tl.store(out + rows.to(tl.int64)[:, None] * WIDTH + columns, total, (rows < count)[:, None])
@@ -121,6 +126,7 @@ def _fp8_grouped_gemm(
     ROWS: tl.constexpr,
     LINES: tl.constexpr,
     WEIGHTS_LEFT: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """Without `x_tiles`, `x` has a row for each token and `out` is sorted by expert.
 
@@ -139,15 +145,18 @@ def _fp8_grouped_gemm(
     else:
         sources, targets = offset + places, choice
     inputs, line = (x, x_tiles, x_scales, padded_tokens, offset + top, sources), expert * WIDTH
-    total = _tile_product(*inputs, weight_tiles, scales, line + left, DEPTH, LINES, WEIGHTS_LEFT)
+    total = _tile_product(
+        *inputs, weight_tiles, scales, line + left, DEPTH, LINES, WEIGHTS_LEFT, STAGES
+    )
     cells = out + targets.to(tl.int64)[:, None] * WIDTH + left + tl.arange(0, LINES)[None, :]
     tl.store(cells, total, (top + tl.arange(0, ROWS) < length)[:, None])
 
 
 def choose_fp8_tiles(count: int, width: int) -> Fp8Tiles:
-    if count <= 32:
-        return Fp8Tiles(16 if count <= 16 else 32, 64, 4, 6, weights_left=True)
-    return Fp8Tiles(64, 64, 4, 5) if count * width <= 1 << 19 else Fp8Tiles(64, 128, 4, 4)
+    if count <= 16:
+        return Fp8Tiles(16, 64, 4, 6, weights_left=True)
+    programs = -(-count // 64) * width // 64
+    return Fp8Tiles(64, 64, 4, 6) if programs <= 200 else Fp8Tiles(64, 128, 4, 4)
 
 
 def choose_fp8_grouped_tiles(rows_per_expert: float, depth: int) -> Fp8Tiles:
@@ -159,7 +168,7 @@ def choose_fp8_grouped_tiles(rows_per_expert: float, depth: int) -> Fp8Tiles:
 def fp8_gemm(x: Fp8Inputs, layer: LinearWeights, invariant: bool) -> torch.Tensor:
     (weights, bias, scales), count = layer, x.tokens
     assert scales is not None
-    if count >= CUBLAS_FROM and not invariant:
+    if count > 64 and count * len(weights) >= _CUBLAS_FROM and not invariant:
         recipes = functional.ScalingType.BlockWise1x128, functional.ScalingType.BlockWise128x128
         operands = x.codes, weights.T, x.scales.T, recipes[0], scales.T, recipes[1]
         out = functional.scaled_mm(*operands, output_dtype=x.dtype)[:count]
@@ -180,6 +189,7 @@ def fp8_gemm(x: Fp8Inputs, layer: LinearWeights, invariant: bool) -> torch.Tenso
         depth,
         *tiles[:2],
         tiles.weights_left,
+        tiles.stages if tiles.piped else None,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **PDL_LAUNCH,
@@ -220,6 +230,7 @@ def fp8_grouped_gemm(
         depth,
         *tiles[:2],
         tiles.weights_left,
+        tiles.stages if tiles.piped else None,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **PDL_LAUNCH,

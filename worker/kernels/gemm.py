@@ -28,6 +28,7 @@ _FEW_ROWS, _FEW_WEIGHTS = 16, 1 << 23
 _MAX_ROWS = 512 if CAPABILITY == (9, 0) else _FEW_ROWS
 # Older GPUs have no TMA, and Triton's fallback for it spills registers. The interpreter's is fine.
 _USE_TMA = HOPPER or not torch.cuda.is_available()
+_EARLY_PROGRAMS = tl.constexpr(3 * _PROCESSORS)  # later ones start too late to gain by prefetching
 _BAND = tl.constexpr(8)  # row tiles that go through the weights together, to share them in L2
 
 
@@ -37,6 +38,8 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
+    prefetch: int = 0
+    tma: bool = False
 
 
 _FOR_FEW = [Tiles(16, 16, 512, 2, 3), Tiles(16, 32, 256, 4, 3), Tiles(16, 64, 256, 4, 3)]
@@ -76,7 +79,7 @@ def _gemm(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    PREFETCH: tl.constexpr,  # so many weights of each line
 ):
     """With an activation's KIND, `weights` are WIDTH gate rows and then WIDTH up rows.
 
@@ -89,26 +92,28 @@ def _gemm(
     rows = (top + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = left + tl.arange(0, COLUMNS)
     firsts = weights + (columns % WIDTH).to(tl.int64)[:, None] * DEPTH
-    if PREFETCH:  # while the kernel before still runs
-        eighths = firsts + tl.arange(0, 8)[None, :] * (DEPTH // 8)
-        prefetch(eighths, DEPTH // 4)
+    if PREFETCH and tl.program_id(0) < _EARLY_PROGRAMS:  # while the kernel before still runs
+        eighths = firsts + tl.arange(0, 8)[None, :] * (PREFETCH // 8)
+        prefetch(eighths, PREFETCH // 4)
         if GATED:
-            prefetch(eighths + WIDTH * DEPTH, DEPTH // 4)
+            prefetch(eighths + WIDTH * DEPTH, PREFETCH // 4)
     pdl_wait()
     pdl_launch_dependents()
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     second = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, DEPTH, STEP):
+        inner = start + tl.arange(0, STEP)[None, :]
+        inside = (inner < DEPTH) | (DEPTH % STEP == 0)
         if x_tiles is not None:
             lines = x_tiles.load([top, start])
+        else:
+            lines = tl.load(x + rows * DEPTH + inner, (rows < count) & inside, other=0.0)
+        if weight_tiles is not None:
             total = tl.dot(lines, weight_tiles.load([left, start]).T, total)
             if GATED:
                 second = tl.dot(lines, weight_tiles.load([WIDTH + left, start]).T, second)
         else:
-            inner = start + tl.arange(0, STEP)[None, :]
-            inside = (inner < DEPTH) | (DEPTH % STEP == 0)
-            lines = tl.load(x + rows * DEPTH + inner, (rows < count) & inside, other=0.0)
             total = tl.dot(lines, tl.load(firsts + inner, inside, other=0.0).T, total)
             if GATED:
                 values = tl.load(firsts + WIDTH * DEPTH + inner, inside, other=0.0)
@@ -151,11 +156,11 @@ def gemm(
     columns = max(tiles.columns // (1 + gated), 16)
     small = weights.numel() <= _FEW_WEIGHTS and x.shape[1] % 64 == 0
     sources = [None, None]
-    if _USE_TMA and count >= tiles.rows and x.shape[1] % 8 == 0:  # TMA needs aligned rows
-        sources = [
-            TensorDescriptor.from_tensor(source, [height, tiles.depth])
-            for source, height in ((x, tiles.rows), (weights, columns))
-        ]
+    if _USE_TMA and x.shape[1] % 8 == 0:  # TMA needs aligned rows
+        if count >= tiles.rows:
+            sources[0] = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.depth])
+        if count >= tiles.rows or (not small and tiles.tma):
+            sources[1] = TensorDescriptor.from_tensor(weights, [columns, tiles.depth])
     _gemm[(-(-count // tiles.rows) * -(-width // columns),)](
         x,
         weights,
@@ -170,7 +175,7 @@ def gemm(
         tiles.rows,
         columns,
         tiles.depth,
-        small and count <= _FEW_ROWS,
+        x.shape[1] if small and count <= _FEW_ROWS else tiles.prefetch,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **PDL_LAUNCH,

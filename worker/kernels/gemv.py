@@ -16,8 +16,8 @@ from .norm import scaled, shifted
 from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 _MAX_DEPTH = 1 << 14
-_BYTES_PER_WARP = 1 << 12  # of weights
-_FEW_BYTES = 1 << 24
+_WEIGHTS_PER_WARP, _FP8_WEIGHTS_PER_WARP = 1 << 11, 1 << 13
+_FEW_WEIGHTS = 1 << 23
 
 
 @triton.jit
@@ -105,9 +105,10 @@ def normed_gemv(
 
 def choose_columns_and_warps(weights: torch.Tensor, cells: int) -> tuple[int, int]:
     """`cells` are the weights of one output."""
-    cells *= weights.itemsize
-    warps = max(4 if weights.nbytes <= _FEW_BYTES else 8, cells // _BYTES_PER_WARP)
-    return min(warps * _BYTES_PER_WARP // cells, FP8_BLOCK), warps
+    is_fp8 = weights.itemsize == 1
+    per_warp = _FP8_WEIGHTS_PER_WARP if is_fp8 else _WEIGHTS_PER_WARP
+    warps = max(4 if is_fp8 or weights.numel() <= _FEW_WEIGHTS else 8, cells // per_warp)
+    return min(warps * per_warp // cells, FP8_BLOCK), warps
 
 
 def _launch(

@@ -3,6 +3,8 @@
 A tile of tokens multiplies several slots at once, as one operand, and each token keeps its own
 slot's part. Slots that no token of the tile uses are skipped. Every sum has one order, so a token
 has the same bits in any batch and any slot.
+
+The tokens' slots are written before the first layer, so they are read ahead of `pdl_wait`.
 """
 
 import itertools
@@ -14,10 +16,10 @@ import triton.language as tl
 from ..layers.ops import Activation
 from ..lora import LoraLinear
 from .activation import activate, constants
-from .pdl import AMPLE_SHARED_MEMORY, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
+from .pdl import PDL_LAUNCH, pdl_launch_dependents, pdl_wait, prefetch
 
 ROWS = 64
-STEP = 128 if AMPLE_SHARED_MEMORY else 64  # inputs that the shrink takes at once
+STEP, STAGES = 64, 4  # inputs that the shrink takes at once, and how many steps it loads ahead
 COLUMNS = 64  # outputs that the expand takes at once
 MAX_SPLITS = 8  # of the inputs: a few tokens would otherwise keep only a few multiprocessors busy
 _OPERAND = 128  # ranks of all the slots that are multiplied at once, at most
@@ -43,8 +45,6 @@ def _lora_shrink(
     SPLIT_STEPS: tl.constexpr,
 ):
     """Split-K: the last program to finish a tile sums the `partials` of its splits."""
-    pdl_wait()
-    pdl_launch_dependents()
     projection, split = tl.program_id(0) % PROJECTIONS, tl.program_id(0) // PROJECTIONS
     tokens = tl.program_id(2).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     rows = tokens[:, None]
@@ -52,7 +52,10 @@ def _lora_shrink(
     slot = tl.load(slots + tokens, tokens < count, other=0)[:, None] - 1
     partials += (rows * PROJECTIONS + projection) * SPLITS * RANK
     own = slot == (lines // RANK)[None, :]
-    if tl.max(own.to(tl.int32)) > 0:
+    is_used = tl.max(own.to(tl.int32)) > 0
+    pdl_wait()
+    pdl_launch_dependents()
+    if is_used:
         firsts = a + (projection * SLOTS * RANK + lines % (SLOTS * RANK))[:, None] * DEPTH
         total = tl.zeros((ROWS, OPERAND), tl.float32)
         for step in range(SPLIT_STEPS):
@@ -102,15 +105,20 @@ def _lora_expand(
     rows = tokens[:, None]
     columns = left + tl.arange(0, COLUMNS)
     inside = (rows < count) & (columns < end)[None, :]
-    pdl_wait()
-    pdl_launch_dependents()
-
+    # The shrink lets this kernel start only once `base` is written, so only `low_rank` must wait.
     slot = tl.load(slots + tokens, tokens < count, other=0)[:, None] - 1
     low_rank += (rows * PROJECTIONS + projection) * RANK
-    b += tl.minimum(columns, end - 1).to(tl.int64)[:, None] * SLOTS * RANK
+    b += tl.minimum(columns, end - 1).to(tl.int64) * SLOTS * RANK
+    if SLOTS * RANK <= OPERAND and tl.program_id(1) == 0:
+        prefetch(b, 2 * SLOTS * RANK)
+        if KIND is not None:
+            prefetch(b + ALL // 2 * SLOTS * RANK, 2 * SLOTS * RANK)
+    b = b[:, None]
     total = tl.load(base + rows * ALL + columns, inside).to(tl.float32)
     if KIND is not None:
         up = tl.load(base + rows * ALL + ALL // 2 + columns, inside).to(tl.float32)
+    pdl_wait()
+    pdl_launch_dependents()
     for first in tl.range(0, SLOTS * RANK, OPERAND, num_stages=1):
         lines = first + tl.arange(0, OPERAND)[None, :]
         own, exists = slot == lines // RANK, lines < SLOTS * RANK
@@ -137,7 +145,7 @@ def add_lora(
 ) -> torch.Tensor:
     (projections, slot_count, rank, depth), count = layer.a.shape, len(x)
     operand = min(1 << (slot_count * rank - 1).bit_length(), _OPERAND)
-    split_steps = max(-(-depth // STEP // MAX_SPLITS), 2)
+    split_steps = max(-(-depth // STEP // MAX_SPLITS), 4)
     splits, row_tiles = -(-depth // STEP // split_steps), -(-count // ROWS)
     low_rank = x.new_empty(count, projections, rank)
     sizes = slot_count, rank, operand
@@ -156,6 +164,7 @@ def add_lora(
         STEP,
         splits,
         split_steps,
+        num_stages=STAGES,
         **PDL_LAUNCH,
     )
     heights = layer.heights[:1] if activation else layer.heights

@@ -24,6 +24,16 @@ def pdl_wait():
 
 
 @triton.jit
+def pdl_wait_unless(overlaps):
+    """For a kernel that may run beside the one before it, if that has waited for their inputs.
+
+    The last program waits all the same, so that the next kernel's wait covers both.
+    """
+    if (overlaps == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
+        pdl_wait()
+
+
+@triton.jit
 def pdl_launch_dependents():
     if _ENABLED:
         tl.extra.cuda.gdc_launch_dependents()

@@ -22,13 +22,13 @@ from .online_softmax import (
     kv_tile,
     layout_of,
 )
-from .pdl import AMPLE_SHARED_MEMORY, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
+from .pdl import AMPLE_SHARED_MEMORY, PDL_LAUNCH, pdl_launch_dependents, pdl_wait_unless
 
 # Of a query tile's record: its first token in the batch, its row, its last position + 1, its size.
 TILE_FIELDS = tl.constexpr(4)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["overlaps"])
 def _prefill_attention(
     queries,
     keys,
@@ -38,12 +38,13 @@ def _prefill_attention(
     out,
     pages,
     query_tiles,
+    overlaps,
     layout,
     SLOT_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,  # programs that share a tile, each with a part of the values' dimensions
 ):
-    pdl_wait()
+    pdl_wait_unless(overlaps)
     pdl_launch_dependents()
     program, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
     record = query_tiles + program // layout.KV_HEADS * TILE_FIELDS
@@ -124,6 +125,7 @@ class PrefillAttention:
         cache: LayerCache,
         sinks: torch.Tensor | None,
         out: torch.Tensor,
+        after_decoding: bool = False,  # it then fills the multiprocessors that that kernel leaves
     ) -> None:
         """Records of all zeros are skipped."""
         kv, tiles = cache.tensor, self._tiles
@@ -136,6 +138,7 @@ class PrefillAttention:
             out,
             self._tables.pages[cache.page_table],
             query_tiles,
+            int(after_decoding),
             self._layout,
             kv.stride(1),
             self._rows,

@@ -97,7 +97,7 @@ def test_prefill_attention(randn, monkeypatch, spec, start, count, invariant):
     decode.plan(rows[:count], positions[start:].clone(), (positions[:count] < 2).int())
     decode.run(count, queries, cache, sinks, out)
     assert out[2:].isnan().all()
-    prefill.run(torch.from_numpy(tiles).to(DEVICE), queries, cache, sinks, out)
+    prefill.run(torch.from_numpy(tiles).to(DEVICE), queries, cache, sinks, out, True)
     assert_close(out, torch.stack(expected))
     if invariant and ON_GPU:  # the interpreter's matrix products depend on the row
         decode.plan(rows[:count], positions[start:].clone())
@@ -212,7 +212,7 @@ def test_flashinfer_with_and_without_pages_beside_a_prompt_that_is_not_finite(mo
     (slots,) = tables.slots(rows, positions)
     slots[:3] = 0  # they stand for decoding rows
     rotations = Rotations(torch.rand(len(places), dim, device=DEVICE))
-    qkv = rope_and_cache(projected, None, rotations, slots, kv)
+    qkv = rope_and_cache(projected, None, rotations, slots, kv, None)
 
     out = torch.zeros_like(qkv.queries)
     prefills = FlashInferPrefill(spec, tables, kv.dtype).plan(3, chunks)
