@@ -1,4 +1,8 @@
-"""The entry point of every supervised process: `python -m stretto.deploy.child ROLE`."""
+"""The entry point of every supervised process: `python -m stretto.deploy.child ROLE`.
+
+Its config comes on standard input. With `spare` after the role, it first gets a config like that,
+with which it does its imports while nobody waits for it.
+"""
 
 import ctypes
 import gc
@@ -7,6 +11,7 @@ import os
 import signal
 import sys
 import threading
+from types import ModuleType
 
 import msgspec
 
@@ -46,19 +51,34 @@ def _die_with_thread(failure: threading.ExceptHookArgs) -> None:
     os._exit(1)
 
 
+def _read_config() -> ProcessConfig:
+    if not (line := sys.stdin.buffer.readline()):
+        os._exit(1)  # the parent is gone
+    return msgspec.json.decode(line, type=ProcessConfig)
+
+
+def _module_of(process_config: ProcessConfig) -> ModuleType:
+    return importlib.import_module(f"stretto.{_MODULES[process_config.role]}")
+
+
 def main() -> None:
     threading.excepthook = _die_with_thread
-    process_config = msgspec.json.decode(sys.stdin.buffer.readline(), type=ProcessConfig)
+    # Make garbage collections rare: with torch imported, a full one stalls a step for tens of
+    # milliseconds.
+    gc.set_threshold(50_000, 20, 100)
+    process_config = _read_config()
+    if sys.argv[2:] == ["spare"]:
+        module = _module_of(process_config)
+        if process_config.role == "worker":
+            module.prepare(process_config)
+        process_config = _read_config()
     _die_with_parent()
     configure(process_config.settings, process_config.name)
     use_keys(process_config.network)
     supervisor = SharedSender(process_config.supervisor)
     count_recoveries_with(supervisor.send)
-    # Make garbage collections rare: with torch imported, a full one stalls a step for tens of
-    # milliseconds.
-    gc.set_threshold(50_000, 20, 100)
     try:
-        importlib.import_module(f"stretto.{_MODULES[process_config.role]}").run(process_config)
+        _module_of(process_config).run(process_config)
     except StartError as error:
         supervisor.send(CannotStart(process_config.id, str(error)))
         signal.pause()  # wait to be killed, so that the supervisor reports the reason, not our exit

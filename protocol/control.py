@@ -88,6 +88,7 @@ class ProcessConfig(Message, frozen=True, kw_only=True):
     weights: Weights | None = None  # to load at start
     rendezvous: str = ""  # where a replica's process groups meet: a path, or tcp://HOST:PORT
     rendezvous_fd: int | None = None  # an inherited socket, for the worker that hosts a TCP store
+    is_restart: bool = False  # the server is up, and requests may be waiting for this process
     gpu: int = 0  # a worker's GPU, as an index among the visible ones
     http_fd: int | None = None  # fronts only: an inherited socket, bound but not yet listening
 

@@ -68,6 +68,12 @@ METRICS = {
     "prefix_cache_state_missed_tokens_total": Metric(
         "counter", "Prompt tokens whose KV was cached, but which no recurrent checkpoint reached."
     ),
+    "host_cache_usage_ratio": Metric("gauge", "Share of --kv-offloading-size that holds pages."),
+    "host_cache_stored_pages_total": Metric("counter", "KV pages copied to host memory."),
+    "host_cache_loaded_pages_total": Metric("counter", "KV pages brought back for prefix hits."),
+    "shared_prefix_tokens_total": Metric(
+        "counter", "Tokens of KV that decoding saved reading, since sequences shared them."
+    ),
     "state_checkpoints_total": Metric("counter", "Recurrent states saved for prefix hits."),
     "routed_experts_requests_total": Metric(
         "counter", "Sequences that return their routed experts."

@@ -70,6 +70,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     caches: tuple[CacheSpec, ...] = (CacheSpec(),)  # the one without a window comes first
     state: StateSpec | None = None
+    host_pages: int = 0  # that --kv-offloading-size holds
     flops_per_token: int = 0  # of one rank's GEMMs
     flops_per_pair: int = 0  # of its attention, for a token and one that it attends to
     # LongRoPE: a longer sequence has other rotary frequencies at all its positions, so a request

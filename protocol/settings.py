@@ -158,6 +158,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             "max-total-tokens",
         ),
     ] = None
+    kv_offloading_size: Annotated[
+        float,
+        flag(
+            "GiB of host memory for each replica, as a second tier of the prefix cache.",
+            "hicache-size",
+            ge=0,
+            le=1e6,
+        ),
+    ] = 0.0
     block_size: Annotated[Positive, flag("Tokens in a KV page.", "page-size")] = 16
     enable_prefix_caching: Annotated[bool, flag("Reuse the KV of shared prefixes.")] = True
 
@@ -198,6 +207,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             le=1e6,
         ),
     ] = 600.0
+    spare_processes: Annotated[
+        bool | None,
+        flag("Keep a replica's processes ready for a restart. Default: on GPUs, unless under Ray."),
+    ] = None
     shutdown_timeout: Annotated[
         float, flag("Seconds that SIGTERM leaves open requests to finish.", ge=0, le=1e6)
     ] = 30.0

@@ -54,6 +54,21 @@ class StateChanges(msgspec.Struct, frozen=True):
     copies: np.ndarray
 
 
+class PageTransfers(msgspec.Struct, frozen=True):
+    """Copies beside the steps. Each is int32 [pages, 2]: a page of the device, and of the host."""
+
+    loads: np.ndarray  # once the steps before this one have run
+    stores: np.ndarray  # once this one has run too
+
+
+class TransfersDone(Message, frozen=True):
+    """How many steps' loads, and how many steps' stores, a rank has completed in all."""
+
+    rank: int
+    loads: int
+    stores: int
+
+
 class Step(Message, frozen=True):
     """What changed since the last step, and what to run. Its fields apply in this order."""
 
@@ -69,6 +84,7 @@ class Step(Message, frozen=True):
     draft_depth: int = 0  # a model's drafts go no deeper than this; the host's may
     draft_trees: bool = False  # every row's draft is a model's tree
     states: StateChanges | None = None
+    transfers: PageTransfers | None = None
 
     @property
     def runs(self) -> bool:
@@ -101,6 +117,7 @@ class StepReport(Message, frozen=True):
     mask_seconds: float = 0.0
     drafted: np.ndarray | None = None  # int32, for a step with `draft_limits`: each draft's length
     steered: list[int] = []  # the rows from which `complete_within_budget` took its first token
+    shared_tokens: int = 0  # of KV, that cascade attention saved reading
     closed_thinking: int = 0  # how many rows' thinking reached its limit
     pooled: np.ndarray | None = None  # float32: a vector for each chunk that `pools`
 

@@ -30,7 +30,7 @@ from ..protocol.sequences import (
     Submit,
 )
 from ..protocol.sharing import with_repeats
-from ..protocol.steps import Checksum, Step, StepReport
+from ..protocol.steps import Checksum, Step, StepReport, TransfersDone
 from ..protocol.weights import LoadProgress, WeightsLoaded
 from .admission.compilers import CompilerNews, CompilerPool
 from .admission.manager import GrammarManager
@@ -43,9 +43,8 @@ from .scheduler import Scheduler
 from .workers import Workers
 
 FromFronts = Work | FlushCaches | Ping | ValidateText | Isolate | EndIsolation
-FromWorkers = (
-    StepReport | Checksum | MaskFailed | LoadProgress | WeightsLoaded | MemorySet | Samples
-)
+OfSteps = StepReport | Checksum | TransfersDone | MaskFailed
+FromWorkers = OfSteps | LoadProgress | WeightsLoaded | MemorySet | Samples
 Incoming = FromFronts | FromWorkers | CompilerNews | Verdicts | AdapterPart | Directory | Poll
 
 
@@ -107,6 +106,8 @@ class SchedulerProcess:
                 self._commit(message)
             case Checksum(rank, value):
                 self._workers.note_checksum(rank, value)
+            case TransfersDone():
+                self._scheduler.note_transfers(message)
             case Submit():
                 self._accept(message)
             case Drop():
@@ -168,6 +169,8 @@ class SchedulerProcess:
         self._workers.note_checksum(0, report.checksum)
         if report.mask_seconds:
             self._meter.observe("mask_seconds", report.mask_seconds)
+        if report.shared_tokens:
+            self._meter.add("shared_prefix_tokens_total", report.shared_tokens)
         self._scheduler.update(report, now)
         self._dispatch()
 
@@ -185,7 +188,7 @@ class SchedulerProcess:
         while len(scheduler.in_flight) < 2:
             step = scheduler.empty_step() if stopped else scheduler.schedule(time.monotonic())
             self._announce_new_requests(step)
-            if step.runs or step.changes_rows or self._report_withheld:
+            if step.runs or step.changes_rows or step.transfers or self._report_withheld:
                 workers.run(step, int(scheduler.table.length[step.decode_rows].sum()))
             self._report_withheld = step.runs
             if not step.runs:
@@ -304,6 +307,8 @@ class SchedulerProcess:
         meter.add("requests_waiting_grammar", load.waiting_grammar)
         meter.add("requests_waiting_adapter", self._scheduler.adapters.num_waiting)
         meter.add("kv_cache_usage_ratio", load.pages_in_use / self._scheduler.cache.pool.size)
+        if host := self._scheduler.cache.host:
+            meter.add("host_cache_usage_ratio", host.usage)
         self._mailbox.tell_supervisor(Samples(self._config.id, poll, meter.take()))
 
     def _answer(self, call: Call, answer: Message) -> None:

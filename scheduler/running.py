@@ -2,6 +2,7 @@
 
 import bisect
 
+from ..protocol.metrics import Meter
 from ..protocol.model import ModelInfo, ModelSpec
 from ..protocol.settings import EngineConfig
 from .cache.manager import CacheManager, Prefix
@@ -13,11 +14,16 @@ from .step_builder import StepBuilder
 
 class RunningBatch:
     def __init__(
-        self, config: EngineConfig, model: ModelInfo, spec: ModelSpec, changes: StepBuilder
+        self,
+        config: EngineConfig,
+        model: ModelInfo,
+        spec: ModelSpec,
+        changes: StepBuilder,
+        meter: Meter,
     ) -> None:
         self.changes = changes
         self.table = RequestTable(config, model)
-        self.cache = CacheManager(config, spec, self.changes)
+        self.cache = CacheManager(config, spec, self.changes, meter)
         self.speculation = SpeculationPolicy(config)
         self.prefilling: list[Request] = []  # by priority
         # The first waiting request, if it didn't fit and nothing has been freed since.

@@ -6,32 +6,25 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..protocol.errors import Failure
 from ..protocol.metrics import Meter
 from ..protocol.model import ModelInfo, ModelSpec
 from ..protocol.sequences import Ending
 from ..protocol.settings import EngineConfig
-from ..protocol.steps import Chunk, Step, StepReport
+from ..protocol.steps import Chunk, Step, StepReport, TransfersDone
 from .adapters import AdapterSlots
 from .beam_search import advance_beam
-from .cache.manager import Prefix
 from .outbox import Outbox
 from .output_processor import OutputProcessor
+from .prefill import PrefillScheduler
 from .request import Request, WaitingQueue
 from .running import RunningBatch
 from .speculation import DraftPlan
 from .step_builder import StepBuilder
 
 Reason = Literal["stop", "length", "abort", "error"]
-
-# Beside decoding rows, a step takes no further prompt once it has AMPLE_TOKENS of prefill: that
-# keeps a GPU busy, and more would delay the streams. With over FEW_PROMPTS waiting, it takes more.
-AMPLE_TOKENS, FEW_PROMPTS = 512, 4
-# A cache hit costs no prefill, but its row must still be set up, here and on the workers. So a step
-# also takes no further prompt once the `_setup_cost` of its prompts comes to this.
-MAX_SETUP_COST = 2**19
-_ROUTED_EXPERTS_COST = 8  # for each prompt token, whose experts are hundreds of bytes to pass on
 
 
 @dataclass
@@ -56,7 +49,7 @@ class Scheduler:
     ) -> None:
         self.waiting = WaitingQueue()
         self.adapters = AdapterSlots(config.max_loras or 0, self.waiting, meter)
-        self.running = RunningBatch(config, model, spec, StepBuilder(self.adapters.slots))
+        self.running = RunningBatch(config, model, spec, StepBuilder(self.adapters.slots), meter)
         self.table, self.cache = self.running.table, self.running.cache
         self.outbox = Outbox()
         self.output_processor = OutputProcessor(self.table, self.outbox, meter)
@@ -65,8 +58,9 @@ class Scheduler:
         self.preemptions = 0
         self._on_end = on_end
         self._last_report_at = 0.0
-        self._token_budget = config.max_num_batched_tokens
-        self._pools = model.pooling is not None
+        self._prefill = PrefillScheduler(
+            config, model, spec, self.running, self.waiting, self.outbox, meter, self._preempt
+        )
         # The host's proposers keep drafts within `max_tokens`, but know no other bound. A model's
         # drafts start before the workers know a row's length.
         self._bounds_drafts = bool(spec.rope_switch_length or config.speculator)
@@ -87,8 +81,10 @@ class Scheduler:
         self.adapters.assign()
         self._preempt_for_priority()
         decode_rows, drafts = self._schedule_decoding()
-        chunks = self._schedule_chunks(len(decode_rows), now)
+        chunks = self._prefill.schedule(len(decode_rows), bool(self.in_flight), now)
         step = self.running.changes.build(decode_rows, chunks, None if chunks else drafts)
+        if self.cache.host and (transfers := self.cache.host.take_transfers()):
+            step = replace(step, transfers=transfers)
         if states and states.num_checkpoints:
             self.meter.add("state_checkpoints_total", states.num_checkpoints)
         if step.runs:
@@ -111,6 +107,13 @@ class Scheduler:
         """Put every running request back in the queue."""
         for request in list(self.table.requests.values()):
             self._requeue(request)
+
+    def note_transfers(self, done: TransfersDone) -> None:
+        assert self.cache.host
+        was_loading = self.cache.host.is_loading
+        self.cache.host.update(done)
+        if was_loading:
+            self.running.blocked_head = None
 
     def update(self, report: StepReport, now: float) -> None:
         """Apply the report of the oldest step in flight."""
@@ -231,87 +234,6 @@ class Scheduler:
                 return None
         return plan if self.cache.has_room_for(plan.limits[runs]) else None
 
-    def _schedule_chunks(self, num_decoding: int, now: float) -> list[Chunk]:
-        chunks: list[Chunk] = []
-        deferred: list[Request] = []
-        tokens, setup, budget = 0, 0, self._token_budget - num_decoding
-        while tokens < budget and (request := self._next_to_prefill(now, deferred)):
-            chunk = self._schedule_chunk(request, budget - tokens)
-            if chunk is None:  # there are no pages for its window layers
-                if num_decoding or chunks or self.in_flight:
-                    break  # what runs will free some, or be preempted
-                self._preempt(max(self.table.requests.values()))
-                continue
-            chunks.append(chunk)
-            if self.running.prefilling and self.running.prefilling[0] is request:
-                break  # a request has one chunk a step
-            tokens += chunk.count
-            if (setup := setup + _setup_cost(request)) >= MAX_SETUP_COST:
-                break
-            if num_decoding and tokens >= AMPLE_TOKENS and len(self.waiting) <= FEW_PROMPTS:
-                break
-        for request in deferred:
-            self.waiting.push(request)
-        return chunks
-
-    def _next_to_prefill(self, now: float, deferred: list[Request]) -> Request | None:
-        """A request whose hit is pending joins `deferred`, and later ones may pass it."""
-        running, prefilling = self.running, self.running.prefilling
-        while (
-            (request := self.waiting.first())
-            and request is not running.blocked_head
-            and not (prefilling and prefilling[0] < request)
-            and (not deferred or self._can_pass(deferred))
-            and (prefix := running.find_room(request))
-        ):
-            if not prefix.is_pending:
-                self._admit(request, prefix, now)
-                break
-            self.waiting.pop()
-            deferred.append(request)
-        return prefilling[0] if prefilling else None
-
-    def _can_pass(self, deferred: list[Request]) -> bool:
-        has_row = len(deferred) + len(self.table.requests) < len(self.table.length)
-        return has_row and len(deferred) * _setup_cost(deferred[-1]) < MAX_SETUP_COST
-
-    def _admit(self, request: Request, prefix: Prefix, now: float) -> None:
-        self.waiting.pop()
-        self.running.add(request, prefix)
-        if not request.opened:
-            hits = min(prefix.length, request.prompt_len)
-            self.outbox.open(request, hits)
-            self.meter.observe("queue_wait_seconds", now - request.queued_at)
-            self.meter.add("prefix_cache_queried_tokens_total", request.prompt_len)
-            self.meter.add("prefix_cache_hit_tokens_total", hits)
-            if (missed := min(prefix.shared_length, request.prompt_len) - hits) > 0:
-                lacking = "state" if self.cache.states else "window"
-                self.meter.add(f"prefix_cache_{lacking}_missed_tokens_total", missed)
-            if request.sequence.sampling.routed_experts_start is not None:
-                self.meter.add("routed_experts_requests_total")
-            if request.sequence.sampling.returns_mask:
-                self.meter.add("sampling_mask_requests_total")
-
-    def _schedule_chunk(self, request: Request, budget: int) -> Chunk | None:
-        row = request.row
-        assert row is not None
-        start = self.cache.num_computed(row)
-        end = self.cache.extend_for_chunk(row, min(start + budget, len(request.token_ids)))
-        if end == start:
-            return None
-        self.cache.mark_computed(row, end)
-        if self.cache.states:
-            self.cache.states.checkpoint_chunk(row, start, end)
-        complete = end == len(request.token_ids)
-        samples = complete and request.sequence.sampling.max_tokens > 0
-        if complete:
-            self.running.prefilling.remove(request)
-        if samples:
-            self.table.start_decoding(row)
-        first, stop = max(request.unscored, start + 1), min(request.prompt_len, end + 1)
-        scored = (first, stop) if first < stop else None
-        return Chunk(row, start, end - start, samples, scored, complete and self._pools)
-
     def _update_prompt_logprobs(
         self, chunks: list[Chunk], report: StepReport, same_request: np.ndarray
     ) -> None:
@@ -360,11 +282,3 @@ class Scheduler:
         self.running.remove(request)
         if not request.is_idle_beam:  # its children will be queued instead
             self.waiting.push(request)
-
-
-def _setup_cost(request: Request) -> int:
-    """The host's work to give it a row, in tokens. Two entries of a logit bias count as one."""
-    sampling = request.sequence.sampling
-    lists = (sampling.logit_bias, sampling.allowed_token_ids, sampling.bad_words)
-    per_token = 1 if sampling.routed_experts_start is None else _ROUTED_EXPERTS_COST
-    return per_token * len(request.token_ids) + sum(map(len, lists)) // 16

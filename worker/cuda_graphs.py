@@ -1,8 +1,9 @@
 """CUDA graphs, and the batch sizes that they are captured for."""
 
 import bisect
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -39,6 +40,7 @@ class CudaGraphs:
         self._stream = torch.cuda.Stream() if enabled else None
         self._capturing: torch.cuda.CUDAGraph | None = None
         self._parts: list[Callable[[], None]] = []  # of the piecewise graph being captured
+        self.deferred: list[Callable[[], object]] = []  # calls that capture one graph each
 
     def padded(self, rows: int) -> int:
         return self.sizes[bisect.bisect_left(self.sizes, rows)] if self.enabled else rows
@@ -55,18 +57,36 @@ class CudaGraphs:
         """
         if not self.enabled:
             return work
+        with self._on_own_stream():
+            (warm_up or work)()
+        return self._record(work)
+
+    def capture_later(
+        self, work: Callable[[], Result], warm_up: Callable[[], object]
+    ) -> Callable[[], Result]:
+        """Like `capture`, but the graph is made at its first use, or by its call in `deferred`."""
+        with self._on_own_stream():
+            warm_up()
+        self.deferred.append(graph := functools.cache(lambda: self._record(work)))
+        return lambda: graph()()
+
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
         assert self._stream is not None
         self._stream.wait_stream(torch.cuda.current_stream())
-        # Not `torch.cuda.graph`, which collects garbage and empties the allocator every time.
         with torch.cuda.stream(self._stream):
-            (warm_up or work)()
+            yield
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _record(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        # Not `torch.cuda.graph`, which collects garbage and empties the allocator every time.
+        with self._on_own_stream():
             parts = self._parts = []
             self._begin()
             try:
                 result = work()
             finally:
                 self._end()
-        torch.cuda.current_stream().wait_stream(self._stream)
 
         def replay() -> Result:
             for part in parts:

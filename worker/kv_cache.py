@@ -108,6 +108,13 @@ class KVCache:
         size, routed = self._tables.page_size, self.routed_experts
         return self._memory[:, :, :size].nbytes + (0 if routed is None else routed[:size].nbytes)
 
+    def by_page(self) -> list[torch.Tensor]:
+        """All that pages hold, as uint8 [planes, pages, bytes]."""
+        pages = self._memory.shape[2] // self._tables.page_size
+        parts = [self._memory.flatten(0, 1)]
+        parts += [] if self.routed_experts is None else [self.routed_experts[None]]
+        return [part.view(torch.uint8).view(len(part), pages, -1) for part in parts]
+
     def allocate(self, pages: int) -> None:
         """Make pages 1 to `pages`, and page 0, which takes the writes of padding tokens."""
         device = self._tables.device

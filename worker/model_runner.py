@@ -18,6 +18,7 @@ from .attention.delta_torch import TorchDeltaBackend
 from .attention.torch_backend import TorchBackend
 from .cuda_graphs import CudaGraphs, Result, prefill_capture_sizes
 from .forward_batch import ForwardBatch, TokenInputs
+from .host_cache import HostPages
 from .kv_cache import AttentionSpec, KVCache
 from .layers.builder import Builder, ModelParts
 from .layers.decoder_layer import DecoderLayer
@@ -145,6 +146,7 @@ class ModelRunner:
         # By size, and by whether they have the kernel for shared prefixes.
         self._decode_graphs: dict[tuple[int, bool], Callable[[], None]] = {}
         self._prefill_graphs: dict[tuple[int, bool], Callable[[], torch.Tensor]] = {}
+        self.host_pages: HostPages | None = None  # with --kv-offloading-size
         self.shared_tokens = 0  # of KV, which the last step's tokens read together
 
     def warm_up(self, tokens: int) -> None:
@@ -168,16 +170,23 @@ class ModelRunner:
                 self.model.lm_head(hidden[:count], self.logits)
             Event(self._device).wait()  # FlashInfer has only two sets of plan buffers
 
-    def capture(self) -> None:
-        """The largest graph comes first, since it sizes the memory that all share."""
+    def capture(self, defers: bool = False) -> None:
+        """The largest graph comes first, since it sizes the memory that all share.
+
+        With `defers`, the others are left to `CudaGraphs.capture_later`.
+        """
         if self.graphs.enabled:
             decodes = not (self.pooler or self._is_draft)  # a speculator has its own graphs
             can_share = decodes and any(each.can_share_prefixes for each in self._backends)
             kinds = [True, False] if can_share else [False]
-            for key in itertools.product(reversed(self._prefill_sizes), kinds):
-                self._prefill_graphs[key] = self._capture(self._forward_staged, *key)
-            for key in itertools.product(reversed(self.graphs.sizes), kinds if decodes else []):
-                self._decode_graphs[key] = self._capture(self._forward_decode, *key)
+            for size, shared in itertools.product(reversed(self._prefill_sizes), kinds):
+                later = defers and bool(self._prefill_graphs)
+                graph = self._capture(self._forward_staged, size, shared, later)
+                self._prefill_graphs[size, shared] = graph
+            for size, shared in itertools.product(reversed(self.graphs.sizes), kinds * decodes):
+                self._decode_graphs[size, shared] = self._capture(
+                    self._forward_decode, size, shared, defers
+                )
 
     def run(
         self,
@@ -265,10 +274,10 @@ class ModelRunner:
         return self._forward(batch, self.model.layers)
 
     def _capture(
-        self, forward: Callable[[int, bool, Blocks], Result], size: int, shared: bool
+        self, forward: Callable[[int, bool, Blocks], Result], size: int, shared: bool, later: bool
     ) -> Callable[[], Result]:
         model = self.model
-        return self.graphs.capture(
+        return (self.graphs.capture_later if later else self.graphs.capture)(
             lambda: forward(size, shared, model.layers),
             lambda: forward(size, shared, model.warm_up_layers),
         )

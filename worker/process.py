@@ -1,6 +1,8 @@
 """The worker process: its message loop, around `StepExecutor`."""
 
+import contextlib
 import gc
+import importlib
 
 import torch
 
@@ -12,15 +14,29 @@ from ..protocol.pauses import MemorySet, SetMemory
 from ..protocol.steps import Checksum, Step, StepReport
 from ..protocol.transfers import CheckTensors
 from ..protocol.weights import CheckWeights, LoadProgress, LoadWeights
-from .grammar.constraints import Constraints
+from .grammar.constraints import Constraints, grammar_engines
 from .host_tokens import HostTokenTable
 from .memory import DeviceMemory
+from .models import registry
 from .startup import build, build_drafter
 from .step import StepExecutor
 from .weight_updates import RankWeights
 
+_IDLE_SECONDS = 0.2  # without a message, after which graphs that a restart left out are captured
+
 Administration = CheckWeights | CheckTensors | LoadWeights | SetMemory
 Incoming = Directory | Step | WriteAdapter | Administration | Poll
+
+
+def prepare(process_config: ProcessConfig) -> None:
+    """In a spare process: the slow parts of a start that need no GPU memory."""
+    registry.model_class(process_config.model.architecture)
+    if process_config.settings.device == "cuda":
+        importlib.import_module(".kernels.ops", __package__)
+        with contextlib.suppress(ImportError):  # not every model needs it
+            importlib.import_module("flashinfer")
+    if process_config.settings.grammar_backend != "none":
+        grammar_engines(process_config)
 
 
 @torch.inference_mode()
@@ -62,10 +78,23 @@ def run(process_config: ProcessConfig) -> None:
     executor = StepExecutor(runner, sampler, host_tokens, constraints, drafter, report)
     rank_weights = RankWeights(process_config, runner.weights, tell_scheduler)
     mailbox.spin_through_brief_waits(settings)
+    host, deferred = runner.host_pages, runner.graphs.deferred
+
+    def wait_for_message() -> None:
+        while host and host.is_busy:
+            host.report(tell_scheduler)
+            if mailbox.wait(0):
+                return
+        patience = _IDLE_SECONDS
+        while deferred and not memory.released and not mailbox.wait(patience):
+            deferred.pop()()
+            patience = 0
+        mailbox.wait(None)
+
     until_awake: list[Incoming] = []
     while True:
         if not early:
-            mailbox.wait(None)
+            wait_for_message()
         match early.pop(0) if early else mailbox.receive():
             case (Step() | WriteAdapter()) as message if memory.released:
                 until_awake.append(message)

@@ -13,6 +13,7 @@ from ..protocol.errors import StartError
 from ..protocol.model import ModelInfo, ModelSpec
 from ..protocol.settings import EngineConfig, Settings
 from .grammar.constraints import Constraints
+from .host_cache import HostPages
 from .host_tokens import HostTokenTable
 from .loading.received import ReceivedLoader
 from .memory import DeviceMemory
@@ -67,7 +68,10 @@ def build(
             settings, model, runner.tables, runner.graphs, runner.logits, parallel.rank == 0
         )
         if on_gpu:
-            say("Warming up (the first start compiles kernels, which takes minutes)")
+            from .kernels.progress import report_compiles  # a CPU may have no Triton
+
+            say("Warming up (the first start compiles kernels, which takes about a minute)")
+            report_compiles(say)
             for each in runners:
                 each.warm_up(settings.max_num_batched_tokens)
         if not model.pooling:
@@ -85,10 +89,33 @@ def build(
         for each in runners:
             with memory.kv_cache():
                 each.kv_cache.allocate(pages)
+        # Ranks could not agree on when to capture, and NCCL needs them to do it together.
+        runner.capture(defers=process_config.is_restart and not parallel.connected)
+        for each in runners[1:]:
             each.capture()
+        if settings.kv_offloading_size:
+            _add_host_cache(settings, runners, page_bytes, say)
     except torch.OutOfMemoryError as error:
         raise StartError(f"the model and its cache don't fit the GPU: {error}") from None
     return replace(settings, sampling_backend=sampler.backend), runners, sampler
+
+
+def _add_host_cache(
+    settings: EngineConfig, runners: Runners, page_bytes: int, say: Callable[[str], None]
+) -> None:
+    assert settings.kv_offloading_size
+    runner, share = runners[0], settings.kv_offloading_size * _GIB / settings.tensor_parallel_size
+    pages = runner.parallel.all_reduce_min(int(share // page_bytes))
+    tokens = pages // runner.spec.page_tables * settings.block_size
+    if not tokens:
+        raise StartError(f"--kv-offloading-size {settings.kv_offloading_size:g} holds no page")
+    paged = [part for each in runners for part in each.kv_cache.by_page()]
+    runner.host_pages = HostPages(paged, pages, runner.parallel.rank)
+    runner.spec = replace(runner.spec, host_pages=pages)
+    smaller = ", no more than the device's: it will add little" * (
+        tokens <= settings.kv_cache_tokens
+    )
+    say(f"Host cache: {tokens:,} tokens{smaller}")
 
 
 def _load(runner: ModelRunner, folder: str | None, say: Callable[[str], None]) -> None:
@@ -168,6 +195,11 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> EngineConfig:
         )
     if on_gpu and settings.kv_cache_dtype != "auto" and torch.cuda.get_device_capability() < (8, 9):
         raise StartError("--kv-cache-dtype fp8 needs an Ada or Hopper GPU, or a later one")
+    if settings.kv_offloading_size and not settings.enable_prefix_caching:
+        raise StartError("--kv-offloading-size needs the prefix cache, which is switched off")
+    if settings.spare_processes and settings.ray_address:
+        raise StartError("--spare-processes is not supported with --ray-address")
+    spares = on_gpu and not settings.ray_address
     if settings.deterministic:
         _check_determinism(settings, on_gpu)
     rows, tokens = (512, 8192) if on_gpu else (32, 512)
@@ -178,6 +210,7 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> EngineConfig:
     return EngineConfig.resolve(
         settings,
         kv_cache_tokens=0,
+        spare_processes=spares if settings.spare_processes is None else settings.spare_processes,
         # A mean needs every token's hidden state, which the cache doesn't hold.
         enable_prefix_caching=settings.enable_prefix_caching
         and not (model.pooling and model.pooling.mode != "lasttoken"),

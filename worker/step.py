@@ -35,6 +35,7 @@ class LaunchedStep:
     mask_seconds: float
     event: Event
     routed_experts: PendingRoutedExperts | None
+    shared_tokens: int = 0
     pooled: torch.Tensor | None = None  # on its way to the host
 
 
@@ -61,6 +62,14 @@ class StepExecutor:
     def step(self, step: Step) -> None:
         """Launch the forward pass, collect the last step's tokens meanwhile, then sample."""
         self._update_rows(step)
+        host, transfers = self._runner.host_pages, step.transfers
+        if host and transfers and len(transfers.loads):
+            host.load(transfers.loads)
+        self._launch(step)
+        if host and transfers and len(transfers.stores):
+            host.store(transfers.stores)
+
+    def _launch(self, step: Step) -> None:
         if not step.runs or (self._launched and self._launched.event.query()):
             self._send(self._collect())  # there is nothing to overlap, so report at once
         if not step.runs:
@@ -69,7 +78,7 @@ class StepExecutor:
             pooled = pooler.run(step.chunks, self._runner.hidden_states)
             self._send(self._collect())
             event = Event(self._runner.tables.device)
-            self._launched = LaunchedStep(step, None, None, [], 0.0, event, None, pooled)
+            self._launched = LaunchedStep(step, None, None, [], 0.0, event, None, 0, pooled)
             return
         drafts = report = None
         drafter = self._drafter if step.draft_limits is not None else None
@@ -78,6 +87,7 @@ class StepExecutor:
                 report = self._collect()  # the host's drafts continue the last step's tokens
             drafts = drafter.draft(step.decode_rows, step.draft_limits)
         scores = [] if step.draft_trees else self._forward(step, drafts)
+        shared_tokens = 0 if step.draft_trees else self._runner.shared_tokens
         if self._speculator:
             self._speculator.after_forward(step)
         self._send(report or self._collect())
@@ -99,7 +109,7 @@ class StepExecutor:
             drafter.trees.accept()
         event = pending.event if pending else Event(self._runner.tables.device)
         self._launched = LaunchedStep(
-            step, step_masks, pending, scores, mask_seconds, event, routed
+            step, step_masks, pending, scores, mask_seconds, event, routed, shared_tokens
         )
 
     def _update_rows(self, step: Step) -> None:
@@ -179,6 +189,8 @@ class StepExecutor:
             drafted = pending.drafts.per_run(pending.drafts.token_ids >= 0)
         seconds = launched.mask_seconds
         report = StepReport(collected.counts, drawn, scores, failures, checksum, seconds, drafted)
+        if launched.shared_tokens:
+            report = replace(report, shared_tokens=launched.shared_tokens)
         if step_masks and (step_masks.steered or step_masks.closed_thinking):
             report = replace(
                 report, steered=step_masks.steered, closed_thinking=step_masks.closed_thinking

@@ -41,6 +41,9 @@ class Launcher(Protocol):
         The launcher assigns their rendezvous and GPUs.
         """
 
+    def keep_spares(self, members: list[ProcessConfig]) -> None:
+        """Have processes ready for the next `start_replica`, if it can."""
+
     def close(self) -> None: ...
 
 
@@ -50,24 +53,33 @@ class LocalLauncher:
     def __init__(self, settings: Settings, folder: str) -> None:
         self._ranks = settings.tensor_parallel_size
         self._folder = folder
+        self._spares: list[LocalProcess] = []
 
     def start_replica(self, members: list[ProcessConfig]) -> list[Process]:
         rendezvous = f"{self._folder}/rendezvous-{members[0].id}"
         first_gpu = (members[0].replica or 0) * self._ranks
-        return [
-            LocalProcess(replace(member, rendezvous=rendezvous, gpu=first_gpu + member.rank))
-            for member in members
-        ]
+        configs = [replace(m, rendezvous=rendezvous, gpu=first_gpu + m.rank) for m in members]
+        if not self._spares or any(spare.has_exited for spare in self._spares):
+            self.close()
+            return [*map(LocalProcess, configs)]
+        spares, self._spares = self._spares, []
+        for spare, config in zip(spares, configs, strict=True):
+            spare.configure(config)
+        return [*spares]
+
+    def keep_spares(self, members: list[ProcessConfig]) -> None:
+        self._spares = self._spares or [LocalProcess(each, is_spare=True) for each in members]
 
     def close(self) -> None:
-        pass
+        while self._spares:
+            self._spares.pop().stop()
 
 
 class LocalProcess:
     """A child process on this host. It is killed when the thread that started it exits."""
 
-    def __init__(self, process_config: ProcessConfig) -> None:
-        self._name = process_config.name
+    def __init__(self, process_config: ProcessConfig, is_spare: bool = False) -> None:
+        """A spare prepares for a config like this one, and waits for `configure`."""
         self._exit_reason: str | None = None
         self.exit_fd, write_fd = os.pipe()  # only the child keeps the write end open
         inherited = [
@@ -76,7 +88,8 @@ class LocalProcess:
         self._popen = subprocess.Popen(
             # With -P, a folder called `worker` or `tokenizers` in the working directory can't
             # shadow a package.
-            [sys.executable, "-P", "-m", "stretto.deploy.child", process_config.role],
+            [sys.executable, "-P", "-m", "stretto.deploy.child", process_config.role]
+            + ["spare"] * is_spare,
             stdin=subprocess.PIPE,
             bufsize=0,
             pass_fds=inherited,
@@ -84,14 +97,22 @@ class LocalProcess:
             # Ctrl-C goes only to the supervisor, which stops the children in order.
             process_group=0,
         )
-        self.started_at: float | None = time.monotonic()
         os.close(write_fd)
+        self.configure(process_config)
+
+    def configure(self, process_config: ProcessConfig) -> None:
+        self._name = process_config.name
+        self.started_at: float | None = time.monotonic()
         assert self._popen.stdin
         with contextlib.suppress(BrokenPipeError):  # it is already dead, as `exit_fd` will show
             self._popen.stdin.write(msgspec.json.encode(process_config) + b"\n")
 
     def __str__(self) -> str:
         return f"{self._name} (pid {self._popen.pid})"
+
+    @property
+    def has_exited(self) -> bool:
+        return self._popen.poll() is not None
 
     @property
     def crashed(self) -> bool:

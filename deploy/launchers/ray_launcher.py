@@ -85,6 +85,9 @@ class RayLauncher:
         self._latest[replica] = RayReplica(members, place)
         return [self._latest[replica]] * len(members)
 
+    def keep_spares(self, members: list[ProcessConfig]) -> None:
+        """It keeps none, since Ray may place the next replica on any node."""
+
     def close(self) -> None:
         for replica in self._latest.values():
             replica.stop()

@@ -115,6 +115,10 @@ _TRAFFIC = {
         split("Prefix tokens without a window", "prefix_cache_window_missed_tokens_total", "cps"),
         split("Prefix tokens without a state", "prefix_cache_state_missed_tokens_total", "cps"),
         split("Recurrent checkpoints", "state_checkpoints_total", "cps"),
+        split("Host cache in use", "host_cache_usage_ratio", "percentunit"),
+        split("Pages stored on the host", "host_cache_stored_pages_total", "cps"),
+        split("Pages loaded from the host", "host_cache_loaded_pages_total", "cps"),
+        split("KV reads saved by shared prefixes", "shared_prefix_tokens_total", "cps"),
         split("Preemptions", "preemptions_total", "cps"),
     ],
     "Steps": [

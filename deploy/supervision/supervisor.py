@@ -155,6 +155,7 @@ class Supervisor:
             folder=self._folder,
             network=self._launcher.network,
             weights=self._weights.current,
+            is_restart=self._directory is not None,
             http_fd=self._listeners[rank].fileno() if role == "front" else None,
         )
 
@@ -162,10 +163,13 @@ class Supervisor:
         process_config = self._process_config(role, replica, rank)
         return [Child(process_config, LocalProcess(process_config))]
 
-    def _start_replica(self, replica: int) -> list[Child]:
+    def _members(self, replica: int) -> list[ProcessConfig]:
         ranks = range(self._settings.tensor_parallel_size)
         members = [self._process_config("scheduler", replica, 0)]
-        members += [self._process_config("worker", replica, rank) for rank in ranks]
+        return members + [self._process_config("worker", replica, rank) for rank in ranks]
+
+    def _start_replica(self, replica: int) -> list[Child]:
+        members = self._members(replica)
         return list(map(Child, members, self._launcher.start_replica(members)))
 
     def _start_receivers(self, group: TrainerGroup) -> Receivers:
@@ -372,3 +376,5 @@ class Supervisor:
             self._mailbox.follow(directory)
             for peer in peers:
                 self._mailbox.send(peer.address, directory)
+            if self._settings.spare_processes and all(group.peers for group in self._groups):
+                self._launcher.keep_spares(self._members(0))

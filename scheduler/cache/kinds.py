@@ -45,6 +45,8 @@ class FullAttentionCache:
     def publish(self, run: BlockRun, hashes: list[bytes], start: int, stop: int) -> None:
         for index, block in enumerate(run.between(start, stop), max(start, run.first)):
             self._pool.publish(block, hashes[index] + self._key_suffix)
+            if self._pool.host and not block.evict_first:
+                self._pool.host.offer(block)
 
     def release_behind(self, run: BlockRun, position: int) -> None:
         """Release the blocks that no token from `position` on can see."""
@@ -53,7 +55,7 @@ class FullAttentionCache:
         """Another request is likely to start with these `length` tokens."""
 
     def _lookup(self, page_hash: bytes) -> Block | None:
-        return self._pool.lookup(page_hash + self._key_suffix)
+        return self._pool.lookup_in_any_tier(page_hash + self._key_suffix)
 
 
 class SlidingWindowCache(FullAttentionCache):
@@ -82,7 +84,8 @@ class SlidingWindowCache(FullAttentionCache):
 
     def keep_for_hits(self, hashes: list[bytes], length: int) -> None:
         window = hashes[self._first_visible(length - WINDOW_MARGIN) : length // self._block_size]
-        self._pool.protect([*filter(None, map(self._lookup, window))])
+        found = (self._pool.lookup(page_hash + self._key_suffix) for page_hash in window)
+        self._pool.protect([*filter(None, found)])
 
     def _first_visible(self, position: int) -> int:
         """The first block that the token at `position` attends to."""

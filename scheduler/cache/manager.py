@@ -6,11 +6,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ...protocol.metrics import Meter
 from ...protocol.model import ModelSpec
 from ...protocol.settings import EngineConfig
 from ..request import Request
 from ..step_builder import StepBuilder
 from .hashes import PageHashes
+from .host import HostBlock, HostCache
 from .kinds import BlockRun, FullAttentionCache, SlidingWindowCache
 from .pool import Block, PagePool
 from .recurrent import RecurrentStates
@@ -24,6 +26,11 @@ class Prefix(NamedTuple):
     shared_length: int = 0  # how far the full layers' hit went; further, if a window was missing
     state: Block | None = None  # the recurrent layers' state at `length`
     is_pending: bool = False  # the step being scheduled writes that state, so only the next has it
+    must_load: bool = False  # some of it is in host memory, so the request can't start yet
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for run in self.runs for block in run.blocks] + [*filter(None, [self.state])]
 
 
 @dataclass
@@ -39,7 +46,9 @@ class _RowCache:
 class CacheManager:
     """The only owner of pages and hashes. It tells the workers of each change to a page table."""
 
-    def __init__(self, config: EngineConfig, spec: ModelSpec, changes: StepBuilder) -> None:
+    def __init__(
+        self, config: EngineConfig, spec: ModelSpec, changes: StepBuilder, meter: Meter
+    ) -> None:
         self._block_size = size = config.block_size
         self._caches_prefixes = config.enable_prefix_caching
         self._max_chunk = config.max_num_batched_tokens
@@ -47,6 +56,10 @@ class CacheManager:
         self._changes = changes
         self._page_tables = spec.page_tables
         self.pool = PagePool(config.kv_cache_tokens // size * spec.page_tables)
+        self.host = None
+        if spec.host_pages:
+            ranks = config.tensor_parallel_size
+            self.host = self.pool.host = HostCache(spec.host_pages, self.pool, ranks, meter)
         self._kinds: list[FullAttentionCache] = []
         for cache in spec.caches:
             kind = SlidingWindowCache if cache.window else FullAttentionCache
@@ -83,6 +96,8 @@ class CacheManager:
 
     def find_prefix(self, request: Request) -> Prefix | None:
         """The request's longest cache hit, or None if there are too few pages for the rest."""
+        if self.host and self.host.is_loading:  # how much room there is shows only afterwards
+            return Prefix(0, [], must_load=True)
         size, length, hashes = self._block_size, len(request.token_ids), self._hashes_of(request)
         if self._caches_prefixes:
             hashes.extend(request.token_ids, size)
@@ -107,7 +122,16 @@ class CacheManager:
             needed += kind.spec.page_tables * (blocks - sum(b.holders > 0 for b in run.blocks))
         is_pending = bool(self.states and self.states.is_unwritten(checkpoint))
         prefix = Prefix(hit * size, runs, shared_length, checkpoint, is_pending)
-        return prefix if needed <= self.pool.available else None
+        if needed > self.pool.available:
+            return None
+        must_load = bool(self.host) and any(isinstance(each, HostBlock) for each in prefix.blocks)
+        return prefix._replace(must_load=True) if must_load else prefix
+
+    def load(self, prefix: Prefix) -> None:
+        """Start to bring it back from host memory, unless another is on its way."""
+        assert self.host
+        if not self.host.is_loading:
+            self.host.load(prefix.blocks)
 
     def add(self, row: int, request: Request, prefix: Prefix) -> None:
         """Give the row the prefix's blocks; and in full layers, new ones for its other tokens."""

@@ -5,6 +5,10 @@ request, as soon as the last step that writes it has been scheduled.
 """
 
 from collections import OrderedDict
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .host import HostCache
 
 
 class Block:
@@ -29,6 +33,7 @@ class PagePool:
         # By `evict_first`, each with the least recently used first.
         self._idle = OrderedDict[Block, None](), OrderedDict[Block, None]()
         self._idle_pages = 0
+        self.host: HostCache | None = None
 
     @property
     def available(self) -> int:
@@ -49,7 +54,8 @@ class PagePool:
                 self._idle_pages -= len(block.pages)
             block.holders += 1
 
-    def release(self, blocks: list[Block]) -> None:
+    def release(self, blocks: list[Block], offload: bool = True) -> None:
+        host = self.host if offload else None
         for block in reversed(blocks):  # so that a prefix is evicted after what continues it
             block.holders -= 1
             if block.holders:
@@ -59,16 +65,23 @@ class PagePool:
             else:
                 self._idle[block.evict_first][block] = None
                 self._idle_pages += len(block.pages)
+                if host and not block.evict_first:
+                    host.offer(block)
 
     def protect(self, blocks: list[Block]) -> None:
         """A hit on these is likely: they count as just used, and no longer go first."""
         self.hold(blocks)
         for block in blocks:
             block.evict_first = False
+            if self.host:
+                self.host.offer(block)
         self.release(blocks)
 
     def lookup(self, key: bytes) -> Block | None:
         return self._cached.get(key)
+
+    def lookup_in_any_tier(self, key: bytes) -> Block | None:
+        return self._cached.get(key) or (self.host.lookup(key) if self.host else None)
 
     def publish(self, block: Block, key: bytes) -> None:
         """Offer a held block as a hit. It replaces an idle one with the same tokens."""
@@ -90,9 +103,12 @@ class PagePool:
         for block in self._cached.values():
             block.key = None
         self._cached.clear()
+        if self.host:
+            self.host.flush()
 
     def _evict(self, block: Block) -> None:
         assert block.key is not None
         del self._idle[block.evict_first][block], self._cached[block.key]
+        block.key = None
         self._idle_pages -= len(block.pages)
         self._free += block.pages

@@ -53,7 +53,7 @@ class RecurrentStates:
     def longest_hit(self, hashes: PageHashes, most: int) -> tuple[int, Block | None]:
         """The last checkpoint up to the position `most`, and its position."""
         for position in range(self._aligned(most), 0, -self._alignment):
-            if block := self._pool.lookup(self._key(hashes, position)):
+            if block := self._pool.lookup_in_any_tier(self._key(hashes, position)):
                 return position, block
         return 0, None
 
@@ -113,7 +113,7 @@ class RecurrentStates:
                 self._drop(state, state.taken.pop(0))
             if block := self._new_checkpoint(state, position):
                 self._changes.copy_state(state.block.pages, block.pages)
-                self._pool.release([block])
+                self._pool.release([block], offload=False)  # a later one is likely to replace it
                 state.taken.append(position)
 
     def remove(self, row: int, length: int) -> None:

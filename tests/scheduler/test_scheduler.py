@@ -16,7 +16,7 @@ from stretto.protocol.metrics import Meter
 from stretto.protocol.model import CacheSpec, ModelSpec, StateSpec
 from stretto.protocol.options import Beam, LogprobOptions, pack_bias
 from stretto.protocol.sequences import Logprobs, SamplerOutput
-from stretto.protocol.steps import StepReport
+from stretto.protocol.steps import StepReport, TransfersDone
 from stretto.scheduler.beam_search import BeamSearch
 from stretto.scheduler.request import Request
 from stretto.scheduler.scheduler import Scheduler
@@ -31,6 +31,7 @@ def small_margin(monkeypatch):
     """So that these short sequences leave pages behind their windows."""
     for module in ("protocol.model", "scheduler.cache.kinds"):
         monkeypatch.setattr(f"stretto.{module}.WINDOW_MARGIN", 2)
+    monkeypatch.setattr("stretto.scheduler.prefill.SHORT_PROMPT", 5)
     for name, tokens in (("END_MARGIN", 3), ("MIN_GAIN", 4), ("DECODING_INTERVAL", 8)):
         monkeypatch.setattr(f"stretto.scheduler.cache.recurrent.{name}", tokens)
 
@@ -87,6 +88,7 @@ class PagedWorker:
         self.rope_switch_length = spec.rope_switch_length or MAX_LEN
         self.settings, self.draw_count = settings, draw_count
         self.tokens, self.limits, self.pages, self.kv = {}, {}, {}, {}
+        self.host, self.loads, self.stores, self.done = {}, deque(), deque(), [0, 0]
         self.states = spec.state and HashedStates(spec.state, settings.block_size, self.kv)
 
     def slot(self, table, row, position):
@@ -108,7 +110,22 @@ class PagedWorker:
                     table, row, position
                 )
 
+    def transfer(self, rng):
+        """Make some of the copies that are due, so that each takes any time."""
+        for way, queue in enumerate((self.loads, self.stores)):
+            while queue and rng.random() < 0.5:
+                for (page, host), i in itertools.product(queue.popleft().tolist(), range(16)):
+                    if way:
+                        self.host[host, i] = self.kv.get((page, i))
+                    else:
+                        self.kv[page, i] = self.host[host, i]
+                self.done[way] += 1
+        return TransfersDone(0, *self.done)
+
     def run(self, step):
+        if transfers := step.transfers:
+            self.loads += [transfers.loads] if len(transfers.loads) else []
+            self.stores += [transfers.stores] if len(transfers.stores) else []
         for new_request in step.new_requests:
             self.tokens[new_request.row], self.pages[new_request.row] = (
                 new_request.token_ids.tolist(),
@@ -173,9 +190,12 @@ class Simulation:
         caches=FULL,
         rope_switch_length=None,
         state=None,
+        host_pages=0,
         **overrides,
     ):
-        spec = ModelSpec(caches=caches, state=state, rope_switch_length=rope_switch_length)
+        spec = ModelSpec(
+            caches=caches, state=state, host_pages=host_pages, rope_switch_length=rope_switch_length
+        )
         defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
         settings = engine_config(
             max_model_len=MAX_LEN, **defaults | {"kv_cache_tokens": 80} | overrides
@@ -186,7 +206,7 @@ class Simulation:
         self.scheduler = Scheduler(settings, FAKE_MODEL, spec, Meter(0), lambda *_: None)
         self.worker = PagedWorker(settings, spec, draw_count)
         self.requests, self.reports, self.now = [], deque(), 0.0
-        self.cached, self.endings = {}, {}
+        self.cached, self.endings, self.rng = {}, {}, random.Random(0)
         self.outputs, self.scored = defaultdict(list), defaultdict(list)
 
     def submit(self, *arguments, **fields):
@@ -213,12 +233,14 @@ class Simulation:
     def tick(self):
         while len(self.scheduler.in_flight) < 2:
             if not (step := self.scheduler.schedule(self.now)).runs:
-                if step.changes_rows:
+                if step.changes_rows or step.transfers:
                     self.worker.run(step)
                 break
             self.reports.append(self.worker.run(step))
         if self.reports:
             self.scheduler.update(self.reports.popleft(), self.now)
+        if self.scheduler.cache.host:
+            self.scheduler.note_transfers(self.worker.transfer(self.rng))
         for front, committed in self.scheduler.outbox.take():
             self.receive(front, committed)
 
@@ -282,6 +304,7 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         caches=FULL if seed >= 75 else [FULL, MIXED, FULL, SLIDING, MIXED][seed % 5],
         state=StateSpec(pages=rng.choice([1, 3]), tile=rng.choice([2, 4])) if seed >= 75 else None,
         enable_prefix_caching=rng.random() < 0.8,
+        host_pages=[0, 200, 0, 9][seed % 4],
     )
     scheduler = simulation.scheduler
     table, pool = scheduler.table, scheduler.cache.pool
@@ -303,6 +326,17 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         if states := scheduler.cache.states:
             blocks = [*map(states.block_of, table.requests), *states._unwritten]
             held |= {page for block in blocks for page in block.pages}
+        if host := scheduler.cache.host:
+            blocks = host._kept + [copy.block for copy in host._loads]
+            held |= {page for block in blocks for page in block.pages}
+            on_host = [
+                *host._cached.values(),
+                *(c.host for c in [*host._storing.values(), *host._loads]),
+            ]
+            assert (
+                len({page for block in on_host for page in block.pages}) + len(host._free)
+                == host.size
+            )
         assert len(held) + pool.available == pool.size
     scheduler.waiting.hold_back(0)
     simulation.finish()
@@ -316,6 +350,8 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         start = request.sequence.logprobs.prompt_start if request.sequence.logprobs else MAX_LEN
         assert simulation.scored[i] == [*range(start, request.prompt_len)]
     assert not table.requests and not len(scheduler.waiting)
+    while scheduler.cache.host and scheduler.cache.host.is_loading:  # for an aborted request
+        simulation.tick()
     every_page = pool.allocate(pool.available, False).pages
     assert sorted(every_page) == [*range(1, pool.size + 1)]
 
@@ -347,7 +383,7 @@ def test_a_more_urgent_request_takes_the_place_of_a_running_one():
     ("streams", "prompts", "expected"), [(0, 4, [4]), (1, 4, [2, 2]), (1, 9, [5, 2, 2])]
 )
 def test_a_few_prompts_take_turns_beside_a_stream(monkeypatch, streams, prompts, expected):
-    monkeypatch.setattr("stretto.scheduler.scheduler.AMPLE_TOKENS", 8)
+    monkeypatch.setattr("stretto.scheduler.prefill.AMPLE_TOKENS", 8)
     simulation = Simulation(max_num_seqs=16, max_num_batched_tokens=64, kv_cache_tokens=400)
     for _ in range(streams):
         simulation.submit([1], 30, {"ignore_eos": True})
@@ -498,3 +534,40 @@ def test_a_pause_between_a_rows_late_masks_does_not_fail_it():
     simulation.finish()
     outcome = simulation.outputs[0], simulation.endings[0].reason
     assert outcome == expected_output(request.sequence)
+
+
+@pytest.mark.parametrize(
+    "kind", [{}, {"caches": MIXED}, {"state": StateSpec(pages=3, tile=4)}], ids=str
+)
+@pytest.mark.parametrize("host_pages", [0, 400])
+def test_an_evicted_prefix_comes_back_from_the_host(kind, host_pages):
+    simulation = Simulation(host_pages=host_pages, kv_cache_tokens=88, **kind)
+
+    def hit(token, **fields):
+        request = simulation.submit(
+            [token] * (50 if "caches" in kind else 52), 8, {"ignore_eos": True}, **fields
+        )
+        simulation.finish()
+        assert simulation.outputs[request.sequence.id] == expected_output(request.sequence)[0]
+        return simulation.cached[request.sequence.id]
+
+    assert [hit(token) for token in (1, 2, 3, 4, 5)] == [0] * 5
+    assert hit(1) == (48 if host_pages else 0)
+    assert hit(2, cache_salt="pepper") == 0
+    simulation.scheduler.cache.forget_prefixes()
+    assert hit(3) == 0
+
+
+def test_short_prompts_pass_long_ones_which_still_finish():
+    simulation = Simulation(kv_cache_tokens=400, max_num_seqs=8, max_num_batched_tokens=10)
+    long_ones = [simulation.submit([token] * 60, 1) for token in (1, 2)]
+    simulation.tick()
+    short = simulation.submit([3] * 4, 1)
+    for _ in range(3):
+        simulation.tick()
+    assert short.ended and not long_ones[0].ended
+    for tick in range(25):  # the long prompts keep half of each step
+        for _ in range(4):
+            simulation.submit([4, tick, 5], 1)
+        simulation.tick()
+    assert all(request.ended for request in long_ones)

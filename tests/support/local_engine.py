@@ -41,7 +41,7 @@ class Output:
     prompt_logprobs: list = field(default_factory=list)
     cached_tokens: int = 0
     routed_experts: bytes = b""
-    pooled: np.ndarray | None = None
+    pooled: np.ndarray | None = field(default=None, compare=False)
 
 
 class LateMasks:
@@ -95,6 +95,7 @@ class LocalEngine:
         self.ranks = range(self.settings.tensor_parallel_size)
         self.reports = [deque() for _ in self.ranks]
         self.loras, self.adapters = {}, {}  # by rank; and each one's matrices, by serial
+        self.host_pages = {}
         self.threads = ThreadPoolExecutor(len(self.ranks))
         with tempfile.TemporaryDirectory() as self.rendezvous:
             self.workers = self.on_all_ranks(self.start_worker)
@@ -125,6 +126,7 @@ class LocalEngine:
         if self.drafts_from:
             oracle = [Oracle(self.drafts_from)]
             drafter = Drafter(oracle, tokens, (), runner.parallel, drafter.speculator)
+        self.host_pages[rank] = runner.host_pages
         report = self.reports[rank].append
         return StepExecutor(runner, sampler, tokens, self.late_masks, drafter, report)
 
@@ -150,6 +152,8 @@ class LocalEngine:
         ):
             step = scheduler.schedule(0)
             self.on_all_ranks(lambda rank, step=step: self.workers[rank].step(step))
+            for host in filter(None, self.host_pages.values()):
+                host.report(scheduler.note_transfers)
             while scheduler.adapters.to_fetch:
                 self.write_adapter(scheduler.adapters.to_fetch.pop())
             # Like the real loop, it schedules a step before it takes the last one's report.

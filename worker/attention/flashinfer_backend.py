@@ -1,22 +1,28 @@
 """The Triton back end, with FlashInfer for the prefill chunks of large steps.
 
 FlashInfer plans on the host, so a graph can't hold it. Large steps get piecewise graphs instead,
-with a break at each layer's attention.
+with a break at each layer's attention. A first start doesn't wait the minutes that FlashInfer takes
+to compile: until then, our own kernel does all the prefill.
 """
 
 import functools
 import itertools
 import math
+import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 
 import numpy as np
 import torch
 
 from ...protocol.errors import StartError
+from ...protocol.logs import log
 from ...protocol.steps import Chunk
 from ..cuda_graphs import CudaGraphs
 from ..forward_batch import QKV
+from ..kernels.pdl import CAPABILITY
 from ..kv_cache import AttentionSpec, LayerCache
 from ..requirements import flashinfer_checks, require
 from ..rows import RowTables
@@ -27,6 +33,7 @@ from .triton_backend import TritonBackend, TritonPlan
 # Takes queries, keys, values, the layer's KV cache and the output, all for the whole batch.
 Prefill = Callable[..., None]
 
+_LOAD_SECONDS = 2  # ample for a module that is compiled already
 _HEAD_DIMS = (64, 128, 256)
 _WORKSPACE_BYTES = 256 << 20
 # Up to these, our own kernel inside one graph is quicker than FlashInfer with its launches.
@@ -64,14 +71,17 @@ class FlashInferBackend(TritonBackend):
         chunks: Sequence[Chunk] = (),
         shared: bool = False,
     ) -> AttentionPlan:
+        if not self._flashinfer.is_ready:
+            return super().plan(rows, positions, chunks, shared)
         num_decoding = self._plan_decoding(rows, positions, chunks, shared)
         decoding = TritonPlan(self._decode, num_decoding, self._prefill, None)
         return _FlashInferPlan(decoding, self._flashinfer.plan(num_decoding, chunks))
 
     def stage(self, graph_size: int, num_decoding: int, chunks: Sequence[Chunk]) -> bool:
         if graph_size > _MAX_TRITON_TOKENS:
-            self._staged_prefills = self._flashinfer.plan(num_decoding, chunks)
-            return True
+            if is_ready := self._flashinfer.is_ready:
+                self._staged_prefills = self._flashinfer.plan(num_decoding, chunks)
+            return is_ready
         pairs = sum(chunk.count * (chunk.start + chunk.count // 2) for chunk in chunks)
         return pairs <= _MAX_TRITON_PAIRS and super().stage(graph_size, num_decoding, chunks)
 
@@ -128,6 +138,26 @@ class FlashInferPrefill:
         page = tables.page_size, spec.kv_heads, spec.head_dim
         pages = min(tables.max_pages, _MAX_GATHERED_BYTES // (4 * math.prod(page)))
         self._gathered_kv = torch.empty(2, pages, *page, dtype=dtype, device=tables.device)
+        self.is_ready = False
+        loader = threading.Thread(target=self._load, args=[flashinfer], daemon=True)
+        loader.start()
+        loader.join(_LOAD_SECONDS)
+        if loader.is_alive():
+            log.info("Compiling FlashInfer in the background; long prompts are slower until then")
+
+    def _load(self, flashinfer: ModuleType) -> None:
+        """The very module that the wrappers would compile at their first plan."""
+        backend = "fa3" if CAPABILITY[0] == 9 else "fa2"
+        types, dim = (*[self._dtype] * 3, torch.int32), self._sizes[2]
+        started = time.monotonic()
+        try:
+            flashinfer.prefill.get_batch_prefill_module(backend, *types, dim, dim, 0, *[False] * 3)
+        except Exception as error:
+            log.error("FlashInfer can't be compiled, so long prompts stay slower: %s", error)
+            return
+        self.is_ready = True
+        if (seconds := time.monotonic() - started) > _LOAD_SECONDS:
+            log.info("FlashInfer is compiled, after %.0f s", seconds)
 
     def plan(self, first_token: int, chunks: Sequence[Chunk]) -> list[Prefill]:
         """The last chunks that start their rows use the ragged kernel, which is a fifth quicker."""

@@ -17,6 +17,18 @@ from .budgets import BudgetEnforcer
 from .masks import MaskMaker, StepMasks
 from .store import GrammarStore
 
+_engines: list[Engines] = []
+
+
+def grammar_engines(process_config: ProcessConfig) -> Engines:
+    """This process's. A spare builds them before it is needed."""
+    if not _engines:
+        backend = process_config.settings.grammar_backend
+        assert backend != "none"
+        _engines.append(Engines(process_config.model, backend))
+        _engines[0].warm_up()
+    return _engines[0]
+
 
 class Constraints:
     def __init__(
@@ -27,9 +39,7 @@ class Constraints:
         address: str,
         report: Callable[[MaskFailed], None],
     ) -> None:
-        assert settings.grammar_backend != "none"
-        engines = Engines(process_config.model, settings.grammar_backend)
-        engines.warm_up()
+        engines = grammar_engines(process_config)
         self.vocabulary = engines.vocabulary
         group = join_gloo(
             process_config, "admission", process_config.rank, settings.tensor_parallel_size + 1

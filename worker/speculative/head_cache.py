@@ -32,6 +32,9 @@ class HeadCache(KVCache):
     def bytes_per_page(self) -> int:
         return super().bytes_per_page + self._page_ends[0].nbytes
 
+    def by_page(self) -> list[torch.Tensor]:
+        return [*super().by_page(), self._page_ends.view(torch.uint8)[None]]
+
     def allocate(self, pages: int) -> None:
         size, scratch = self._tables.page_size, len(self.scratch_slots)
         super().allocate(pages + -(-scratch // size))
