@@ -167,7 +167,9 @@ def test_a_tensor_that_does_not_fit_spoils_its_whole_update(rig, name, tensor, c
 
 
 def test_slimes_rollout_and_disk_sync(rig):
-    assert get(rig, "/get_server_info")["tp_size"] == 1
+    info = get(rig, "/get_server_info")
+    assert (info["tp_size"], info["num_gpus"], info["enable_memory_saver"]) == (1, 1, True)
+    assert info["vllm_config"]["weight_transfer_config"] == {"backend": "gloo"}
     params = {"temperature": 0.8, "top_p": 0.3, "top_k": -1, "max_new_tokens": 5, "stop": None}
     params |= {"stop_token_ids": None, "skip_special_tokens": False, "no_stop_trim": True}
     params |= {"spaces_between_special_tokens": False, "sampling_seed": 3}

@@ -42,6 +42,7 @@ def test_every_rank_of_every_replica_gets_them_and_restarts_with_them(tiny_model
         Client(server.info()["zmq_endpoint"]) as client,
         WeightSender(client) as sender,
     ):
+        assert server.info()["num_gpus"] == 4
         sender.send(model.named_parameters(), "first")
         assert_serves(server.url, model, "first", n=12)
         assert all(server.metric("generation_tokens_total"))

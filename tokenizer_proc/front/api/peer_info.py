@@ -39,6 +39,8 @@ def peer_settings(settings: EngineConfig) -> Json:
     """The keys that /server_info has beside our own."""
     sglang = {theirs: getattr(settings, ours) for theirs, ours in _SGLANG_SETTINGS.items()}
     sglang |= {"pp_size": 1, "enable_memory_saver": bool(settings.enable_sleep_mode)}
+    # slime makes room for this many ranks in its group.
+    sglang["num_gpus"] = settings.tensor_parallel_size * settings.data_parallel_size
     return sglang | {"vllm_config": _vllm_config(settings)}
 
 
