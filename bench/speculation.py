@@ -1,17 +1,25 @@
 """Measure what speculative decoding gains on a real model, and what it costs where drafts fail.
 
-    python bench/speculation.py [MODEL] [--repeats 3] [--draft-model MODEL] [--only TASK,…]
+    python bench/speculation.py [MODEL] [--repeats 3] [--draft-model MODEL] [--eagle3 FOLDER]
+                                [--only TASK,…] [--servers NAME,…]
 
-Starts one server without drafts and one for each proposer, and sends each the same greedy chats.
+Starts one server without drafts and one for each proposer, and sends each the same chats. With an
+EAGLE-3 head, `failing` is a server whose head has its LM head's rows shuffled.
 """
 
 import argparse
 import contextlib
 import re
+import shutil
 import statistics
+import tempfile
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import safetensors.torch
+import torch
 
 from stretto.deploy import launch
 
@@ -50,6 +58,16 @@ SCHEMA = {
     "required": list(FIELDS),
     "additionalProperties": False,
 }
+QUESTIONS = [
+    "Write a story about a lighthouse keeper who finds a map.",
+    "Why do leaves change colour in autumn?",
+    "Plan a weekend in Prague for a family with two children.",
+    "Draft an email that asks my landlord to repair the heating.",
+    "What should I think about before adopting an older dog?",
+    "In plain words, how does a bank decide on its interest rates?",
+    "Our team misses its deadlines. What can we do about it?",
+    "Tell me about the causes of the French Revolution.",
+]
 TASKS = {
     "copy and edit": [
         (f"{text}\n\nRepeat the text above word for word, but replace {edit}.", {})
@@ -59,13 +77,10 @@ TASKS = {
         (f"Extract as JSON: {order}", {"json_schema": SCHEMA, "disable_any_whitespace": True})
         for order in ORDERS
     ],
-    "free text": [
-        ("Write a story.", {"temperature": 1, "seed": seed, "ignore_eos": True})
-        for seed in range(3)
-    ],
-    "256 at once": [
-        ("Write a story.", {"temperature": 1, "seed": 0, "ignore_eos": True, "n": 256})
-    ],
+    "free text": [(question, {}) for question in QUESTIONS],
+    "sampled text": [(question, {"temperature": 0.7, "seed": 0}) for question in QUESTIONS],
+    "32 at once": [(QUESTIONS[1], {"temperature": 0.7, "seed": 0, "ignore_eos": True, "n": 32})],
+    "256 at once": [(QUESTIONS[1], {"temperature": 0.7, "seed": 0, "ignore_eos": True, "n": 256})],
 }
 
 
@@ -105,12 +120,23 @@ def compare(task, requests, clients, repeats):
         )
 
 
+def shuffled_head(head, folder):
+    weights = safetensors.torch.load_file(Path(head, "model.safetensors"))
+    order = torch.randperm(len(weights["lm_head.weight"]))
+    weights["lm_head.weight"] = weights["lm_head.weight"][order]
+    safetensors.torch.save_file(weights, Path(folder, "model.safetensors"))
+    shutil.copy(Path(head, "config.json"), folder)
+    return folder
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--draft-model")
     parser.add_argument("--only", default=",".join(TASKS))
+    parser.add_argument("--eagle3")
+    parser.add_argument("--servers", help="by default, all")
     args = parser.parse_args()
     variants = {"none": {}} | {
         name: {"speculative_algorithm": name} for name in ("ngram", "grammar")
@@ -118,11 +144,19 @@ def main():
     if args.draft_model:
         variants["draft"] = {"draft_model": args.draft_model}
     small = {
-        "kv_cache_tokens": 45_000,
+        "kv_cache_tokens": 50_000,
         "api_server_count": 1,
         "grammar_compilers": 1,
     }
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
+        if args.eagle3:
+            failing = shuffled_head(args.eagle3, stack.enter_context(tempfile.TemporaryDirectory()))
+            trees = {"speculative_eagle_topk": 4, "speculative_tokens": 15}
+            variants["chains"] = {"draft_model": args.eagle3}
+            variants["trees"] = {"draft_model": args.eagle3} | trees
+            variants["failing"] = {"draft_model": failing}
+        if args.servers:
+            variants = {name: variants[name] for name in ["none", *args.servers.split(",")]}
         starting = [launch(args.model, **small, **settings) for settings in variants.values()]
         clients = dict(zip(variants, threads.map(stack.enter_context, starting), strict=True))
         for task in args.only.split(","):

@@ -219,6 +219,7 @@ def test_vllms_config_names_a_head(models, method):
     asked = Settings(model=str(models[0]), speculative_config=config)
     settings, model = resolve_speculation(asked, read_checkpoint(asked))
     assert (settings.speculator, settings.draft_depth) == ("eagle3", 2)
+    assert settings.host_proposers == ("grammar",)
     assert model.draft.folder == str(models[2])
 
 

@@ -46,10 +46,13 @@ class Eagle3Reference(Reference):
 
     def features(self, ids):
         states = self.target(ids, output_hidden_states=True).hidden_states
-        tapped = [states[index][0] for index in self.tapped]
+        tapped = torch.cat([states[index][0] for index in self.tapped], 1)
+        if self.config.get("norm_before_fc"):
+            tapped = self.norm("input_norm", tapped)
         if self.config.get("fc_norm"):
-            tapped = [self.norm(f"fc_norm.{i}", each) for i, each in enumerate(tapped)]
-        return self.linear("fc", torch.cat(tapped, 1))
+            parts = enumerate(tapped.chunk(3, 1))
+            tapped = torch.cat([self.norm(f"fc_norm.{i}", each) for i, each in parts], 1)
+        return self.linear("fc", tapped)
 
     def run(self, ids, x):
         config, weights, layer = self.config, self.weights, "midlayer"
@@ -68,7 +71,10 @@ class Eagle3Reference(Reference):
         )
         q, k = (torch.complex(*each.chunk(2, -1)) * (1j * angles).exp() for each in (q, k))
         q, k = (torch.cat([each.real, each.imag], -1) for each in (q, k))
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        seen = (
+            torch.ones(len(x), len(x)).tril().triu(1 - config.get("sliding_window", len(x))).bool()
+        )
+        mixed = functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
         x = x + self.linear(f"{layer}.self_attn.o_proj", mixed.transpose(0, 1).flatten(1))
         normed = self.norm(f"{layer}.post_attention_layernorm", x)
         gate, up = (self.linear(f"{layer}.mlp.{name}_proj", normed) for name in ("gate", "up"))
@@ -96,6 +102,8 @@ def write_eagle3(folder, target, layout="specforge", **fields):
     shapes |= {"fc": (size, 3 * size), "norm": (size,), "lm_head": (own["draft_vocab_size"], size)}
     if fields.get("fc_norm"):
         shapes |= {f"fc_norm.{index}": (size,) for index in range(3)}
+    if fields.get("norm_before_fc"):
+        shapes["input_norm"] = (3 * size,)
     if layout == "speculators":
         shapes["embed_tokens"] = vocab, size
     weights = {f"{name}.weight": random_weight(shape, generator) for name, shape in shapes.items()}

@@ -11,6 +11,7 @@ from local_engine import LocalEngine
 
 from stretto.worker.sampling import noise
 from stretto.worker.speculative import trees
+from stretto.worker.transfer import Event
 
 RNG = random.Random(0)
 STEM = [RNG.randrange(VOCAB) for _ in range(24)]
@@ -49,6 +50,7 @@ def draft_model(folder):
 
 
 NEWER_FIELDS = {"fc_norm": True, "norm_output": True, "eagle_aux_hidden_state_layer_ids": (0, 3, 6)}
+NEWER_FIELDS |= {"norm_before_fc": True, "layer_types": ["sliding_attention"], "sliding_window": 9}
 SETUPS = {
     "eagle3": eagle3,
     "eagle3-bin-windows": partial(eagle3, case="GptOssForCausalLM", layout="eagle"),
@@ -92,6 +94,12 @@ def setups(tmp_path_factory):
     return lambda name: (
         made.get(name) or made.setdefault(name, Setup(name, tmp_path_factory.mktemp("model")))
     )
+
+
+@pytest.fixture(autouse=True)
+def overlapped(monkeypatch):
+    """As on a busy GPU, a step is launched before the last one's tokens have been collected."""
+    monkeypatch.setattr(Event, "query", lambda _: False)
 
 
 def record_passes(engine):
@@ -175,6 +183,30 @@ def test_a_stop_id_in_a_draft_ends_the_reply_where_it_would_have(setups, flags):
     for ours, plain in zip(outputs, setup.plain, strict=True):
         end = min(plain.token_ids.index(each) for each in stop_ids if each in plain.token_ids)
         assert ours.token_ids == plain.token_ids[: end + 1]
+
+
+def test_a_full_batch_is_drafted_and_verified_before_the_host_has_its_last_tokens(setups):
+    engine, lags = setups("eagle3").engine(), []
+    worker, runner, run = engine.workers[0], engine.runner, engine.runner.run
+
+    def recording(rows, *others, **drafts):
+        if len(rows) == 4 * CRAMPED["max_num_seqs"]:
+            lags.append(
+                (runner.tables.lengths.numpy()[rows] - worker._host_tokens.lengths[rows]).min()
+            )
+        run(rows, *others, **drafts)
+
+    runner.run = recording
+    engine.generate(PROMPTS, 30, sampling=HOT)
+    assert len(lags) > 3 and min(lags[1:]) > 0
+
+
+def test_trees_with_fp8_weights_and_kv(setups):
+    setup, fp8 = setups("glm"), {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+    plain = LocalEngine(setup.folder, **fp8).generate(PROMPTS, OUTPUT, sampling=HOT)
+    outputs = (engine := setup.engine(**TREES | fp8)).generate(PROMPTS, OUTPUT, sampling=HOT)
+    assert [each.token_ids for each in outputs] == [each.token_ids for each in plain]
+    assert engine.totals().accepted > 10
 
 
 def likeliest_paths(reference, token_ids, count):

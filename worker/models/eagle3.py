@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from ...protocol.errors import StartError
-from .config import DecoderConfig, Size
+from .config import DecoderConfig, LayerTypes, Size
 
 TORCH_WEIGHTS = "pytorch_model.bin"  # the EAGLE repository's heads have no other
 
@@ -27,6 +27,8 @@ class Eagle3Config(DecoderConfig, frozen=True, kw_only=True):
     model_type: Literal["llama", "qwen3"] = "llama"  # of its decoder layer
     attention_bias: bool = False
     mlp_bias: bool = False
+    layer_types: LayerTypes | None = None
+    sliding_window: Size | None = None
     draft_vocab_size: Size | None = None
     target_hidden_size: Size | None = None
     norm_before_fc: bool = False  # one norm over the target's hidden states together
@@ -49,6 +51,9 @@ class Eagle3Config(DecoderConfig, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             raise StartError(f"config.json is not that of an EAGLE-3 head: {error}") from None
         return config
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.layer_types == ("sliding_attention",) else None
 
     def validate(self) -> None:
         if self.num_hidden_layers != 1:

@@ -22,7 +22,7 @@ class HeadCache(KVCache):
         self, tables: RowTables, dtype: torch.dtype, size: int, max_draft: int, scratch_slots: int
     ) -> None:
         super().__init__(tables, dtype, StateCache(tables, dtype, 0, False))
-        self.feature_size = size
+        self.feature_size, self.uses_kernels = size, tables.device.type == "cuda"
         # A step writes a last token and its drafts, and if it is late reads the one before again.
         self._rings = tables.tokens.new_zeros(len(tables.lengths), max_draft + 2, size, dtype=dtype)
         # Slots beyond the pages, for the KV of tokens that are being drafted.
@@ -60,7 +60,7 @@ class HeadCache(KVCache):
     def previous(self, batch: ForwardBatch, features: torch.Tensor | None = None) -> torch.Tensor:
         """Without `features`, each token must be its row's only one."""
         tables, rows, (_, ring, width) = self._tables, batch.rows, self._rings.shape
-        if rows.is_cuda:
+        if self.uses_kernels:
             from ..kernels import draft_features, pdl  # a CPU may have no Triton
 
             out = self._rings.new_empty(len(rows), width)
@@ -83,7 +83,7 @@ class HeadCache(KVCache):
         slots, store, period = None, self._rings, self._rings.shape[1]
         if at_page_ends:
             slots, store, period = batch.slots[0], self._page_ends, self._tables.page_size
-        if rows.is_cuda:
+        if self.uses_kernels:
             from ..kernels import draft_features, pdl
 
             sizes = period, width, 1 << (width - 1).bit_length()
