@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # The cuda extra comes along wherever there is an NVIDIA GPU.
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda)
-EXTRAS ?= $(CUDA)
+EXTRAS ?= vision $(CUDA)
 
 empty :=
 comma := ,

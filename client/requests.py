@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..protocol.sdk import PoolingResult, Result
 from .errors import BadRequestError
+from .images import with_data_urls
 from .typed import is_type, reply_type, schema_of, with_type
 
 # The field that holds a method's inputs, of which there may be one or a list.
@@ -77,10 +78,14 @@ def encode_body(body: dict[str, Any]) -> bytes:
     try:
         # msgspec's encoder would turn NaN into null, which the server reads as "not given".
         text = json.dumps(
-            body, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_to_json_value
+            with_data_urls(body),
+            allow_nan=False,
+            ensure_ascii=False,
+            separators=(",", ":"),
+            default=_to_json_value,
         )
         return text.encode()
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, OSError, RecursionError) as error:
         raise BadRequestError(f"The request can't be written as JSON: {error}", 400) from None
 
 

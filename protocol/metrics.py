@@ -79,6 +79,13 @@ METRICS = {
         "counter", "Sequences that return their routed experts."
     ),
     "pooled_inputs_total": Metric("counter", "Inputs that were embedded, classified or scored."),
+    "images_total": Metric(
+        "counter",
+        "Each request's distinct images, by what its front did. The replica label is empty.",
+        {"outcome": ("processed", "cached", "refused")},
+    ),
+    "encoded_images_total": Metric("counter", "Images that the vision tower ran on."),
+    "encoded_image_tokens_total": Metric("counter", "The tokens of those images."),
     "adapter_requests_total": Metric("counter", "Sequences with a LoRA adapter."),
     "adapter_loads_total": Metric("counter", "Times that a LoRA adapter was copied to a slot."),
     "weight_updates_total": Metric(
@@ -132,6 +139,9 @@ METRICS = {
         operation=("pause", "resume", "sleep", "wake"),
     ),
     "consensus_round_seconds": _timing("One all-gather of grammar admission."),
+    "image_processing_seconds": _timing(
+        "Decoding and resizing one image. The replica label is empty."
+    ),
     "mask_seconds": _timing("Advancing the matchers and filling the masks of one step."),
     "step_seconds": _timing("From a step's dispatch, or the last step's end if later, to its end."),
     "batch_size": Metric("histogram", "Sequences in a step.", buckets=_SIZES[:12]),

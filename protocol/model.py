@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from .pooling import PoolingSpec
+from .vision import VisionSpec
 
 
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -24,6 +25,7 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     generation_defaults: dict[str, float]
     draft: "ModelInfo | None" = None
     pooling: PoolingSpec | None = None  # if set, it serves embeddings or scores, and no text
+    vision: VisionSpec | None = None  # if set, prompts may have images
 
 
 # Tokens that a sequence keeps behind a sliding window. A chat's next turn often parts from the last
@@ -36,13 +38,14 @@ class CacheSpec(msgspec.Struct, frozen=True):
 
     window: int | None = None  # pages further behind a sequence's end are freed
     page_tables: int = 1  # each takes a page for every `block_size` tokens, for some of the layers
+    least_chunk: int = 0  # tokens that may have to be prefilled together, as an image's
 
     def most_blocks(self, length: int, block_size: int) -> int:
         """Blocks of tokens that a sequence needs at once, on its way to `length`."""
         blocks = -(-length // block_size)
         if self.window is None:
             return blocks
-        return min(blocks, (self.window + WINDOW_MARGIN) // block_size + 3)
+        return min(blocks, (self.window + WINDOW_MARGIN + self.least_chunk) // block_size + 3)
 
 
 class StateSpec(msgspec.Struct, frozen=True):
@@ -65,6 +68,13 @@ class RoutingSpec(msgspec.Struct, frozen=True):
         return "uint8" if self.experts <= 256 else "uint16"
 
 
+class EncoderCost(msgspec.Struct, frozen=True):
+    """At most so many FLOPs for each of an image's tokens, and for each pair of them."""
+
+    per_token: int = 0
+    per_pair: int = 0
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """What scheduling needs to know. A worker derives it from the layers that it has built."""
 
@@ -73,6 +83,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     host_pages: int = 0  # that --kv-offloading-size holds
     flops_per_token: int = 0  # of one rank's GEMMs
     flops_per_pair: int = 0  # of its attention, for a token and one that it attends to
+    encoder_cost: EncoderCost = EncoderCost()
     # LongRoPE: a longer sequence has other rotary frequencies at all its positions, so a request
     # that grows past this length is prefilled again.
     rope_switch_length: int | None = None

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from .control import Message
 from .errors import Failure
 from .options import Beam, Constraint, LogprobOptions, Sampling, TextOptions
+from .vision import ImageSpan, Pixels
 
 # Routed experts travel beside the observers' values, under a name that no observer can have.
 ROUTED_EXPERTS = "<routed experts>"
@@ -32,6 +33,7 @@ class Sequence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     request_number: int = 0  # unique on its front, and the same for all of a request's prompts
     front: int  # its `Peer.id`
     prompt_ids: np.ndarray  # int32, never empty
+    images: tuple[ImageSpan, ...] = ()  # in the prompt, in order. Its front has their pixels.
     sampling: Sampling
     text: TextOptions = TextOptions()
     logprobs: LogprobOptions | None = None
@@ -65,6 +67,18 @@ class Scheduled(Message, frozen=True):
     """Scheduler to front: these sequences are about to run."""
 
     sequence_ids: list[int]
+
+
+class FetchImage(Message, frozen=True):
+    """Scheduler to front. There is no answer if the requests with that image have ended."""
+
+    reply_to: str
+    digest: bytes
+
+
+class ImagePixels(Message, frozen=True):
+    front: int  # its `Peer.id`
+    pixels: Pixels
 
 
 class Drop(Message, frozen=True):

@@ -252,6 +252,47 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         flag("Largest rank of an adapter. Default: the largest in --lora-modules, or at least 16."),
     ] = None
 
+    language_model_only: Annotated[
+        bool, flag("Leave a vision tower unloaded, and refuse images.")
+    ] = False
+    limit_mm_per_prompt: Annotated[
+        dict[str, Annotated[int, msgspec.Meta(ge=0)]] | None,
+        flag(
+            'JSON object with the most images in a prompt. Default: {"image": 100}.',
+            "limit-mm-data-per-request",
+        ),
+    ] = None
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None, flag("JSON object of the image processor's options, as max_pixels.")
+    ] = None
+    allowed_media_domains: Annotated[
+        tuple[str, ...], flag("Hosts to fetch images from, each as HOST or HOST:PORT.")
+    ] = ()
+    allowed_local_media_path: Annotated[
+        str | None, flag("Folder under which file:// images may be read.")
+    ] = None
+    image_processes: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=256)] | None,
+        flag("Each front's processes that decode images. Default: one for every 4 cores, up to 8."),
+    ] = None
+    mm_processor_cache_gb: Annotated[
+        float, flag("GiB of resized images that each front keeps.", ge=0, le=1e6)
+    ] = 1.0
+    max_num_encoder_tokens: Annotated[
+        Positive | None,
+        flag(
+            "Image tokens that one step encodes, unless one image has more. "
+            "Default: --max-num-batched-tokens."
+        ),
+    ] = None
+    encoder_cache_tokens: Annotated[
+        Positive | None,
+        flag(
+            "Image tokens whose features the device keeps. "
+            "Default: twice the former, or the largest image's if more."
+        ),
+    ] = None
+
     metrics_compat: Annotated[
         Literal["vllm", "sglang"] | None, flag("Also expose that engine's metric names.")
     ] = None

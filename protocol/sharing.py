@@ -80,7 +80,7 @@ def map_sequences(
 def _with_parts_of(source: Sequence, sequence: Sequence, parts: int, repeats: int) -> Sequence:
     changes: dict[str, object] = {}
     if parts & _PROMPT:
-        changes["prompt_ids"] = source.prompt_ids
+        changes["prompt_ids"], changes["images"] = source.prompt_ids, source.images
     if parts & _LOGPROBS:
         changes["logprobs"] = source.logprobs
     if parts & _OPTIONS:

@@ -12,6 +12,7 @@ from .control import Message
 from .errors import Failure
 from .options import LogprobOptions, Sampling
 from .sequences import Logprobs, SamplerOutput
+from .vision import EncoderWork, ImageSpan
 
 CHECKPOINTS_PER_CHUNK = 2
 
@@ -23,6 +24,7 @@ class NewRequest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     sequence_id: int
     token_ids: np.ndarray  # int32: the prompt, then any output so far
     prompt_len: int
+    images: tuple[ImageSpan, ...] = ()
     sampling: Sampling
     logprobs: LogprobOptions | None = None
     grammar_id: int | None = None
@@ -41,6 +43,7 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True):
     samples: bool  # it reaches the row's last token, and the next token is wanted
     scored: tuple[int, int] | None = None  # the range of positions that need prompt logprobs
     pools: bool = False  # it reaches the prompt's end, and the model pools
+    bidirectional: tuple[tuple[int, int], ...] = ()  # ranges of positions that all see each other
 
 
 class StateChanges(msgspec.Struct, frozen=True):
@@ -85,6 +88,7 @@ class Step(Message, frozen=True):
     draft_trees: bool = False  # every row's draft is a model's tree
     states: StateChanges | None = None
     transfers: PageTransfers | None = None
+    encoder: EncoderWork | None = None  # only with chunks
 
     @property
     def runs(self) -> bool:

@@ -7,6 +7,7 @@ from ..protocol.model import ModelInfo, ModelSpec
 from ..protocol.settings import EngineConfig
 from ..protocol.steps import Chunk
 from .cache.manager import Prefix
+from .images import EncoderCache
 from .outbox import Outbox
 from .request import Request, WaitingQueue
 from .running import RunningBatch
@@ -37,10 +38,11 @@ class PrefillScheduler:
         outbox: Outbox,
         meter: Meter,
         preempt: Callable[[Request], None],
+        encoder: EncoderCache | None,
     ) -> None:
         self.running, self.table, self.cache = running, running.table, running.cache
         self.waiting, self.outbox, self.meter = waiting, outbox, meter
-        self._spec, self._preempt = spec, preempt
+        self._spec, self._preempt, self._encoder = spec, preempt, encoder
         self._token_budget = config.max_num_batched_tokens
         self._pools = model.pooling is not None
 
@@ -51,12 +53,14 @@ class PrefillScheduler:
         tokens, setup, short = sum(chunk.count for chunk in chunks), 0, len(chunks)
         while tokens < budget and (request := self._next_to_prefill(now, deferred)):
             if any(chunk.row == request.row for chunk in chunks[:short]):
-                break  # its window layers had too few pages for all of it
+                break  # its window layers had too few pages for all of it, or an image must wait
             most = budget - tokens
             if num_decoding or chunks:
                 most = min(most, self._longest_chunk(request, num_decoding + tokens))
             chunk = self._schedule_chunk(request, most)
-            if chunk is None:  # there are no pages for its window layers
+            if chunk is None:  # there are no pages for its window layers, or its image must wait
+                if self._encoder and self._encoder.lacks_pixels:
+                    break
                 if num_decoding or chunks or is_in_flight:
                     break  # what runs will free some, or be preempted
                 self._preempt(max(self.table.requests.values()))
@@ -161,6 +165,10 @@ class PrefillScheduler:
         assert row is not None
         start = self.cache.num_computed(row)
         end = self.cache.extend_for_chunk(row, min(start + budget, len(request.token_ids)))
+        bidirectional: tuple[tuple[int, int], ...] = ()
+        if self._encoder and request.sequence.images and end > start:
+            end = self._encoder.schedule(request, start, end)
+            bidirectional = self._encoder.whole_images(request, start, end)
         if end == start:
             return None
         self.cache.mark_computed(row, end)
@@ -174,7 +182,9 @@ class PrefillScheduler:
             self.table.start_decoding(row)
         first, stop = max(request.unscored, start + 1), min(request.prompt_len, end + 1)
         scored = (first, stop) if first < stop else None
-        return Chunk(row, start, end - start, samples, scored, complete and self._pools)
+        return Chunk(
+            row, start, end - start, samples, scored, complete and self._pools, bidirectional
+        )
 
 
 def _setup_cost(request: Request) -> int:

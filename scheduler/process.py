@@ -22,7 +22,9 @@ from ..protocol.sequences import (
     Call,
     Drop,
     Ending,
+    FetchImage,
     FlushCaches,
+    ImagePixels,
     Load,
     Ping,
     ReplyAddresses,
@@ -42,7 +44,7 @@ from .request import Request
 from .scheduler import Scheduler
 from .workers import Workers
 
-FromFronts = Work | FlushCaches | Ping | ValidateText | Isolate | EndIsolation
+FromFronts = Work | ImagePixels | FlushCaches | Ping | ValidateText | Isolate | EndIsolation
 OfSteps = StepReport | Checksum | TransfersDone | MaskFailed
 FromWorkers = OfSteps | LoadProgress | WeightsLoaded | MemorySet | Samples
 Incoming = FromFronts | FromWorkers | CompilerNews | Verdicts | AdapterPart | Directory | Poll
@@ -110,6 +112,8 @@ class SchedulerProcess:
                 self._scheduler.note_transfers(message)
             case Submit():
                 self._accept(message)
+            case ImagePixels(front, pixels):
+                self._scheduler.pixels.receive(front, pixels)
             case Drop():
                 self._abort(
                     [self._requests[i] for i in message.sequence_ids if i in self._requests]
@@ -195,6 +199,9 @@ class SchedulerProcess:
                 break
         while scheduler.adapters.to_fetch:
             self._fetch(scheduler.adapters.to_fetch.pop(0), 0)
+        while scheduler.pixels.to_fetch:
+            front, digest = scheduler.pixels.to_fetch.popleft()
+            self._mailbox.send(self._routes[front].front, FetchImage(self._mailbox.address, digest))
         for front, committed in scheduler.outbox.take(self._config.id):
             self._mailbox.send(self._routes[front].detokenizer, committed)
         if stopped and not scheduler.in_flight:
@@ -285,7 +292,9 @@ class SchedulerProcess:
         return Load(
             call_id=call_id,
             running=len(scheduler.table.requests),
-            waiting=len(scheduler.waiting) + scheduler.adapters.num_waiting,
+            waiting=len(scheduler.waiting)
+            + scheduler.adapters.num_waiting
+            + scheduler.pixels.num_waiting,
             waiting_grammar=sum(
                 bool(request.sequence.constraint)
                 and (not request.search or request is request.search.lead)

@@ -14,8 +14,10 @@ from ..protocol.model import ModelInfo, ModelSpec
 from ..protocol.sequences import Ending
 from ..protocol.settings import EngineConfig
 from ..protocol.steps import Chunk, Step, StepReport, TransfersDone
+from ..protocol.vision import ImageSpan
 from .adapters import AdapterSlots
 from .beam_search import advance_beam
+from .images import EncoderCache, PixelStore
 from .outbox import Outbox
 from .output_processor import OutputProcessor
 from .prefill import PrefillScheduler
@@ -51,6 +53,10 @@ class Scheduler:
         self.adapters = AdapterSlots(config.max_loras or 0, self.waiting, meter)
         self.running = RunningBatch(config, model, spec, StepBuilder(self.adapters.slots), meter)
         self.table, self.cache = self.running.table, self.running.cache
+        self.pixels = PixelStore(self._enqueue_with_pixels)
+        vision = model.vision
+        self.encoder = EncoderCache(config, vision, self.pixels, meter) if vision else None
+        self._last_uncached: tuple[tuple[ImageSpan, ...], list[ImageSpan]] = (), []
         self.outbox = Outbox()
         self.output_processor = OutputProcessor(self.table, self.outbox, meter)
         self.in_flight: deque[InFlightStep] = deque()
@@ -59,7 +65,15 @@ class Scheduler:
         self._on_end = on_end
         self._last_report_at = 0.0
         self._prefill = PrefillScheduler(
-            config, model, spec, self.running, self.waiting, self.outbox, meter, self._preempt
+            config,
+            model,
+            spec,
+            self.running,
+            self.waiting,
+            self.outbox,
+            meter,
+            self._preempt,
+            self.encoder,
         )
         # The host's proposers keep drafts within `max_tokens`, but know no other bound. A model's
         # drafts start before the workers know a row's length.
@@ -67,6 +81,17 @@ class Scheduler:
 
     def enqueue(self, request: Request) -> None:
         """Take a new request, whose grammar is ready if it has one."""
+        if not (self.encoder and (images := request.sequence.images)):
+            return self._enqueue_with_pixels(request)
+        if images is not self._last_uncached[0]:  # a prompt's choices share that object
+            prefix = self.cache.find_prefix(request)
+            self._last_uncached = (
+                images,
+                self.encoder.uncached(request, prefix.length if prefix else 0),
+            )
+        self.pixels.hold(request, self._last_uncached[1])
+
+    def _enqueue_with_pixels(self, request: Request) -> None:
         if request.sequence.adapter_serial:
             self.meter.add("adapter_requests_total")
             self.adapters.hold(request)
@@ -78,6 +103,8 @@ class Scheduler:
         self.cache.start_step()
         if (states := self.cache.states) and len(self.in_flight) < 2:
             states.checkpoint_decoding(self.table)
+        if self.encoder:
+            self.encoder.start_step(self.cache.pool.flushes)
         self.adapters.assign()
         self._preempt_for_priority()
         decode_rows, drafts = self._schedule_decoding()
@@ -87,6 +114,8 @@ class Scheduler:
             step = replace(step, transfers=transfers)
         if states and states.num_checkpoints:
             self.meter.add("state_checkpoints_total", states.num_checkpoints)
+        if self.encoder and (work := self.encoder.finish_step()):
+            step = replace(step, encoder=work)
         if step.runs:
             self.meter.observe("batch_size", len(decode_rows) + len(chunks))
             self.meter.observe("step_tokens", step.num_scheduled_tokens)
@@ -166,6 +195,8 @@ class Scheduler:
         search = request.search
         for each in search.live if search else [request]:
             each.ended = True
+            if each.sequence.images:
+                self.pixels.release(each)
             if each.waiting:
                 self.waiting.note_ended()
             elif each.row is not None:

@@ -23,6 +23,7 @@ class StepBuilder:
             sequence_id=request.sequence.id,
             token_ids=request.token_ids,
             prompt_len=request.prompt_len,
+            images=request.sequence.images,
             sampling=request.sequence.sampling,
             logprobs=request.logprobs,
             grammar_id=request.grammar_id,

@@ -33,6 +33,7 @@ class Workers:
         spec, flops = directory.engine.spec, _SLOWEST[settings.device] / len(self.peers)
         self._token_seconds = spec.flops_per_token / flops
         self._pair_seconds = spec.flops_per_pair / flops
+        self._encoder_cost, self._flops = spec.encoder_cost, flops
         has_draft_model = "draft" in settings.proposers
         self._draft_prefill_tokens = settings.max_num_batched_tokens if has_draft_model else 0
         self._allowances: deque[float] = deque()  # extra seconds for each unanswered step
@@ -62,7 +63,13 @@ class Workers:
             pairs = decode_context + sum(c.count * (c.start + c.count) for c in step.chunks)
             tokens = max(step.num_scheduled_tokens, _LEAST_TOKENS)
             tokens += self._draft_prefill_tokens
-            self._expect(tokens * self._token_seconds + pairs * self._pair_seconds)
+            seconds = tokens * self._token_seconds + pairs * self._pair_seconds
+            for image in step.encoder.images if step.encoder else ():
+                cost = self._encoder_cost
+                seconds += (
+                    image.tokens * (cost.per_token + image.tokens * cost.per_pair) / self._flops
+                )
+            self._expect(seconds)
 
     def write_adapter(self, part: WriteAdapter) -> None:
         self._tell(part)

@@ -91,6 +91,12 @@ class Rotations(NamedTuple):
     query_scales: torch.Tensor | None = None  # float32 [tokens]
 
 
+class ImageFeatures(NamedTuple):
+    is_image: torch.Tensor  # bool [tokens]
+    # [tokens, n, hidden], and zeros for text: the embedding, then what is added after each layer.
+    values: torch.Tensor
+
+
 # From tokens' rows and positions, the plans of every attention back end.
 PlanAttention = Callable[[torch.Tensor, torch.Tensor], "list[AttentionPlan]"]
 
@@ -108,6 +114,9 @@ class ForwardBatch:
     # The tokens whose hidden states are wanted. None for all.
     output_indices: torch.Tensor | None = None
     rotations: "dict[Rotary, Rotations]" = field(default_factory=dict)  # filled by the model
+    images: ImageFeatures | None = None  # with a vision tower, in steps that have chunks
+    # With M-RoPE: [tokens], or [tokens, pairs] with a position for each pair of dimensions.
+    rope_positions: torch.Tensor | None = None
     layer_inputs: torch.Tensor | None = None  # [tokens, layers, size]: per-layer embeddings
     routed_experts: dict[int, torch.Tensor] | None = None  # if given, MoE layers add their ids
     adapter_slots: torch.Tensor | None = None  # with --enable-lora

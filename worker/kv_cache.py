@@ -31,6 +31,7 @@ class AttentionSpec(NamedTuple):
     soft_cap: float | None = None
     has_sinks: bool = False
     shares_kv: bool = False  # it reads an earlier layer's cache, and writes none
+    bidirectional: bool = False  # it heeds `Chunk.bidirectional`
 
 
 @dataclass

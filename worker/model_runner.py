@@ -36,6 +36,8 @@ from .quantization.weights import Quantization
 from .rows import RowTables
 from .state_cache import StateCache
 from .transfer import Event, to_device, upload
+from .vision.configs import vision_config
+from .vision.inputs import ImageInputs
 
 # For prompt logprobs: takes a chunk's row, some of its logits, and the tokens that follow them.
 ScorePrompt = Callable[[int, torch.Tensor, torch.Tensor], None]
@@ -87,6 +89,9 @@ class ModelRunner:
         model_class = registry.model_class(info.architecture)
         model_config = registry.parse_config(info.config)
         ignorable, renames = model_class.ignorable_weights, model_class.weight_renames
+        vision = info.vision and vision_config(registry.served_as(info.architecture), info.vision)
+        if vision:
+            renames = renames | vision.weight_renames
         stored_config = model_config
         if info.pooling:  # it computes no logits, so an LM head of its own is not loaded
             model_config = replace(model_config, tie_word_embeddings=True)
@@ -117,8 +122,10 @@ class ModelRunner:
             parts,
             config.enable_expert_parallel,
             quantization,
+            has_images=vision is not None,
         )
         self.model = model_class(model_config, build)
+        self.images = info.vision and vision and ImageInputs(config, info.vision, vision, build)
         self.pooler = info.pooling and Pooler(
             info.pooling, stored_config, self.model, build, self._invariant
         )
@@ -133,6 +140,8 @@ class ModelRunner:
         )
         caches = self.kv_cache.lay_out(frees_windows)
         self.spec = parts.spec(caches, self.kv_cache.lay_out_states(), self.kv_cache.routing)
+        if self.images:
+            self.spec = self.images.encoder.added_to(self.spec)
         if not target:
             self.tables.make_page_tables(self.spec.page_tables)
 
@@ -152,6 +161,8 @@ class ModelRunner:
     def warm_up(self, tokens: int) -> None:
         """Run steps of padding, the largest first: kernels compile, and memory stays reserved."""
         row, max_len = self.tables.padding_row, self.tables.max_len
+        if self.images:
+            self.images.encoder.warm_up()
         counts = []
         if self._invariant or not self.graphs.enabled:  # otherwise, capturing compiles these
             counts += _GEMM_WARM_UP_SIZES
@@ -244,6 +255,8 @@ class ModelRunner:
         token_ids, places, *slots = self._ops.prepare_inputs(self.tables, inputs)
         batch = ForwardBatch.without_attention(inputs.rows, token_ids, places - lifts, slots)
         batch.attention = plan(batch)
+        if self.images:
+            self.images.apply(batch, has_chunks=False)
         hidden, for_head = self._run_model(batch, self.model.layers)
         self.model.lm_head(hidden, self.logits)
         return for_head
@@ -252,6 +265,8 @@ class ModelRunner:
         self, count: int, decoding: np.ndarray, chunks: Sequence[Chunk]
     ) -> torch.Tensor | None:
         """Every token's hidden state, or None if no graph suits the step."""
+        if self.images:  # for an eager step too
+            self.images.stage(decoding.shape[1], chunks)
         for size in self._prefill_sizes if self._prefill_graphs else ():
             if size >= count and all(
                 backend.stage(size, decoding.shape[1], chunks) for backend in self._backends
@@ -330,6 +345,8 @@ class ModelRunner:
         if backend := self._recurrence:
             plan = backend.plan if chunks is None or chunks else backend.plan_decoding
             batch.recurrence = plan(rows, positions, inputs.decodes)
+        if self.images:
+            self.images.apply(batch, has_chunks=chunks is None or len(chunks) > 0)
         return batch
 
     def _plan(self, rows: torch.Tensor, positions: torch.Tensor) -> list[AttentionPlan]:

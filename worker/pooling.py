@@ -16,6 +16,7 @@ from .transfer import to_device, to_host
 
 # transformers saves a model without a head with no "model." before its tensors' names.
 HEADLESS_RENAMES = {f"^{name}.": f"model.{name}." for name in ("embed_tokens", "layers", "norm")}
+HEADLESS_RENAMES["^language_model."] = "model."  # beside a vision tower
 
 # Runs a step's chunks, and returns the hidden states of the tokens at these indices, or of all.
 RunChunks = Callable[[Sequence[Chunk], np.ndarray | None], torch.Tensor]

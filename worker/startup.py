@@ -205,6 +205,13 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> EngineConfig:
     rows, tokens = (512, 8192) if on_gpu else (32, 512)
     rows = settings.max_num_seqs or min(rows, settings.max_num_batched_tokens or rows)
     tokens = settings.max_num_batched_tokens or max(tokens, rows)
+    sizes = {}
+    if vision := model.vision:
+        largest = min(vision.max_tokens, settings.max_model_len or model.context)
+        if vision.bidirectional and not settings.max_num_batched_tokens:
+            tokens = max(tokens, largest + rows)
+        budget = sizes["max_num_encoder_tokens"] = settings.max_num_encoder_tokens or tokens
+        sizes["encoder_cache_tokens"] = settings.encoder_cache_tokens or max(2 * budget, largest)
     if tokens < rows:
         raise StartError(f"--max-num-batched-tokens {tokens} is below --max-num-seqs {rows}")
     return EngineConfig.resolve(
@@ -220,6 +227,7 @@ def _with_device_defaults(settings: Settings, model: ModelInfo) -> EngineConfig:
         max_model_len=settings.max_model_len or model.context,
         max_num_seqs=rows,
         max_num_batched_tokens=tokens,
+        **sizes,
     )
 
 

@@ -74,6 +74,8 @@ class StepExecutor:
             self._send(self._collect())  # there is nothing to overlap, so report at once
         if not step.runs:
             return
+        if step.encoder and self._runner.images:
+            self._runner.images.encoder.run(step.encoder)
         if pooler := self._runner.pooler:
             pooled = pooler.run(step.chunks, self._runner.hidden_states)
             self._send(self._collect())
@@ -127,6 +129,8 @@ class StepExecutor:
             self._logprob_options |= {
                 request.row: request.logprobs for request in step.new_requests
             }
+            if self._runner.images:
+                self._runner.images.add(step.new_requests)
             if self._runner.lora:
                 self._runner.lora.add_rows(step.new_requests)
             if self._drafter:

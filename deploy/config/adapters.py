@@ -22,8 +22,9 @@ _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _DEFAULT_SLOTS, _LEAST_DEFAULT_RANK = 4, 16
 _MAX_VALUE = 65504  # float16's. An infinity in one slot would spoil the rows of all the others.
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-# These modules are not run, since the model is served as text.
-_TOWER = re.compile(r"(model\.)?(\w+_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+_TOWER = re.compile(
+    r"(model\.)?(\w+_tower|visual|vision_\w+|connector|multi_modal_projector|embed_(vision|audio))\."
+)
 # Fields that concern only training, or that the stored tensors show anyway. Any other that is set,
 # and isn't in `_PeftConfig`, may change the arithmetic.
 _WITHOUT_EFFECT = """
@@ -128,6 +129,11 @@ def read_adapter(folder: Path, model: ModelInfo) -> list[LoraMatrices]:
     renames, matrices = registry.model_class(model.architecture).weight_renames, []
     for module, pair in _read_pairs(folder / _WEIGHTS).items():
         if _TOWER.match(module):
+            if model.vision and "audio" not in module and "B" in pair and pair["B"].any():
+                raise StartError(
+                    f"{folder} adapts {module}, and a vision tower takes no adapter. Merge it "
+                    "into the model, or pass --language-model-only"
+                )
             continue
         rank = _for_module(config.rank_pattern, module, config.r)
         a, b = pair.get("A"), pair.get("B")

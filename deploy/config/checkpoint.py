@@ -17,6 +17,7 @@ from ...worker.models.config import text_fields
 from ...worker.models.eagle3 import TORCH_WEIGHTS
 from .overrides import with_overrides
 from .pooling import module_files, read_pooling
+from .vision import check_image_flags, read_vision
 
 # The files of a hub model that are downloaded.
 DESCRIPTIONS = ["*.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
@@ -50,6 +51,7 @@ def read_checkpoint(settings: Settings) -> ModelInfo:
     if not is_folder and (configs := module_files(folder, "config.json")):
         download(settings.model, settings.revision, [*map(glob.escape, configs)], nested=True)
     model = describe(folder, settings, tokenizer_folder)
+    check_image_flags(model.vision, settings)
     if settings.load_format != "dummy":
         if not is_folder:
             folder = download(settings.model, settings.revision, weight_files(folder))
@@ -89,7 +91,7 @@ def _require_safetensors(folder: Path, name: str) -> None:
 
 
 def describe(folder: Path, settings: Settings, tokenizer_folder: Path | None = None) -> ModelInfo:
-    fields = text_fields(read_json(folder / "config.json"))
+    fields = text_fields(stored := read_json(folder / "config.json"))
     generation = read_json(folder / "generation_config.json", required=False)
     if suppressed := generation.get("suppress_tokens"):
         fields["suppress_tokens"] = suppressed
@@ -117,12 +119,19 @@ def describe(folder: Path, settings: Settings, tokenizer_folder: Path | None = N
             "eos_ids": list(dict.fromkeys(i for i in eos_ids if 0 <= i < config.vocab_size)),
             "generation_defaults": _generation_defaults(generation),
             "pooling": read_pooling(folder, tokenizer_folder, fields, settings),
+            "vision": read_vision(stored, fields, _image_processor(folder), settings),
         }
         return msgspec.convert(described, ModelInfo)
     except KeyError as error:
         raise StartError(f"{folder / 'config.json'} lacks {error}") from None
     except (msgspec.ValidationError, TypeError) as error:
         raise StartError(f"the configuration in {folder} is malformed: {error}") from None
+
+
+def _image_processor(folder: Path) -> dict[str, Any] | None:
+    """transformers 5 saves it within the whole processor's file, and earlier versions apart."""
+    nested = read_json(folder / "processor_config.json", required=False).get("image_processor")
+    return nested or read_json(folder / "preprocessor_config.json", required=False) or None
 
 
 def locate(name: str, revision: str | None) -> Path:

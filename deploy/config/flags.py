@@ -89,7 +89,7 @@ def add_flags(parser: argparse.ArgumentParser, other_positionals: bool = False) 
             options["action"] = "append" if flag.default == () else "store"
         if flag.setting == "served_model_name" and not other_positionals:
             options["nargs"] = "+"
-        if flag.setting == "lora_modules" and not other_positionals:
+        if flag.setting in ("lora_modules", "allowed_media_domains") and not other_positionals:
             options |= {"action": "extend", "nargs": "+"}
         if flag.default not in (None, (), False):
             options["help"] += f" Default: {flag.default}."

@@ -15,6 +15,7 @@ from ...worker.models.eagle3 import Eagle3Config, is_eagle3
 from ...worker.models.registry import parse_config
 from .checkpoint import download_weights, locate, read_checkpoint, read_json
 from .flags import settings_from
+from .vision import IMAGE_FLAGS
 
 ALGORITHMS = ("ngram", "grammar", *SPECULATORS)
 _VLLM_MTP_METHODS = ("deepseek_mtp", "glm4_moe_mtp", "qwen3_next_mtp", "qwen3_5_mtp")
@@ -130,9 +131,10 @@ def _read_draft(settings: Settings, model: ModelInfo) -> ModelInfo | None:
     if not settings.draft_model:
         return None
     context = settings.max_model_len or model.context
-    own = {"revision": None, "tensor_parallel_size": 1, "max_model_len": context}
+    own: dict[str, object] = {"revision": None, "tensor_parallel_size": 1, "max_model_len": context}
     own |= {"tokenizer": None, "hf_overrides": None, "enable_expert_parallel": False}
     own |= {"enable_return_routed_experts": False, "quantization": None}
+    own |= dict.fromkeys(IMAGE_FLAGS) | {"language_model_only": True, "allowed_media_domains": ()}
     with _blaming_the_draft_model():
         draft = read_checkpoint(replace(settings, model=settings.draft_model, **own))
     if draft.pooling:

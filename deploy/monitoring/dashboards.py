@@ -103,7 +103,12 @@ _TRAFFIC = {
         split("Stored responses", "stored_responses_total", "reqps", "event"),
         rates("Budgets", steered="steered_requests_total", thinking="closed_thinking_total"),
     ],
-    "Embeddings and images": [split("Pooled inputs", "pooled_inputs_total", "cps")],
+    "Embeddings and images": [
+        split("Pooled inputs", "pooled_inputs_total", "cps"),
+        split("Images", "images_total", "cps", "outcome"),
+        percentiles("Decoding an image", "image_processing_seconds"),
+        rates("Encoded", images="encoded_images_total", tokens="encoded_image_tokens_total"),
+    ],
     "Latency": [
         percentiles("First token", "time_to_first_token_seconds"),
         percentiles("Inter-token", "inter_token_latency_seconds"),

@@ -259,7 +259,10 @@ class CacheManager:
         if hashes is None or hashes.long_rope != long_rope:
             sequence = request.sequence
             hashes = PageHashes(
-                f"{self._epoch}/{sequence.cache_salt}", sequence.adapter_serial, long_rope
+                f"{self._epoch}/{sequence.cache_salt}",
+                sequence.adapter_serial,
+                long_rope,
+                sequence.images,
             )
             self._hashes[request] = hashes
         return hashes

@@ -28,6 +28,7 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.flushes = 0  # so far
         self._free = list(range(size, 0, -1))
         self._cached: dict[bytes, Block] = {}
         # By `evict_first`, each with the least recently used first.
@@ -98,6 +99,7 @@ class PagePool:
         block.key = None
 
     def flush(self) -> None:
+        self.flushes += 1
         for block in [*self._idle[False], *self._idle[True]]:
             self._evict(block)
         for block in self._cached.values():

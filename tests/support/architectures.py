@@ -144,6 +144,12 @@ VARIANTS = {
     "Qwen3ForCausalLM": {
         "yarn": rope("yarn", factor=4.0, original_max_position_embeddings=40) | {"head_dim": 80}
     },
+    "Idefics3ForConditionalGeneration": {"": {"num_hidden_layers": 2}},
+    "Qwen3VLForConditionalGeneration": {"": {"head_dim": 32, "num_hidden_layers": 3}},
+    "Qwen3VLMoeForConditionalGeneration": {
+        "": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 22}
+        | {"num_hidden_layers": 3}
+    },
     "Qwen3_5ForCausalLM": {"": DELTA | {"attention_bias": True, "linear_num_value_heads": 2}},
     "Qwen3_5ForConditionalGeneration": {"": DELTA | TWO_LAYERS | {"tie_word_embeddings": True}},
     "Qwen3_5MoeForCausalLM": {"": DELTA | TWO_LAYERS | SHARED_EXPERT},
@@ -177,14 +183,18 @@ CASES = {
 
 
 def write_checkpoint(
-    folder, architecture, original_format=True, mxfp4=False, device="cpu", **fields
+    folder, architecture, original_format=True, mxfp4=False, device="cpu", outer=None, **fields
 ):
-    """Returns transformers' model. With `original_format`, tensors have their published names."""
+    """Returns transformers' model. With `original_format`, tensors have their published names.
+
+    `outer` has the fields beside a `text_config`.
+    """
     model_class, fields = getattr(transformers, architecture), copy.deepcopy(TINY | fields)
     if "text_config" in model_class.config_class.sub_configs:
         has_tower = not architecture.startswith("Gemma4Unified")
         tower = QWEN_TOWER if architecture.startswith("Qwen") else TOWER
         fields = {"text_config": fields, "vision_config": dict(tower) if has_tower else None}
+        fields |= copy.deepcopy(outer or {})
     torch.manual_seed(0)
     config = model_class.config_class(
         **fields, attn_implementation="eager", experts_implementation="eager"
@@ -201,7 +211,11 @@ def write_checkpoint(
             if name.endswith("A_log"):  # heads that forget within tokens, and ones that barely do
                 neutral = torch.linspace(-5, 0, len(tensor), device=device)
             tensor.normal_(0, spread).add_(neutral)
+            if name.endswith(("put_min", "put_max")):  # the bounds of Gemma 4's tower
+                tensor.add_(2 if name.endswith("max") else -2)
             tensor.copy_(tensor.bfloat16())  # so that a GPU gets the very same weights
+        if outer:  # transformers can't take an image token that has been sampled
+            model.get_output_embeddings().weight[config.image_token_id] = 0
     stored_dtype = torch.float32 if device == "cpu" else torch.bfloat16
     for parameter in model.parameters():
         parameter.data = parameter.data.to(stored_dtype)

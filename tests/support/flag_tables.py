@@ -13,6 +13,7 @@ SECTIONS = {
     "device": "Device, batches and KV cache",
     "tensor_parallel_size": "Replicas",
     "enable_lora": "LoRA",
+    "language_model_only": "Images",
     "metrics_compat": "Metrics and logs",
     "seed": "Sampling",
     "speculative_algorithm": "Speculative decoding",

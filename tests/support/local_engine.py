@@ -103,6 +103,8 @@ class LocalEngine:
             self.config, self.model, self.runner.spec, self.meter, lambda *_: None
         )
         self.outputs = []
+        self.pixels, self.fetched = {}, []  # what a front holds, by digest; and what was asked for
+        self.preempts, self.rng = 0, random.Random(0)  # the chance of a preemption in each step
 
     def on_all_ranks(self, work):
         return list(self.threads.map(torch.inference_mode()(work), self.ranks))
@@ -130,7 +132,9 @@ class LocalEngine:
         report = self.reports[rank].append
         return StepExecutor(runner, sampler, tokens, self.late_masks, drafter, report)
 
-    def generate(self, prompts, max_tokens, score_prompts=False, serials=(), sampling=(), **fields):
+    def generate(
+        self, prompts, max_tokens, score_prompts=False, serials=(), sampling=(), images=(), **fields
+    ):
         """All at once, by default greedily. `serials` has each prompt's key in `adapters`, or 0."""
         logprobs = LogprobOptions(mode="model", top=TOP, prompt_start=1 if score_prompts else None)
         sampling = {"ignore_eos": True} | dict(sampling)
@@ -141,16 +145,23 @@ class LocalEngine:
         for number, prompt in enumerate(prompts, first):
             self.outputs.append(Output(prompt))
             fields["adapter_serial"] = serials[number - first] if serials else 0
+            fields["images"] = images[number - first] if images else ()
             sequence = make_sequence(
                 number, prompt, max_tokens, sampling, logprobs=logprobs, **fields
             )
             scheduler.enqueue(Request(sequence, number))
         while (
-            len(scheduler.waiting) + scheduler.adapters.num_waiting
+            len(scheduler.waiting) + scheduler.adapters.num_waiting + scheduler.pixels.num_waiting
             or scheduler.table.requests
             or scheduler.in_flight
         ):
+            if scheduler.table.requests and self.rng.random() < self.preempts:
+                scheduler._preempt(max(scheduler.table.requests.values()))
             step = scheduler.schedule(0)
+            while scheduler.pixels.to_fetch:
+                front, digest = scheduler.pixels.to_fetch.popleft()
+                self.fetched.append(digest)
+                scheduler.pixels.receive(front, self.pixels[digest])
             self.on_all_ranks(lambda rank, step=step: self.workers[rank].step(step))
             for host in filter(None, self.host_pages.values()):
                 host.report(scheduler.note_transfers)

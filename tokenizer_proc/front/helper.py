@@ -9,21 +9,25 @@ from ...protocol.logs import configure
 from ...protocol.mailbox import decoder, encode
 from .api import routes, sdk  # noqa: F401 (importing them registers their readers)
 from .bodies import READERS
-from .offload import HelperJob, HelperOutcome, HelperSetup, read_frame, write_frames
+from .offload import HelperJob, HelperOutcome, HelperSetup
+from .pipes import read_frame, write_frames
 from .prepare.preparer import RequestPreparer
 from .prepare.prompts import PromptEncoder
+from .request import ImagesNeeded
 from .transport.errors import failure_of
 
 
 def _answer(preparer: RequestPreparer, job: HelperJob, data: bytes) -> tuple[bytes, bytes]:
     reader, body = job.reader, job.body
-    body.data, result, failure = data, b"", None
+    body.data, result, failure, needed = data, b"", None, []
     try:
         result = encode(READERS[reader].read(body, preparer))
+    except ImagesNeeded as images:
+        needed = images.sources
     except Exception as error:
         failure = failure_of(error)
     body.data = b""
-    return encode(HelperOutcome(body, failure)), result
+    return encode(HelperOutcome(body, failure, needed)), result
 
 
 def main() -> None:

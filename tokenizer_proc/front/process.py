@@ -20,7 +20,7 @@ from ...protocol.grammars import GrammarChecked
 from ...protocol.logs import log
 from ...protocol.mailbox import ProcessMailbox
 from ...protocol.metrics import Poll, Scraped
-from ...protocol.sequences import AbortRequests, Answer, Deltas, Load, Scheduled
+from ...protocol.sequences import AbortRequests, Answer, Deltas, FetchImage, Load, Scheduled
 from ...protocol.transfers import WeightsReceived
 from ...protocol.weights import WeightsUpdated
 from .api.routes import ROUTES
@@ -31,7 +31,7 @@ from .service import Service
 from .transport import http_server, zmq_server
 
 Answers = Answer | Load | GrammarChecked | Scraped | WeightsUpdated | WeightsReceived
-Inbound = Deltas | Scheduled | AbortRequests | Answers | Directory | Poll | Shutdown
+Inbound = Deltas | Scheduled | FetchImage | AbortRequests | Answers | Directory | Poll | Shutdown
 
 # How long the inbox is drained before clients get a turn. Draining a backlog lets several deltas
 # share one write.
@@ -104,7 +104,7 @@ async def serve(
     sweeper.cancel()
     engine.loop.remove_reader(inbox)
     await asyncio.gather(runner.cleanup(), *([sdk.close()] if sdk else []))
-    service.offloader.close()
+    await service.close()
 
 
 def _read_inbox(
@@ -120,6 +120,8 @@ def _read_inbox(
                     engine.rpc.receive(message)
                 case Scheduled():
                     engine.on_scheduled(message.sequence_ids)
+                case FetchImage():
+                    engine.on_fetch_image(message)
                 case AbortRequests():
                     engine.abort_unsent(message.prefix)
                 case Poll():

@@ -52,9 +52,47 @@ class ConversationToolCall(Struct):
     arguments: dict[str, Any] | str  # a JSON object, or its text
 
 
+class ImageSource(Struct, frozen=True):
+    """One distinct image of a request."""
+
+    key: bytes  # a digest of the next two
+    url: str  # a data, http, https or file URL
+    salt: str
+    name: str  # for errors, such as "Image 2 of `messages`"
+    field: str
+
+    @property
+    def is_inline(self) -> bool:
+        return self.url[:5].lower() == "data:"
+
+    def refusal(self, problem: str) -> RequestError:
+        return RequestError(f"{self.name} {problem}", self.field)
+
+
+class ImageLayout(Struct, frozen=True):
+    """What a prompt needs to know of its image's `Pixels`."""
+
+    digest: bytes
+    tokens: int
+    grid: tuple[int, int]
+
+
+class ImagesNeeded(Exception):
+    """Raised by a body's reader. It is run again once these have been processed."""
+
+    def __init__(self, sources: list[ImageSource]) -> None:
+        self.sources = sources
+
+
+class ImagePart(Struct):
+    url: str  # a data, http, https or file URL
+    kind: str = "image"  # the API's name for such a part
+    layout: ImageLayout | None = None  # set once it has been processed
+
+
 class ConversationMessage(Struct):
     role: str  # system, developer, user, assistant, tool, or one of the template's own
-    parts: list[str] = []  # the text parts of its content
+    parts: list[str | ImagePart] = []  # of its content
     name: str | None = None
     reasoning: str | None = None
     tool_calls: list[ConversationToolCall] = []
@@ -78,6 +116,9 @@ class Conversation(Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    def images(self) -> list[ImagePart]:
+        return [p for each in self.messages for p in each.parts if isinstance(p, ImagePart)]
 
 
 class SamplingOptions(Struct, kw_only=True):
@@ -142,6 +183,7 @@ class GenerationRequest(Struct, kw_only=True):
     model: str | None  # as the caller named it, since it may be an adapter
     lora_path: Any = None  # SGLang's field for an adapter's name
     input: list[Prompt] | Conversation
+    image_data: list[ImagePart] = []  # for the placeholders in its one prompt
     field_names: FieldNames
     prompt_index: int | None = None  # if its one prompt is among several with their own options
     add_special_tokens: bool = False
@@ -167,6 +209,9 @@ class GenerationRequest(Struct, kw_only=True):
 
     priority: int = 0
     cache_salt: str = ""
+
+    def images(self) -> list[ImagePart]:
+        return self.input.images() if isinstance(self.input, Conversation) else self.image_data
 
 
 @contextlib.contextmanager

@@ -62,6 +62,7 @@ class FlashInferBackend(TritonBackend):
     def supports(spec: AttentionSpec, page_tables: set[int]) -> bool:
         """It plans over one page table, and each option would cost minutes of compiling."""
         has_options = spec.window or spec.soft_cap or spec.has_sinks or spec.shares_kv
+        has_options = has_options or spec.bidirectional
         return spec.head_dim in _HEAD_DIMS and not has_options and page_tables == {0}
 
     def plan(

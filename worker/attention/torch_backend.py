@@ -28,10 +28,16 @@ class TorchBackend(AttentionBackend):
         # Decoding rows of about the same length are batched, so padding at most doubles the work.
         classes = (positions[:first] + 1).clamp(min=128).log2().ceil()
         groups = [(classes == size).nonzero() for size in set(classes.tolist())]
+        last_seen = positions.clone()
         for chunk in chunks:
+            for start, end in chunk.bidirectional if self._spec.bidirectional else ():
+                last_seen[first + start - chunk.start : first + end - chunk.start] = end - 1
             groups.append(torch.arange(first, first := first + chunk.count)[None])
         return _TorchPlan(
-            [_RowGroup(self._spec, self._tables, each, rows, positions) for each in groups]
+            [
+                _RowGroup(self._spec, self._tables, each, rows, positions, last_seen)
+                for each in groups
+            ]
         )
 
 
@@ -45,6 +51,7 @@ class _RowGroup:
         tokens: torch.Tensor,
         rows: torch.Tensor,
         positions: torch.Tensor,
+        last_seen: torch.Tensor,  # by each token: itself, or the end of its image
     ) -> None:
         self.tokens = tokens.flatten()
         rows, positions = rows[tokens[:, :1]], positions[tokens]
@@ -52,7 +59,9 @@ class _RowGroup:
         first = (positions[:, :1] + 1 - spec.window).clamp(min=0) if spec.window else 0 * last
         context = first + torch.arange(int((last - first).max()) + 1)  # [rows, context]
         distance = positions[:, :, None] - context[:, None]
-        visible = (distance >= 0) & (distance < spec.window) if spec.window else distance >= 0
+        visible = context[:, None] <= last_seen[tokens][:, :, None]
+        if spec.window:
+            visible &= distance < spec.window
         self._visible = visible[:, None]  # [rows, 1, queries, context]
         # Padding repeats the row's last token: an unwritten slot may hold NaN, which no mask hides.
         self._slots = tables.slots(rows, torch.minimum(context, last)).flatten(1)

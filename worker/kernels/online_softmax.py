@@ -82,10 +82,13 @@ def init_softmax_state(sinks, heads, has_sink, WIDTH: tl.constexpr, layout):
 
 
 @triton.jit
-def attend_over(state, query, cache, start, end, ends, layout, SLOT_STRIDE: tl.constexpr):
+def attend_over(
+    state, query, cache, start, end, ends, layout, SLOT_STRIDE: tl.constexpr, horizon=None
+):
     """Add the tokens from `start` to `end`. Each query sees the window before its entry of `ends`.
 
     Without `ends`, the range is whole tiles, and every query sees all of it.
+    With `horizon`, every query also sees ahead up to there.
     `cache` points at one KV head's keys and values, and at one row's page table.
     """
     m, l_sum, acc = state
@@ -116,6 +119,8 @@ def attend_over(state, query, cache, start, end, ends, layout, SLOT_STRIDE: tl.c
             scores = tanh(scores * layout.SCALE_BEFORE_CAP)
         if ends is not None:
             visible = position[None, :] < ends[:, None]
+            if horizon is not None:
+                visible |= position[None, :] < horizon
             if layout.WINDOW:
                 visible &= position[None, :] >= ends[:, None] - layout.WINDOW
             scores = tl.where(visible, scores, float("-inf"))

@@ -3,6 +3,7 @@
 Each program takes one query tile: adjacent tokens of a chunk, with all heads of one KV head.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ from .pdl import AMPLE_SHARED_MEMORY, PDL_LAUNCH, pdl_launch_dependents, pdl_wai
 
 # Of a query tile's record: its first token in the batch, its row, its last position + 1, its size.
 TILE_FIELDS = tl.constexpr(4)
+# A tile within an image adds to its size this many times 1 + the image's tokens after it.
+_SIZE_LIMIT = tl.constexpr(4096)
 
 
 @triton.jit(do_not_specialize=["overlaps"])
@@ -43,6 +46,7 @@ def _prefill_attention(
     SLOT_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,  # programs that share a tile, each with a part of the values' dimensions
+    BIDIRECTIONAL: tl.constexpr,
 ):
     pdl_wait_unless(overlaps)
     pdl_launch_dependents()
@@ -52,6 +56,11 @@ def _prefill_attention(
     end, tokens = tl.load(record + 2), tl.load(record + 3)
     if tokens == 0:
         return
+    horizon, stop = None, end
+    if BIDIRECTIONAL:
+        ahead, tokens = tokens // _SIZE_LIMIT, tokens % _SIZE_LIMIT
+        horizon = tl.where(ahead > 0, end + ahead - 1, 0)
+        stop = tl.maximum(end, horizon)
 
     kv_head = program % layout.KV_HEADS
     token, member = tl.arange(0, ROWS) // layout.GROUP, tl.arange(0, ROWS) % layout.GROUP
@@ -70,7 +79,9 @@ def _prefill_attention(
     else:  # up to here, even the first token sees whole tiles, so they need no mask
         start = (end - tokens + 1) // layout.TILE * layout.TILE
         state = attend_over(state, query, cache, 0, start, None, layout, SLOT_STRIDE)
-    _, l_sum, acc = attend_over(state, query, cache, start, end, ends, layout, SLOT_STRIDE)
+    _, l_sum, acc = attend_over(
+        state, query, cache, start, stop, ends, layout, SLOT_STRIDE, horizon
+    )
     if PARTS > 1:
         cells = head[:, None] * layout.DIM + part * WIDTH + tl.arange(0, WIDTH)
         used = (token < tokens)[:, None]
@@ -111,10 +122,13 @@ class PrefillAttention:
         """For chunks whose tokens follow one another. The tiles with the most KV come first."""
         size, tiles = self.tokens_per_tile, []
         for chunk in chunks:
-            for offset in range(0, chunk.count, size):
-                tokens = min(chunk.count - offset, size)
-                end = chunk.start + offset + tokens
-                tiles.append((first_token + offset, chunk.row, end, tokens))
+            images = chunk.bidirectional if self._spec.bidirectional else ()
+            edges = [chunk.start, *itertools.chain(*images), chunk.start + chunk.count]
+            for run, (first, stop) in enumerate(itertools.pairwise(edges)):  # odd runs are images
+                for start in range(first, stop, size):
+                    end = min(start + size, stop)
+                    tokens = end - start + run % 2 * (1 + stop - end) * _SIZE_LIMIT.value
+                    tiles.append((first_token + start - chunk.start, chunk.row, end, tokens))
             first_token += chunk.count
         return np.array(sorted(tiles, key=lambda tile: -tile[2]), np.int32)
 
@@ -143,6 +157,7 @@ class PrefillAttention:
             kv.stride(1),
             self._rows,
             tiles.parts,
+            self._spec.bidirectional,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             **PDL_LAUNCH,

@@ -73,6 +73,7 @@ class Attention:
             soft_cap,
             sinks,
             shares_kv=kv_from is not None,
+            bidirectional=build.has_images and config.is_bidirectional_in_images(layer),
         )
         self._cache: LayerCache = build.parts.kv_cache.add_layer(
             spec, kv_from._cache if kv_from else None

@@ -78,6 +78,7 @@ class Builder:
     parts: ModelParts
     expert_parallel: bool
     quantization: Quantization | None = None
+    has_images: bool = False  # a vision tower is served beside these layers
     prefix: str = ""
     layer_index: int = -1  # outside the decoder layers
 

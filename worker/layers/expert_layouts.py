@@ -64,6 +64,8 @@ def usual_experts(
         source("gate_up_proj", both, (own, inner.as_slice(size)), gate_up[:local, 1]),
         source("down_proj", (count, hidden, size), (own, slice(None), part), down[:local]),
     ]
+    if build.config.may_transpose_experts:
+        stacked = [each._replace(may_be_transposed=True) for each in stacked]
     separate = []
     for at, expert in enumerate(experts.part):
         separate += one_expert(f"{build.prefix}{expert}.", at)

@@ -27,10 +27,12 @@ class PerLayerEmbedding:
         self._projection_scale = build.hidden.size**-0.5
         self._norm = RMSNorm(build.at("per_layer_projection_norm"), size=size)
 
-    def __call__(self, embedded: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+    def __call__(
+        self, embedded: torch.Tensor, token_ids: torch.Tensor, batch: ForwardBatch
+    ) -> torch.Tensor:
         """[tokens, layers, size]"""
         projected = self._projection(embedded, batch).mul_(self._projection_scale)
-        own = Residual(self._embedding(batch.token_ids).view(-1, self._size))
+        own = Residual(self._embedding(token_ids).view(-1, self._size))
         summed = self._norm.add_to(own, Residual(projected.view(-1, self._size))).stream
         return summed.mul_(0.5**0.5).view(len(embedded), -1, self._size)
 

@@ -29,7 +29,9 @@ class Rotary:
             self._query_scales = scales.to(tables.device)
 
     def look_up(self, batch: ForwardBatch) -> Rotations:
-        lines = batch.positions
+        lines = batch.positions if batch.rope_positions is None else batch.rope_positions
+        if lines.ndim > 1:
+            return Rotations(self._table.gather(0, lines.repeat(1, 2).long()))
         if self.switch_length:
             is_long = self._lengths.index_select(0, batch.rows) > self.switch_length
             lines = lines + is_long * self.switch_length

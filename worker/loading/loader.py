@@ -63,15 +63,25 @@ class Source(NamedTuple):
     target: torch.Tensor  # a view with the part's elements in their order, in any shape
     dummy: DummyValues
     repack: Callable[[torch.Tensor], torch.Tensor] | None = None  # on the target's device
+    may_be_transposed: bool = False  # a stack of matrices, whose stored shape then says so
 
     @property
     def needed(self) -> Needed:
-        return Needed(
-            self.name, (self.shape,), FLOATS if self.target.is_floating_point() else ("U8",)
-        )
+        shapes = (self.shape, self._transposed_shape) if self.may_be_transposed else (self.shape,)
+        return Needed(self.name, shapes, FLOATS if self.target.is_floating_point() else ("U8",))
+
+    @property
+    def _transposed_shape(self) -> tuple[int, ...]:
+        count, rows, columns = self.shape
+        return count, columns, rows
 
     def copy_from(self, stored: StoredTensor | torch.Tensor) -> None:
-        values = stored[self.part]
+        shape = stored.shape if isinstance(stored, torch.Tensor) else stored.get_shape()
+        if self.may_be_transposed and tuple(shape) != self.shape:
+            matrices, rows, columns, *_ = *self.part, slice(None)
+            values = stored[matrices, columns, rows].mT
+        else:
+            values = stored[self.part]
         if self.repack:
             values = self.repack(values.to(self.target.device))
         target = self.target[: len(values)]  # the last rank's vocabulary may be padded

@@ -59,14 +59,17 @@ class CausalLM(ABC, Generic[ConfigType]):
         return 1.0
 
     def embed(self, batch: ForwardBatch) -> Tensor:
-        return self.embedding(batch.token_ids)
+        embedded = self.embedding(batch.token_ids)
+        if batch.images is None:
+            return embedded
+        return batch.images.values[:, 0].where(batch.images.is_image[:, None], embedded)
 
     def forward(self, batch: ForwardBatch, blocks: Sequence[layers.DecoderLayer]) -> Tensor:
         """Cache the KV of every token, and return the hidden states that `batch` asks for."""
         x = layers.Residual(self.embed(batch))
         for rotary in self._rotaries:
             batch.rotations[rotary] = rotary.look_up(batch)
-        for block in blocks:
+        for number, block in enumerate(blocks, 1):
             qkv, x = block.cache_kv(x, batch)
             for tap in batch.taps.get(block, ()):
                 tap.copy_(x.stream)
@@ -77,4 +80,6 @@ class CausalLM(ABC, Generic[ConfigType]):
                     return x.stream
                 batch = batch.of_outputs()
             x = block.finish(qkv, x, batch)
+            if batch.images and number < batch.images.values.shape[1] and block is not blocks[-1]:
+                x.stream.add_(batch.images.values[:, number])  # Qwen3-VL's DeepStack
         return self.final_norm(x)

@@ -68,6 +68,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     has_partial_rotary: ClassVar[bool] = False
     overflows_float16: ClassVar[bool] = False
+    may_transpose_experts: ClassVar[bool] = False  # stacked ones may be stored as [inputs, outputs]
     norm_offset: ClassVar[float] = 0.0  # added to the weights of RMS norms
 
     def num_kv_heads(self, layer: int) -> int:
@@ -118,6 +119,10 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         return None
 
     def is_recurrent(self, layer: int) -> bool:
+        return False
+
+    def is_bidirectional_in_images(self, layer: int) -> bool:
+        """Whether an image's tokens all see each other in this layer."""
         return False
 
     def parse_rope(self, stated: dict[str, Any]) -> RopeConfig:

@@ -40,6 +40,9 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
             {"rope_theta": self.rope_local_base_freq} | self._stated("sliding_attention")
         )
 
+    def is_bidirectional_in_images(self, layer: int) -> bool:
+        return True
+
     def validate(self) -> None:
         self.check_rope_by_layer_type()
         super().validate()

@@ -49,6 +49,7 @@ class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
     use_double_wide_mlp: bool = False  # in those layers
     hidden_size_per_layer_input: int = 256
     vocab_size_per_layer_input: int = 262_144
+    pad_token_id: int | None = 0  # an image's tokens have its per-layer embeddings
     enable_moe_block: bool = False
     num_experts: Size | None = None
     top_k_experts: Size | None = None
@@ -70,6 +71,9 @@ class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
 
     def slides(self, layer: int) -> bool:
         return super().slides(layer) and layer < self.num_hidden_layers - 1
+
+    def is_bidirectional_in_images(self, layer: int) -> bool:
+        return self.use_bidirectional_attention == "vision" and self.slides(layer)
 
     def head_size(self, layer: int) -> int:
         return self._sizes(layer).head_dim or super().head_size(layer)
@@ -129,7 +133,12 @@ class Gemma4(Gemma[Gemma4Config]):
     def embed(self, batch: ForwardBatch) -> Tensor:
         embedded = super().embed(batch)
         if self._per_layer:
-            batch.layer_inputs = self._per_layer(embedded, batch)
+            token_ids = batch.token_ids
+            if batch.images:
+                token_ids = token_ids.masked_fill(
+                    batch.images.is_image, self.config.pad_token_id or 0
+                )
+            batch.layer_inputs = self._per_layer(embedded, token_ids, batch)
         return embedded
 
     def build_layer(self, build: layers.Builder, index: int) -> layers.DecoderLayer:
@@ -169,6 +178,9 @@ class Gemma4UnifiedConfig(Gemma4Config, frozen=True, kw_only=True):
     max_position_embeddings: Size = 262_144
     sliding_window: Size | None = 1024
     hidden_size_per_layer_input: Literal[0] = 0
+
+    def is_bidirectional_in_images(self, layer: int) -> bool:
+        return self.use_bidirectional_attention == "vision"
 
 
 class Gemma4Unified(Gemma4):

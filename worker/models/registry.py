@@ -22,6 +22,7 @@ ARCHITECTURES = {
     "GraniteForCausalLM": "granite:Granite",
     "GraniteMoeForCausalLM": "granite_moe:GraniteMoe",
     "GraniteMoeHybridForCausalLM": "granite_moe_hybrid:GraniteMoeHybrid",
+    "Idefics3ForConditionalGeneration": "idefics3:Idefics3",
     "LlamaForCausalLM": "llama:Llama",
     "MiniMaxM2ForCausalLM": "minimax_m2:MiniMaxM2",
     "Ministral3ForCausalLM": "ministral3:Ministral3",
@@ -34,6 +35,8 @@ ARCHITECTURES = {
     "Qwen3ForCausalLM": "qwen3:Qwen3",
     "Qwen3MoeForCausalLM": "qwen3_moe:Qwen3Moe",
     "Qwen3NextForCausalLM": "qwen3_next:Qwen3Next",
+    "Qwen3VLForConditionalGeneration": "qwen3_vl:Qwen3VL",
+    "Qwen3VLMoeForConditionalGeneration": "qwen3_vl:Qwen3VLMoe",
     "Qwen3_5ForCausalLM": "qwen3_5:Qwen3_5",
     "Qwen3_5ForConditionalGeneration": "qwen3_5:Qwen3_5",
     "Qwen3_5MoeForCausalLM": "qwen3_5:Qwen3_5Moe",
@@ -50,11 +53,16 @@ def architecture_of(fields: dict[str, Any]) -> str:
     return str(names[0]) if names and isinstance(names, list) else "(none named)"
 
 
-def model_class(architecture: str) -> type[CausalLM[Any]]:
+def served_as(architecture: str) -> str:
     """A decoder's base model and its classifier are served by the class of its LM."""
     if stem := _WITHOUT_LM_HEAD.fullmatch(architecture):
         names = (stem[1] + ending for ending in ("ForCausalLM", "ForConditionalGeneration"))
         architecture = next(filter(ARCHITECTURES.__contains__, names), architecture)
+    return architecture
+
+
+def model_class(architecture: str) -> type[CausalLM[Any]]:
+    architecture = served_as(architecture)
     if architecture not in ARCHITECTURES and _ENCODER_ONLY.search(architecture):
         raise StartError(
             f"{architecture} is an encoder-only model, and Stretto serves only decoders. For "

@@ -41,6 +41,7 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
     # longrope: a divisor for each frequency, for sequences within the original context and beyond
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
+    mrope_section: tuple[int, int, int] | None = None  # pairs for time, rows and columns of images
 
     def rotary_dim(self, head_dim: int) -> int:
         """How many of a head's dimensions are rotated. They come first."""

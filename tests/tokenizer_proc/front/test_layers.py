@@ -7,7 +7,7 @@ import pytest
 
 FRONT = "stretto.tokenizer_proc.front"
 CORE = {"service", "offload", "read_journal", "response_store"}
-CORE |= {"bodies", "engine", "prepare", "request"}
+CORE |= {"bodies", "engine", "images", "pipes", "prepare", "request"}
 
 
 @pytest.mark.parametrize(

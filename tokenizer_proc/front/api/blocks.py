@@ -92,6 +92,6 @@ def merged(
     return turns
 
 
-def omitted(kind: str) -> str:
+def omitted(kind: str, reads_images: bool) -> str:
     """Stands for an image or a file in a tool's result, which the client can't take back."""
-    return f"[The {kind} is omitted: this model reads only text.]"
+    return f"[The {kind} is omitted: this model reads only text{' and images' * reads_images}.]"

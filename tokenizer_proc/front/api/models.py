@@ -43,6 +43,7 @@ async def model_info(call: HttpCall) -> web.Response:
             "served_model_name": service.model_name,
             "weight_version": service.engine.directory.weights.version,
             "is_generation": service.model.pooling is None,
+            "has_image_understanding": service.model.vision is not None,
             "preferred_sampling_params": service.model.generation_defaults,
             "model_type": service.model.model_type,
             "architectures": [service.model.architecture],

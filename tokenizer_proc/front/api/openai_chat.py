@@ -18,6 +18,7 @@ from ..request import (
     FieldNames,
     Function,
     GenerationRequest,
+    ImagePart,
     NamedTool,
     Tool,
 )
@@ -26,6 +27,7 @@ from ..transport.http_server import HttpCall, Route
 from ..transport.validation import generation_options
 from .constraints import JsonOrText, validates
 from .fields import Count
+from .images import ImageData, image_part
 from .openai_common import (
     Json,
     OpenAIReply,
@@ -43,8 +45,10 @@ MAX_ECHOED_CHARS = 2**24  # over all choices
 _FIELD_NAMES = FieldNames(input="messages")
 
 
-class TextPart(Struct, kw_only=True):
+class ContentPart(Struct, kw_only=True):
     type: str
+    image_url: ImageData | None = None
+    image: ImageData | None = None  # with the type "image", as transformers writes it
     text: str | None = None
     refusal: str | None = None
 
@@ -62,7 +66,7 @@ class PastToolCall(Struct, kw_only=True):
 
 class ChatMessage(Struct, kw_only=True):
     role: Annotated[str, Meta(pattern=r"^[\w.-]+$(?!\n)", max_length=64)]
-    content: str | list[TextPart] | None = None
+    content: str | list[ContentPart] | None = None
     refusal: str | None = None
     name: str | None = None
     tool_calls: list[PastToolCall] = []
@@ -131,7 +135,7 @@ def prepare(
 def chat_reply_options(body: ChatRequest) -> ReplyOptions:
     options = reply_options(body, body.include_reasoning)
     if body.echo and body.messages[-1].role == "assistant":
-        options.echoed = "\n".join(to_message(body.messages[-1]).parts)
+        options.echoed = "\n".join(map(str, to_message(body.messages[-1]).parts))
         if len(options.echoed) * body.n > MAX_ECHOED_CHARS:
             raise RequestError(f"`echo` may repeat {MAX_ECHOED_CHARS} characters in all.", "echo")
     return options
@@ -178,7 +182,7 @@ def to_message(message: ChatMessage) -> ConversationMessage:
         raise RequestError(f"A {message.role} message needs `content`.", "messages")
     return ConversationMessage(
         message.role,
-        [content] if isinstance(content, str) else list(map(_text_of, content or ())),
+        [content] if isinstance(content, str) else list(map(_to_part, content or ())),
         name=message.name,
         reasoning=message.reasoning or message.reasoning_content,
         tool_calls=list(map(_to_tool_call, message.tool_calls)),
@@ -190,12 +194,17 @@ def _to_tool_call(call: PastToolCall) -> ConversationToolCall:
     return ConversationToolCall(call.id, call.function.name, call.function.arguments)
 
 
-def _text_of(part: TextPart) -> str:
+def _to_part(part: ContentPart) -> str | ImagePart:
+    if part.type in ("image_url", "image", "input_image"):
+        return image_part(part.image_url or part.image, part.type, "messages")
+    if media := next((each for each in ("video", "audio") if each in part.type), None):
+        raise RequestError(f"Stretto reads no {media}: got a part {part.type[:64]!r}.", "messages")
     if part.type == "refusal" and part.refusal is not None:
         return part.refusal
     if part.type != "text" or part.text is None:
         raise RequestError(
-            f'Content parts must be {{"type": "text", "text": ...}}; got type {part.type[:64]!r}.',
+            f'Content parts must be {{"type": "text", "text": ...}} or of the type "image_url"; '
+            f"got type {part.type[:64]!r}.",
             "messages",
         )
     return part.text

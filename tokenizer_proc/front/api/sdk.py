@@ -37,6 +37,7 @@ from . import (
     transfer_bodies,
     transfers,
 )
+from .images import ImageData, from_image_data
 from .openai_chat import ChatRequest, chat_reply_options
 from .openai_common import ReplyOptions, reply_options
 from .openai_completions import CompletionRequest
@@ -46,6 +47,10 @@ from .sglang import SglangLogprobFields
 
 class _AbortBody(msgspec.Struct):
     request_id: RequestId
+
+
+class _ImageFields(msgspec.Struct):
+    image_data: ImageData | list[ImageData] | None = None
 
 
 class _GenerationBody(NamedTuple):
@@ -73,6 +78,7 @@ class SdkApi:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._generations: set[Generation] = set()  # only the SDK's, for `abort` to search
+        self._starting: dict[ZmqCall, bool] = {}  # those still being read, and whether aborted
 
     async def handle(self, call: ZmqCall) -> None:
         match call.method:
@@ -108,6 +114,8 @@ class SdkApi:
     async def _abort(self, call: ZmqCall) -> None:
         async with call.client_lock:  # wait until the client's earlier requests have started
             request_id = await call.read(_read_abort)
+            for starting in self._starting:
+                self._starting[starting] |= starting.body.request_id == request_id
             for generation in self._generations:
                 if generation.request_id == request_id:
                     generation.abort()
@@ -117,9 +125,17 @@ class SdkApi:
     async def _started(
         self, call: ZmqCall, reader: BodyReader[tuple[PreparedRequest, Value]]
     ) -> AsyncIterator[tuple[Generation, Value]]:
-        async with call.client_lock:
-            prepared, options = await call.read(reader)
-            generation = await self._service.start(prepared)
+        """The client's later requests may pass one with images, so many are decoded at once."""
+        self._starting[call] = False
+        try:
+            async with contextlib.AsyncExitStack() as turn:
+                await turn.enter_async_context(call.client_lock)
+                prepared, options = await call.read(reader, before_images=turn.aclose)
+                generation = await self._service.start(prepared)
+        finally:
+            aborted = self._starting.pop(call)
+        if aborted:
+            generation.abort()
         self._generations.add(generation)
         try:
             with generation:
@@ -271,13 +287,25 @@ def _read(
     fields = validation.decode(raw)
     names = fields.keys() & SglangLogprobFields.__struct_fields__
     logprobs = {name: fields.pop(name) for name in names}
+    given = {"image_data": fields.pop("image_data", None)} if kind is CompletionRequest else {}
+    images = (
+        from_image_data(_parse_strictly(given, _ImageFields).image_data)
+        if given.get("image_data")
+        else []
+    )
     openai = _parse_strictly(fields, kind)
     body = _GenerationBody(openai, _parse_strictly(logprobs, SglangLogprobFields))
     preparer.check_model(openai.model)
     options = (
         chat_reply_options(openai) if isinstance(openai, ChatRequest) else reply_options(openai)
     )
-    return preparer.prepare([_to_request(body, raw.request_id)]), options
+    request = _to_request(body, raw.request_id)
+    if images and isinstance(request.input, list) and len(request.input) > 1:
+        raise RequestError(
+            "`image_data` goes with one prompt. For more, use `batch`.", "image_data"
+        )
+    request.image_data = images
+    return preparer.prepare([request]), options
 
 
 def _parse_strictly(fields: dict[str, Any], kind: type[validation.Body]) -> validation.Body:

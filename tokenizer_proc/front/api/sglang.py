@@ -42,6 +42,7 @@ from .fields import (
     sampling_options,
     split_prompts,
 )
+from .images import ImageData, from_image_data
 from .replies import BUDGET, logprob_column
 
 DEFAULT_MAX_TOKENS = 128
@@ -96,6 +97,7 @@ class GenerateRequest(Struct, kw_only=True):
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
+    image_data: ImageData | list[ImageData | list[ImageData] | None] | None = None
     sampling_params: SamplingParams | list[SamplingParams] = msgspec.field(
         default_factory=SamplingParams
     )
@@ -208,6 +210,7 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
     check_return_logprob(body)
     routed = routed_experts.asked_for(body.return_routed_experts, body.routed_experts_start_len)
     adapters = per_prompt("lora_path") if body.lora_path else [None] * len(prompts)
+    images = per_prompt("image_data") if _is_batch(body) and body.image_data else None
     last_params = None
     for i, (prompt, own_id, return_logprob, start, top, token_ids, params) in enumerate(rows):
         index = i if len(prompts) > 1 else None
@@ -232,6 +235,7 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
             model=body.model,
             lora_path=adapters[i],
             input=[prompt],
+            image_data=from_image_data(images[i] if images else _flat(body.image_data)),
             field_names=names,
             prompt_index=index,
             add_special_tokens=True,
@@ -246,6 +250,15 @@ def _to_requests(body: GenerateRequest, request_id: str) -> Iterator[GenerationR
             priority=body.priority,
             cache_salt=body.cache_salt,
         )
+
+
+def _flat(image_data: Any) -> Any:
+    """One prompt's images, which some clients send as if for a batch of one."""
+    if not isinstance(image_data, list):
+        return image_data
+    return [
+        each for item in image_data for each in (item if isinstance(item, list) else [item]) if each
+    ]
 
 
 def _is_flat(values: list[Any]) -> bool:

@@ -10,6 +10,7 @@ from ....protocol.errors import RequestError
 from ..bodies import BodyReader, RawBody
 from ..prepare.preparer import RequestPreparer
 from ..prepare.prompts import PromptEncoder
+from ..request import FieldNames, GenerationRequest, SamplingOptions
 from ..transport import validation
 from ..transport.http_server import HttpCall, Route
 from .constraints import constraint_of
@@ -45,7 +46,7 @@ def _tokenize(raw: RawBody, preparer: RequestPreparer) -> bytes:
     preparer.check_model(body.model)
     if (body.prompt is None) != bool(body.messages):
         raise RequestError("Give exactly one of `prompt` and `messages`.", "prompt")
-    batch = _encode(body, preparer.encoder)
+    batch = _encode(body, preparer)
     token_str = preparer.encoder.require_tokenizer("prompt").id_to_token
     columns: dict[str, list[Any]] = {"count": list(map(len, batch)), "tokens": batch}
     if body.return_token_strs:
@@ -58,15 +59,31 @@ def _unbatched(columns: dict[str, list[Any]], is_batch: bool) -> dict[str, Any]:
     return columns if is_batch else {name: values[0] for name, values in columns.items()}
 
 
-def _encode(body: TokenizeRequest, encoder: PromptEncoder) -> list[list[int]]:
+def _encode(body: TokenizeRequest, preparer: RequestPreparer) -> list[list[int]]:
     if body.prompt is None:
-        text, _ = encoder.render_chat(to_conversation(body), constraint_of(body), "messages")
-        return encode_texts([text], encoder, "prompt", body.add_special_tokens is True)
+        request = GenerationRequest(
+            request_id="",
+            model=body.model,
+            input=to_conversation(body),
+            field_names=FieldNames(input="messages"),
+            add_special_tokens=body.add_special_tokens is True,
+            sampling=SamplingOptions(),
+            constraint=constraint_of(body),
+            cache_salt=body.cache_salt,
+        )
+        return [encode_chat(request, preparer)]
     texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    return encode_texts(texts, encoder, "prompt", body.add_special_tokens is not False)
+    return _encode_texts(texts, preparer.encoder, "prompt", body.add_special_tokens is not False)
 
 
-def encode_texts(
+def encode_chat(request: GenerationRequest, preparer: RequestPreparer) -> list[int]:
+    """Tokenize a conversation that need not fit the context."""
+    if len(token_ids := preparer.chat_token_ids(request, MAX_TOKENIZED)) > MAX_TOKENIZED:
+        raise RequestError(f"The text has more than {MAX_TOKENIZED} tokens.", "messages")
+    return token_ids
+
+
+def _encode_texts(
     texts: list[str], encoder: PromptEncoder, field: str, special: bool
 ) -> list[list[int]]:
     """Tokenize texts that need not fit the context."""

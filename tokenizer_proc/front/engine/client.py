@@ -32,7 +32,9 @@ from ....protocol.sequences import (
     Call,
     Delta,
     Drop,
+    FetchImage,
     Finish,
+    ImagePixels,
     ReplyAddresses,
     Resumed,
     Sequence,
@@ -40,9 +42,11 @@ from ....protocol.sequences import (
     join_segments,
 )
 from ....protocol.sharing import PART_SEQUENCES, in_parts, without_repeats
+from ....protocol.vision import Pixels
 from ....protocol.weights import Drained
 from .adapters import AdapterTable
 from .generation import Choice, Generation
+from .images import OpenImages
 from .router import ReplicaRouter
 from .rpc import RpcClient
 from .suspects import Suspects
@@ -58,6 +62,7 @@ class EngineClient:
         self.rank = mailbox.process_config.rank
         self.rpc = RpcClient(mailbox)
         self.adapters = AdapterTable(mailbox.process_config.id, mailbox.tell_supervisor)
+        self.images = OpenImages()
         self.shutdown_failure: Failure | None = None  # set once the server is stopping
         self._on_idle: Callable[[], object] = lambda: None
         self._mailbox = mailbox
@@ -83,7 +88,7 @@ class EngineClient:
     def can_serve(self) -> bool:
         return bool(self.schedulers and self.detokenizer)
 
-    def submit(self, groups: list[list[Sequence]]) -> Generation:
+    def submit(self, groups: list[list[Sequence]], images: dict[bytes, Pixels]) -> Generation:
         """Start one request. `groups` has the sequences of each of its prompts."""
         if self.shutdown_failure:
             raise RequestError.of(self.shutdown_failure)
@@ -94,6 +99,8 @@ class EngineClient:
             groups = [[*map(self.adapters.pin, group)] for group in groups]
         generation = Generation(groups, self.abort, self._release)
         self._generations.add(generation)
+        if images:
+            self.images.hold(generation, images)
         self._send(generation.choices, replayed=False)
         return generation
 
@@ -146,6 +153,10 @@ class EngineClient:
         for sequence_id in sequence_ids:
             if choice := self._live.get(sequence_id):
                 choice.scheduled = True
+
+    def on_fetch_image(self, fetch: FetchImage) -> None:
+        if pixels := self.images.by_digest.get(fetch.digest):
+            self._mailbox.send(fetch.reply_to, ImagePixels(self.process_config.id, pixels))
 
     def on_deltas(self, deltas: list[Delta]) -> None:
         live = self._live
@@ -406,6 +417,7 @@ class EngineClient:
         self._drop_and_unregister(generation)
         self._count_tokens(generation)
         self._generations.remove(generation)
+        self.images.release(generation)
         self._suspects.forget(generation)
         if not self._generations:
             self._on_idle()

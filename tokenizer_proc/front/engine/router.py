@@ -57,6 +57,9 @@ def _keys(sequence: Sequence, max_blocks: int) -> list[int]:
         keys.append(zlib.crc32(text[:: 1 + len(text) // _GRAMMAR_SAMPLES].encode()))
     key = zlib.crc32(sequence.cache_salt.encode(), sequence.adapter_serial)
     blocks = min(len(sequence.prompt_ids) // _BLOCK, max_blocks)
-    for block in sequence.prompt_ids[: blocks * _BLOCK].reshape(blocks, _BLOCK):
+    images = {span.start // _BLOCK: span.digest for span in sequence.images}
+    for index, block in enumerate(sequence.prompt_ids[: blocks * _BLOCK].reshape(blocks, _BLOCK)):
+        if index in images:
+            key = zlib.crc32(images[index], key)
         keys.append(key := zlib.crc32(block.tobytes(), key))
     return keys

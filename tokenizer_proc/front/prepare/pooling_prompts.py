@@ -1,6 +1,5 @@
 """Builds the prompts of an embedding model or a classifier, from texts or pairs of them."""
 
-import functools
 import itertools
 from typing import Any, Literal
 
@@ -64,7 +63,7 @@ class PoolingPrompts:
         parts = [self._encode(text, layout) for text in texts]
         frame: list[list[int]] = [[]] * (len(texts) + 1)
         if layout.add_special_tokens:
-            frame = self._frames[len(texts) - 1]
+            frame = self._encoder.special_frames[len(texts) - 1]
         if layout.max_tokens:
             parts = _fitted(parts, layout.max_tokens - sum(map(len, frame)), layout)
         runs = itertools.chain(*zip(frame, [*parts, []], strict=True))
@@ -98,22 +97,6 @@ class PoolingPrompts:
         """A cut may have split a character."""
         text: str = self._encoder.require_tokenizer(field).decode(token_ids, False)
         return text.strip("\ufffd")
-
-    @functools.cached_property
-    def _frames(self) -> list[list[list[int]]]:
-        """For one text and for two: the tokenizer's special tokens before, between and after."""
-        frames = []
-        for count, second in ((1, None), (2, "a")):
-            encoding = self._encoder.require_tokenizer("input").encode("a", second)
-            frame: list[list[int]] = [[] for _ in range(count + 1)]
-            place = 0
-            for token_id, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
-                if text is None:
-                    frame[place].append(token_id)
-                else:
-                    place = text + 1
-            frames.append(frame)
-        return frames
 
     def without_padding(self, token_ids: np.ndarray) -> np.ndarray:
         end = len(token_ids)

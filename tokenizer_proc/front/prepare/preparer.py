@@ -1,7 +1,8 @@
 """Checks a `GenerationRequest` against the model and the server, and builds its sequences."""
 
+import copy
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,10 +19,18 @@ from ....protocol.options import (
     logprobs_mode,
 )
 from ....protocol.sequences import Sequence
-from ..request import Conversation, FieldNames, GenerationRequest, Prompt, naming_prompt
+from ..request import (
+    Conversation,
+    FieldNames,
+    GenerationRequest,
+    ImageLayout,
+    Prompt,
+    naming_prompt,
+)
 from .beams import as_beam_search
 from .budgets import COMPLETE, check_thinking_budget, wants_completion
 from .choices import PreparedPrompt, PreparedRequest, collect_within_limits
+from .image_prompts import ImagePrompt, ImagePrompts, fit
 from .model_names import ModelNames
 from .pooling_prompts import PoolingPrompts
 from .prompts import PromptEncoder
@@ -31,6 +40,7 @@ from .sampling_masks import returns_mask
 from .truncation import truncated
 
 MAX_GRAMMAR_BYTES = 4 * 2**20
+MAX_TRUNCATED_TOKENS = 2**21  # of a prompt with images, before it is truncated
 
 _NO_TOKENS = np.empty(0, np.int32)
 
@@ -55,6 +65,8 @@ class RequestPreparer:
         self.encoder = encoder
         self._sampling = SamplingResolver(engine, model, encoder)
         self._max_model_len = engine.settings.max_model_len
+        self._images = model.vision and ImagePrompts(model.vision, engine.settings, encoder)
+        self._layouts: Mapping[bytes, ImageLayout] = {}
         self.pooling = model.pooling
         self.pooling_prompts = model.pooling and PoolingPrompts(
             model.pooling, encoder, self._max_model_len, bool(self.settings.chat_template)
@@ -63,6 +75,24 @@ class RequestPreparer:
         self._default_max_tokens = int(
             model.generation_defaults.get("max_tokens", self._max_model_len)
         )
+
+    @property
+    def reads_images(self) -> bool:
+        return self._images is not None
+
+    def with_images(self, layouts: Mapping[bytes, ImageLayout]) -> "RequestPreparer":
+        """A copy for one body, whose images have been processed."""
+        preparer = copy.copy(self)
+        preparer._layouts = layouts
+        return preparer
+
+    def chat_token_ids(self, request: GenerationRequest, limit: int) -> list[int]:
+        """A conversation's prompt, which need not fit the context. It may stop past `limit`."""
+        assert isinstance(request.input, Conversation)
+        if self._images:
+            self._images.require([request], self._layouts)
+        self._check_images(request)
+        return self._counted(request, request.input, limit, None)
 
     def check_model(self, name: str | None) -> None:
         self.model_names.adapter_of(name)
@@ -77,6 +107,8 @@ class RequestPreparer:
 
         There are several only when the prompts of a batch have different ids or options.
         """
+        if self._images:
+            self._images.require(requests := list(requests), self._layouts)
 
         def prompts() -> Iterator[PreparedPrompt]:
             options = None
@@ -98,6 +130,7 @@ class RequestPreparer:
                 "head, --runner generate changes that.",
                 "model",
             )
+        self._check_images(request)
         logprobs = self._logprob_options(request)
         text, constraint = self._text_options(request), request.constraint
         if (thinking_budget := request.sampling.thinking_token_budget) is not None:
@@ -134,7 +167,7 @@ class RequestPreparer:
         shared = self._shared_sequence(request, sampling, text, logprobs, constraint)
         for index, each in enumerate(prompts):
             with naming_prompt(index if len(prompts) > 1 else None):
-                prompt_ids = self._prompt_ids(request, each)
+                prompt_ids, images = self._prompt_ids(request, each)
                 if self.pooling_prompts:
                     prompt_ids = self.pooling_prompts.without_padding(prompt_ids)
                 _check_logprob_start(text, len(prompt_ids))
@@ -142,17 +175,33 @@ class RequestPreparer:
                 max_tokens = self._max_tokens(request, len(prompt_ids))
                 start = routed_experts_start(request, self.settings, len(prompt_ids), max_tokens)
             sampling = replace(shared.sampling, max_tokens=max_tokens, routed_experts_start=start)
-            sequence = replace(shared, prompt_ids=prompt_ids, sampling=sampling)
+            sequence = replace(shared, prompt_ids=prompt_ids, images=images, sampling=sampling)
             yield PreparedPrompt(sequence, request.sampling.n, request.sampling.seed)
 
     def _fits(self, request: GenerationRequest, conversation: Conversation) -> bool:
         """Return whether the prompt leaves room for the reply: by default, an eighth of all."""
         limit = self._max_model_len - (request.sampling.max_tokens or self._max_model_len // 8)
+        return len(self._counted(request, conversation, max(limit, 0), "right")) <= limit
+
+    def _counted(
+        self, request: GenerationRequest, conversation: Conversation, limit: int, side: str | None
+    ) -> list[int]:
         field, special = request.field_names.input, request.add_special_tokens
         prompt, _ = self.encoder.render_chat(conversation, request.constraint, field)
-        return (
-            len(self.encoder.encode_up_to(max(limit, 0), prompt, field, special, "right")) <= limit
-        )
+        if self._images and (images := conversation.images()):
+            laid_out = self._images.lay_out(prompt, images, field, special, limit)
+            return list(laid_out.token_ids.tolist())
+        return self.encoder.encode_up_to(limit, prompt, field, special, side)
+
+    def _check_images(self, request: GenerationRequest) -> None:
+        given = request.input
+        field = request.field_names.input if isinstance(given, Conversation) else "image_data"
+        if not self._images and (images := request.images()):
+            raise RequestError(f"This model reads only text, and no {images[0].kind}.", field)
+        if self._images and isinstance(given, Conversation):
+            written = (each for each in given.messages if each.role == "assistant")
+            if Conversation(messages=[*written]).images():
+                raise RequestError("An assistant's message can't have an image.", field)
 
     def check_constraint(self, constraint: Constraint) -> None:
         """Refuse a constraint that this server can't enforce. It is compiled later, elsewhere."""
@@ -245,19 +294,25 @@ class RequestPreparer:
         if request.echo and constraint.lenient:
             raise RequestError('`echo` does not go with "unenforceable": "validate".', "echo")
 
-    def _prompt_ids(self, request: GenerationRequest, prompt: Prompt) -> np.ndarray:
+    def _prompt_ids(self, request: GenerationRequest, prompt: Prompt) -> ImagePrompt:
         field, special = request.field_names.input, request.add_special_tokens
         keep, max_model_len = request.truncate_prompt_tokens, self._max_model_len
+        side = None if keep is None else request.truncation_side
         if keep is None:
-            return self.encoder.prompt_ids(prompt, field, max_model_len, special)
-        if keep == -1:
+            keep = max_model_len
+        elif keep == -1:
             keep = max(1, max_model_len - (request.sampling.max_tokens or 1))
         if not 0 < keep <= max_model_len:
             raise RequestError(
                 f"`truncate_prompt_tokens` must be -1, or from 1 to {max_model_len}.",
                 "truncate_prompt_tokens",
             )
-        return self.encoder.prompt_ids(prompt, field, keep, special, request.truncation_side)
+        if self._images and (images := request.images()):
+            # To keep a prompt's end, all of it must be tokenized.
+            limit = MAX_TRUNCATED_TOKENS if side else keep
+            laid_out = self._images.lay_out(prompt, images, field, special, limit)
+            return fit(fit(laid_out, limit, field, None), keep, field, side)
+        return ImagePrompt(self.encoder.prompt_ids(prompt, field, keep, special, side), ())
 
     def _max_tokens(self, request: GenerationRequest, prompt_len: int) -> int:
         """Return the output's limit. A default is cut to fit the context; a given one must fit."""

@@ -1,5 +1,6 @@
 """Turns text, token ids or a conversation into a prompt's token ids."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -13,8 +14,9 @@ from ....protocol.settings import Settings
 from ...tokenizer import load_tokenizer, token_bytes
 from ..request import Conversation, Prompt
 from .chat_formats import ChatFormats, ChatPlan
+from .image_template import ImageTemplate
 from .roles import TemplateRoles
-from .templates import ChatTemplate, template_message
+from .templates import IMAGE_MARK, ChatTemplate, template_message
 
 MAX_TEXT_CHARS = 2**24  # of a text that is not to be truncated
 
@@ -38,6 +40,15 @@ class PromptEncoder:
         self.template = ChatTemplate(model.tokenizer_folder, settings.chat_template)
         self.formats = ChatFormats(settings, self.template)
         self._roles = TemplateRoles(self.template)
+        self.image_placeholder, self._image_template = "", None
+        if (vision := model.vision) and self._tokenizer:
+            self.image_placeholder, *delimiters = map(
+                self._token_text, (vision.placeholder_id, *vision.delimiter_ids)
+            )
+            inline = IMAGE_MARK.join(delimiters) if vision.family == "qwen" else IMAGE_MARK
+            self._image_template = ImageTemplate(
+                model.tokenizer_folder, settings.chat_template, self.image_placeholder, inline
+            )
         self.default_variables = settings.default_chat_template_kwargs or {}
         if reserved := _RESERVED_VARIABLES & self.default_variables.keys():
             raise StartError(f"--default-chat-template-kwargs can't set {min(reserved)}")
@@ -51,6 +62,28 @@ class PromptEncoder:
                 field,
             )
         return self._tokenizer
+
+    def _token_text(self, token_id: int) -> str:
+        text: str | None = self.require_tokenizer("").id_to_token(token_id)
+        if not text:
+            raise StartError(f"the tokenizer lacks the image token {token_id} of config.json")
+        return text
+
+    @functools.cached_property
+    def special_frames(self) -> list[list[list[int]]]:
+        """For one text and for two: the tokenizer's special tokens before, between and after."""
+        frames = []
+        for count, second in ((1, None), (2, "a")):
+            encoding = self.require_tokenizer("input").encode("a", second)
+            frame: list[list[int]] = [[] for _ in range(count + 1)]
+            place = 0
+            for token_id, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
+                if text is None:
+                    frame[place].append(token_id)
+                else:
+                    place = text + 1
+            frames.append(frame)
+        return frames
 
     def check_ids(self, token_ids: Collection[int], field: str) -> None:
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self.tokenizer_vocab_size:
@@ -141,9 +174,10 @@ class PromptEncoder:
         plan = self.formats.plan(messages, conversation, constraint, complete)
         variables = self.default_variables | _template_variables(conversation)
         continued = conversation.continue_final_message
-        prompt = self.template.render(
-            plan.messages, plan.template_tools, variables, continued, field
-        )
+        template = self.template
+        if self._image_template and conversation.images():
+            template = self._image_template
+        prompt = template.render(plan.messages, plan.template_tools, variables, continued, field)
         return prompt, plan
 
 

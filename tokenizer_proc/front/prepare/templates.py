@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import secrets
 import time
 from contextlib import suppress
 from contextvars import ContextVar
@@ -17,13 +18,16 @@ import jinja2.sandbox
 import msgspec
 
 from ....protocol.errors import RequestError, StartError
-from ..request import ConversationMessage, ConversationToolCall
+from ..request import ConversationMessage, ConversationToolCall, ImagePart
 from .cancellation import check_cancelled
 
 MAX_RENDER_SECONDS = 10  # of the thread's own CPU time, so a busy host refuses nothing more
 
 # Appended to a message that the model is to continue. The rendered prompt is cut there.
 _CONTINUE_MARKER = "STRETTO_CONTINUES_HERE"
+# Stands for an image in a message's text, and in the rendered prompt. No caller can know it.
+IMAGE_MARK = f"STRETTO_IMAGE_{secrets.token_hex(8)}"
+_PROBED = "Probed text"
 
 
 class ChatTemplate:
@@ -35,10 +39,15 @@ class ChatTemplate:
             else config | _read_json(Path(folder, "special_tokens_map.json"))
         )
         sources = {"default": _read_override(override)} if override else _sources(folder, config)
+        sources = {name: self._rewritten(source) for name, source in sources.items()}
         self.source = sources.get("default")
         self.source_with_tools = sources.get("tool_use", self.source)
         self._plain = _compile(self.source)
         self._with_tools = _compile(sources.get("tool_use")) or self._plain
+        # Some templates of vision models read only a list of parts, and lose a plain text.
+        self._needs_parts = False
+        parts = [{"type": "text", "text": _PROBED}]
+        self._needs_parts = not self._writes(_PROBED) and self._writes(parts)
 
     def render(
         self,
@@ -62,6 +71,7 @@ class ChatTemplate:
                 *messages[:-1],
                 messages[-1] | {"content": f"{messages[-1]['content']}{_CONTINUE_MARKER} "},
             ]
+        messages = list(map(self._shaped, messages))
         context = {"documents": None, **self.special_tokens, **variables}
         _deadline.set(time.thread_time() + MAX_RENDER_SECONDS)
         try:
@@ -74,12 +84,34 @@ class ChatTemplate:
             raise RequestError(f"The chat template refused: {error!s:.500}", field) from None
         return _cut_at_marker(prompt) if continue_final else prompt
 
+    def _rewritten(self, source: str) -> str:
+        return source
+
+    def _shaped(self, message: dict[str, Any]) -> dict[str, Any]:
+        if self._needs_parts and isinstance(text := message["content"], str):
+            return message | {"content": [{"type": "text", "text": text}]}
+        return message
+
+    def _writes(self, content: Any) -> bool:
+        try:
+            return _PROBED in self.render([{"role": "user", "content": content}], None, {})
+        except RequestError:
+            return False
+
+
+def _joined(parts: list[str | ImagePart]) -> str:
+    """A line break parts two texts. What goes around an image is the template's affair."""
+    runs = itertools.groupby(parts, lambda part: isinstance(part, str))
+    return "".join(
+        "\n".join(map(str, run)) if is_text else IMAGE_MARK * len([*run]) for is_text, run in runs
+    )
+
 
 def template_message(message: ConversationMessage) -> dict[str, Any]:
     """Return the message as the dict that chat templates expect."""
     fields: dict[str, Any] = {
         "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(message.parts),
+        "content": _joined(message.parts),
     }
     if message.name:
         fields["name"] = message.name

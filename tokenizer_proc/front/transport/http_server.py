@@ -17,6 +17,7 @@ from aiohttp import web
 from ....protocol.errors import Failure, RequestError
 from ....protocol.sdk import MAX_BODY_BYTES
 from ..bodies import BodyReader, RawBody, Value
+from ..images.loader import LoadedImage
 from ..service import Service
 from . import STALL_SECONDS, json_reply
 from .cors import enable_cors
@@ -58,6 +59,7 @@ class HttpCall:
         )
         self.ignored: list[str] = []  # the names of the fields that its body's reader ignored
         self.unenforced: Collection[str] = ()  # `Generation.unenforced`, to be named in a header
+        self._images: list[LoadedImage] = []
 
     async def receive(self) -> bytes:
         data = await self._body()
@@ -72,7 +74,7 @@ class HttpCall:
             data = await self.receive()
         body = RawBody(data, self._id_from_header, self.request_id)
         try:
-            return await self.service.offloader.read(reader, body)
+            return await self.service.read(reader, body, self._images)
         finally:
             self.request_id, self.ignored = body.request_id, body.ignored
 

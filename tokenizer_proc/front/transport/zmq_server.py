@@ -18,6 +18,7 @@ from ....protocol.errors import Failure, RequestError, StartError
 from ....protocol.logs import event
 from ....protocol.sdk import MAX_BODY_BYTES, Header, Reply
 from ..bodies import BodyReader, RawBody, Value
+from ..images.loader import LoadedImage
 from ..service import Service
 from . import STALL_SECONDS, json_reply
 from .errors import failure_of, record_refusal
@@ -70,9 +71,14 @@ class ZmqCall:
         # A client's calls run concurrently. Those that take this lock do so in order of arrival.
         self.client_lock = client.lock
         self._server, self._identity, self._id = server, client.identity, header.id
+        self._images: list[LoadedImage] = []
 
-    def read(self, reader: BodyReader[Value]) -> Awaitable[Value]:
-        return self._server.service.offloader.read(reader, self.body)
+    def read(
+        self,
+        reader: BodyReader[Value],
+        before_images: Callable[[], Awaitable[object]] | None = None,
+    ) -> Awaitable[Value]:
+        return self._server.service.read(reader, self.body, self._images, before_images)
 
     def send(self, data: Any, more: bool = False) -> Awaitable[None]:
         """Send one reply, as `json_reply` encodes it. `more` says that others will follow."""

@@ -27,11 +27,13 @@ class TextBlock(Struct, tag="text", kw_only=True):
 class MediaSource(Struct, kw_only=True):
     type: str
     data: str = ""
+    media_type: str = ""  # not read, since the file says what it is
+    url: str = ""
     content: str | list[TextBlock] = ""
 
 
 class ImageBlock(Struct, tag="image", kw_only=True):
-    pass
+    source: MediaSource | None = None
 
 
 class DocumentBlock(Struct, tag="document", kw_only=True):

@@ -5,10 +5,9 @@ from aiohttp import web
 from ...bodies import BodyReader, RawBody
 from ...prepare.choices import PreparedRequest
 from ...prepare.preparer import RequestPreparer
-from ...request import Conversation
 from ...transport import validation
 from ...transport.http_server import HttpCall, Route
-from ..tokenization import encode_texts
+from ..tokenization import encode_chat
 from .body import TOLERANCE, MessagesRequest
 from .reply import MessageWriter, error_body
 from .translation import to_request
@@ -45,9 +44,7 @@ def _count(raw: RawBody, preparer: RequestPreparer) -> int:
     body = validation.read(raw, MessagesRequest, TOLERANCE)
     preparer.check_model(body.model)
     request = to_request(body, raw.request_id, preparer, raw.ignored)
-    assert isinstance(request.input, Conversation)
-    text, _ = preparer.encoder.render_chat(request.input, request.constraint, "messages")
-    return len(encode_texts([text], preparer.encoder, "messages", special=False)[0])
+    return len(encode_chat(request, preparer))
 
 
 ROUTES = [

@@ -13,6 +13,7 @@ from ...request import (
     FieldNames,
     Function,
     GenerationRequest,
+    ImagePart,
     NamedTool,
     Tool,
     ToolChoice,
@@ -25,6 +26,7 @@ from .body import (
     Block,
     DocumentBlock,
     ImageBlock,
+    MediaSource,
     MessagesRequest,
     SearchResultBlock,
     TextBlock,
@@ -95,7 +97,7 @@ def _thinking_budget(body: MessagesRequest, preparer: RequestPreparer) -> int | 
 def _conversation(
     body: MessagesRequest, preparer: RequestPreparer, ignored: list[str]
 ) -> Conversation:
-    history = _MessageReader(body.tools)
+    history = _MessageReader(body.tools, preparer.reads_images)
     history.add("system", body.system)
     for message in body.messages:
         history.add(message.role, message.content)
@@ -154,7 +156,8 @@ def _tool_choice(body: MessagesRequest) -> ToolChoice:
 class _MessageReader:
     """Collects the messages, and what their blocks do to the list of tools."""
 
-    def __init__(self, tools: list[AnthropicTool]) -> None:
+    def __init__(self, tools: list[AnthropicTool], reads_images: bool) -> None:
+        self._reads_images = reads_images
         self.messages: list[ConversationMessage] = []
         self.ignored: set[str] = set()
         self.loaded: set[str] = set()  # the names of tools that are no longer deferred
@@ -191,6 +194,8 @@ class _MessageReader:
                     self._load(name)
                 case ToolRemovalBlock():
                     self._removed.add(block.tool.name)
+                case ImageBlock() if self._reads_images:
+                    message.parts.append(_image(block))
                 case _:
                     text = self._text(block, role)
                     if text := self._without_billing_line(text) if role == "system" else text:
@@ -200,10 +205,17 @@ class _MessageReader:
             self.messages.append(message)
 
     def _add_result(self, result: ToolResultBlock) -> None:
-        content = result.content
-        texts = [content] if isinstance(content, str) else [self._text(b, "tool") for b in content]
-        text = ("Error: " if result.is_error else "") + "\n".join(texts)
-        self.messages.append(ConversationMessage("tool", [text], tool_call_id=result.tool_use_id))
+        blocks = (
+            [TextBlock(text=result.content)] if isinstance(result.content, str) else result.content
+        )
+        parts = [
+            _image(b) if isinstance(b, ImageBlock) and self._reads_images else self._text(b, "tool")
+            for b in blocks
+        ]
+        if result.is_error:
+            text = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+            parts.insert(0, f"Error: {text}")
+        self.messages.append(ConversationMessage("tool", parts, tool_call_id=result.tool_use_id))
 
     def _load(self, name: str) -> None:
         self.loaded.add(name)
@@ -225,9 +237,9 @@ class _MessageReader:
                 return f"The tool {block.tool_name} is now available."
             case ImageBlock() | DocumentBlock() if role == "tool":
                 self.ignored.add(f"messages.content.content.{kind}")
-                return omitted(kind)
+                return omitted(kind, self._reads_images)
             case ImageBlock() | DocumentBlock():
-                raise RequestError(f"This model reads only text, and no such {kind}.", "messages")
+                raise RequestError(f"This model reads no such {kind}.", "messages")
         raise RequestError(f"A message of the role {role} can't have a {kind} block.", "messages")
 
     def _without_billing_line(self, text: str) -> str:
@@ -235,6 +247,15 @@ class _MessageReader:
             return text
         self.ignored.add(f"system.{BILLING_LINE}")
         return text.partition("\n")[2]
+
+
+def _image(block: ImageBlock) -> ImagePart:
+    match block.source:
+        case MediaSource(type="base64", data=data):
+            return ImagePart(f"data:;base64,{data}")
+        case MediaSource(type="url", url=url):
+            return ImagePart(url)
+    raise RequestError('An image needs a `source` of the type "base64" or "url".', "messages")
 
 
 def _lines(*texts: str) -> str:

@@ -9,6 +9,7 @@ from .....protocol.options import LogprobsModeName
 from ...transport.validation import RequestId, Tolerance
 from ..blocks import Json
 from ..fields import Count, Priority, Salt, SamplingFields
+from ..images import ImageData
 
 # Tools that OpenAI runs, or whose schema only its models know. Codex sends some by default.
 HOSTED = (
@@ -86,10 +87,13 @@ class Part(Struct, kw_only=True):
         "refusal",
         "input_image",
         "input_file",
+        "input_audio",
+        "input_video",
     ]
     text: str | None = None
     refusal: str | None = None
     annotations: Any = None
+    image_url: ImageData | None = None
 
 
 class BaseItem(Struct, kw_only=True, omit_defaults=True):

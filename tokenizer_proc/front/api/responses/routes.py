@@ -96,7 +96,7 @@ def _translate(
     preparer.check_model(body.model)
     items, tools = history + input_items(body), ToolTable(body.tools)
     try:
-        request = to_request(body, items, tools, raw.request_id, raw.ignored)
+        request = to_request(body, items, tools, raw.request_id, raw.ignored, preparer.reads_images)
         raw.ignored += preparer.ignored_fields(request.input)
         prepared = preparer.prepare([request])
     except RequestError as error:

@@ -8,11 +8,13 @@ from ...request import (
     ConversationToolCall,
     FieldNames,
     GenerationRequest,
+    ImagePart,
     LogprobRequest,
 )
 from ..blocks import merged, omitted
 from ..constraints import ANY_OBJECT, constraint_of, validates
 from ..fields import sampling_options
+from ..images import image_part
 from .body import (
     LOGPROBS,
     AdditionalToolsItem,
@@ -50,7 +52,12 @@ def input_items(body: ResponsesRequest) -> list[Item]:
 
 
 def to_request(
-    body: ResponsesRequest, items: list[Item], tools: ToolTable, request_id: str, ignored: list[str]
+    body: ResponsesRequest,
+    items: list[Item],
+    tools: ToolTable,
+    request_id: str,
+    ignored: list[str],
+    reads_images: bool,
 ) -> GenerationRequest:
     """`items` is the whole conversation. What is left out of it is added to `ignored`."""
     for field in _UNSUPPORTED:
@@ -58,7 +65,7 @@ def to_request(
             raise RequestError(f"`{field}` is not supported on /v1/responses.", field)
     if body.n != 1:
         raise RequestError("`n` must be 1 on /v1/responses.", "n")
-    history = _ItemReader(tools, body.instructions)
+    history = _ItemReader(tools, body.instructions, reads_images)
     for item in items:
         history.add(item)
     if wish := _VERBOSITY.get(body.text.verbosity):
@@ -115,20 +122,20 @@ def _constraint(body: ResponsesRequest) -> Constraint | None:
 class _ItemReader:
     """Makes a message of each item."""
 
-    def __init__(self, tools: ToolTable, instructions: str | None) -> None:
+    def __init__(self, tools: ToolTable, instructions: str | None, reads_images: bool) -> None:
         self.messages = [ConversationMessage("system", [instructions])] if instructions else []
         self.ignored: set[str] = set()
-        self._tools = tools
+        self._tools, self._reads_images = tools, reads_images
 
     def add(self, item: Item) -> None:
         match item:
             case MessageItem():
-                self.messages.append(ConversationMessage(item.role, [self._text(item.content)]))
+                self.messages.append(ConversationMessage(item.role, self._parts(item.content)))
             case ReasoningItem():
-                if text := self._text(item.content):
+                if text := "\n".join(p for p in self._parts(item.content) if isinstance(p, str)):
                     self.messages.append(ConversationMessage("assistant", reasoning=text))
             case FunctionOutputItem():
-                self._add_result(item.call_id, self._text(item.output, is_result=True))
+                self._add_result(item.call_id, *self._parts(item.output, is_result=True))
             case AdditionalToolsItem() | SearchOutputItem(execution="server"):
                 self._tools.load(item.tools)
             case SearchOutputItem():
@@ -145,20 +152,22 @@ class _ItemReader:
             self.messages.insert(0, ConversationMessage("system"))
         self.messages[0].parts.append(text)
 
-    def _add_result(self, call_id: str | None, text: str) -> None:
-        self.messages.append(ConversationMessage("tool", [text], tool_call_id=call_id))
+    def _add_result(self, call_id: str | None, *parts: str | ImagePart) -> None:
+        self.messages.append(ConversationMessage("tool", [*parts], tool_call_id=call_id))
 
-    def _text(self, content: str | list[Part], is_result: bool = False) -> str:
+    def _parts(self, content: str | list[Part], is_result: bool = False) -> list[str | ImagePart]:
         if isinstance(content, str):
-            return content
-        return "\n".join(self._part_text(part, is_result) for part in content)
+            return [content]
+        return [self._part(part, is_result) for part in content] or [""]
 
-    def _part_text(self, part: Part, is_result: bool) -> str:
-        if part.type in ("input_image", "input_file"):
+    def _part(self, part: Part, is_result: bool) -> str | ImagePart:
+        if part.type == "input_image" and self._reads_images and (part.image_url or not is_result):
+            return image_part(part.image_url, part.type, "input")
+        if part.type in ("input_image", "input_file", "input_audio", "input_video"):
             if not is_result:
-                raise RequestError(f"This model reads only text, and no {part.type}.", "input")
+                raise RequestError(f"This model reads no {part.type}.", "input")
             self.ignored.add(f"input.output.{part.type}")
-            return omitted(part.type.removeprefix("input_"))
+            return omitted(part.type.removeprefix("input_"), self._reads_images)
         field = "refusal" if part.type == "refusal" else "text"
         if (text := getattr(part, field)) is None:
             raise RequestError(f"A part of the type {part.type} needs `{field}`.", "input")

@@ -1,0 +1,1 @@
+"""Fetches, decodes and resizes a request's images."""
