@@ -54,7 +54,7 @@ def test_a_draft_head_drafts_as_before(tmp_path):
 
 @pytest.mark.gpu
 def test_it_keeps_the_bits(tmp_path):
-    Checkpoint(tmp_path, *CASES["Qwen3ForCausalLM"])
+    Checkpoint(tmp_path, *CASES["Qwen3ForCausalLM-yarn"])
     settings = SMALL | {"device": "cuda", "deterministic": True, "max_num_batched_tokens": 64}
     first, again = twice(LocalEngine(tmp_path, kv_offloading_size=0.02, **settings))
     assert [output.cached_tokens for output in again] == [96] * 6

@@ -31,7 +31,6 @@ class Fp8Tiles(NamedTuple):
     warps: int
     stages: int
     weights_left: bool = False  # as an operand: few tokens then fill a tensor core's 64 rows
-    piped: bool = False
 
 
 @triton.jit
@@ -48,7 +47,6 @@ def _tile_product(
     DEPTH: tl.constexpr,
     LINES: tl.constexpr,
     WEIGHTS_LEFT: tl.constexpr,
-    STAGES: tl.constexpr,
 ):
     """[sources, LINES]. The lines are those of one block."""
     ROWS: tl.constexpr = sources.shape[0]
@@ -57,13 +55,10 @@ def _tile_product(
     x_scales += sources
     scales = scales_of_lines(scales, line, DEPTH)
     next_x_scale, next_scale = tl.load(x_scales), tl.load(scales)
-    for group in tl.range(DEPTH // GROUP, num_stages=STAGES):
-        if STAGES is None:
-            scale, following = next_x_scale * next_scale, tl.minimum(group + 1, DEPTH // GROUP - 1)
-            next_x_scale = tl.load(x_scales + following * padded_tokens)
-            next_scale = tl.load(scales + following)
-        else:
-            scale = tl.load(x_scales + group * padded_tokens) * tl.load(scales + group)
+    for group in range(DEPTH // GROUP):
+        scale, following = next_x_scale * next_scale, tl.minimum(group + 1, DEPTH // GROUP - 1)
+        next_x_scale = tl.load(x_scales + following * padded_tokens)
+        next_scale = tl.load(scales + following)
         start = group * GROUP
         inputs = tl.load(x + start) if x_tiles is None else x_tiles.load([top, start])
         block = weight_tiles.load([line, start])
@@ -91,7 +86,6 @@ def _fp8_gemm(
     ROWS: tl.constexpr,
     LINES: tl.constexpr,
     WEIGHTS_LEFT: tl.constexpr,
-    STAGES: tl.constexpr,
 ):
     top, left = place_in_bands(count, WIDTH, ROWS, LINES)
     if x_tiles is not None:  # TMA is slow on a tile that overhangs, so the last one overlaps
@@ -100,7 +94,7 @@ def _fp8_gemm(
     pdl_wait()
     pdl_launch_dependents()
     inputs = x, x_tiles, x_scales, padded_tokens, top, tl.minimum(rows, count - 1)
-    total = _tile_product(*inputs, weight_tiles, scales, left, DEPTH, LINES, WEIGHTS_LEFT, STAGES)
+    total = _tile_product(*inputs, weight_tiles, scales, left, DEPTH, LINES, WEIGHTS_LEFT)
     if bias is not None:
         total += tl.load(bias + columns).to(tl.float32)
     tl.store(out + rows.to(tl.int64)[:, None] * WIDTH + columns, total, (rows < count)[:, None])
@@ -126,7 +120,6 @@ def _fp8_grouped_gemm(
     ROWS: tl.constexpr,
     LINES: tl.constexpr,
     WEIGHTS_LEFT: tl.constexpr,
-    STAGES: tl.constexpr,
 ):
     """Without `x_tiles`, `x` has a row for each token and `out` is sorted by expert.
 
@@ -145,9 +138,7 @@ def _fp8_grouped_gemm(
     else:
         sources, targets = offset + places, choice
     inputs, line = (x, x_tiles, x_scales, padded_tokens, offset + top, sources), expert * WIDTH
-    total = _tile_product(
-        *inputs, weight_tiles, scales, line + left, DEPTH, LINES, WEIGHTS_LEFT, STAGES
-    )
+    total = _tile_product(*inputs, weight_tiles, scales, line + left, DEPTH, LINES, WEIGHTS_LEFT)
     cells = out + targets.to(tl.int64)[:, None] * WIDTH + left + tl.arange(0, LINES)[None, :]
     tl.store(cells, total, (top + tl.arange(0, ROWS) < length)[:, None])
 
@@ -159,7 +150,7 @@ def choose_fp8_tiles(count: int, width: int) -> Fp8Tiles:
     return Fp8Tiles(64, 64, 4, 6) if programs <= 200 else Fp8Tiles(64, 128, 4, 4)
 
 
-def choose_fp8_grouped_tiles(rows_per_expert: float, depth: int) -> Fp8Tiles:
+def choose_fp8_grouped_tiles(rows_per_expert: float) -> Fp8Tiles:
     if rows_per_expert <= 20:
         return Fp8Tiles(16 if rows_per_expert <= 8 else 32, 128, 4, 3, weights_left=True)
     return Fp8Tiles(64, 128, 4, 3)
@@ -189,7 +180,6 @@ def fp8_gemm(x: Fp8Inputs, layer: LinearWeights, invariant: bool) -> torch.Tenso
         depth,
         *tiles[:2],
         tiles.weights_left,
-        tiles.stages if tiles.piped else None,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **PDL_LAUNCH,
@@ -215,7 +205,7 @@ def fp8_grouped_gemm(
     shape: tuple[int, int, int],  # tokens, top k, and the experts of all ranks
 ) -> torch.Tensor:
     (tokens, top_k, all_experts), (experts, width, depth) = shape, layer.weight.shape
-    tiles = choose_fp8_grouped_tiles(tokens * top_k / all_experts, depth)
+    tiles = choose_fp8_grouped_tiles(tokens * top_k / all_experts)
     out = x.codes.new_empty(tokens * top_k, width, dtype=x.dtype)
     _fp8_grouped_gemm[(most_tiles(len(out), experts, tiles.rows) * (width // tiles.lines),)](
         x.codes,
@@ -230,7 +220,6 @@ def fp8_grouped_gemm(
         depth,
         *tiles[:2],
         tiles.weights_left,
-        tiles.stages if tiles.piped else None,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **PDL_LAUNCH,

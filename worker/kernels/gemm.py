@@ -1,6 +1,6 @@
 """A GEMM that sums each output in one order whatever the number of rows, so it is batch-invariant.
 
-For small weights and decode batches it also beats cuBLAS, whose kernels don't use PDL.
+For decode batches it also beats cuBLAS, whose kernels don't use PDL.
 """
 
 from typing import NamedTuple
@@ -23,12 +23,11 @@ from .pdl import (
 )
 
 _PROCESSORS = 132  # of an H100 or H200
-_FEW_ROWS, _FEW_WEIGHTS = 16, 1 << 23
+_FEW_ROWS, _FEW_WEIGHTS, _MOST_WEIGHTS = 16, 1 << 23, 1 << 27
 # Up to here it beats cuBLAS. The larger tiles need an H100's or H200's shared memory.
 _MAX_ROWS = 512 if CAPABILITY == (9, 0) else _FEW_ROWS
 # Older GPUs have no TMA, and Triton's fallback for it spills registers. The interpreter's is fine.
 _USE_TMA = HOPPER or not torch.cuda.is_available()
-_EARLY_PROGRAMS = tl.constexpr(3 * _PROCESSORS)  # later ones start too late to gain by prefetching
 _BAND = tl.constexpr(8)  # row tiles that go through the weights together, to share them in L2
 
 
@@ -38,8 +37,6 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
-    prefetch: int = 0
-    tma: bool = False
 
 
 _FOR_FEW = [Tiles(16, 16, 512, 2, 3), Tiles(16, 32, 256, 4, 3), Tiles(16, 64, 256, 4, 3)]
@@ -79,7 +76,7 @@ def _gemm(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    PREFETCH: tl.constexpr,  # so many weights of each line
+    PREFETCH: tl.constexpr,
 ):
     """With an activation's KIND, `weights` are WIDTH gate rows and then WIDTH up rows.
 
@@ -92,11 +89,11 @@ def _gemm(
     rows = (top + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = left + tl.arange(0, COLUMNS)
     firsts = weights + (columns % WIDTH).to(tl.int64)[:, None] * DEPTH
-    if PREFETCH and tl.program_id(0) < _EARLY_PROGRAMS:  # while the kernel before still runs
-        eighths = firsts + tl.arange(0, 8)[None, :] * (PREFETCH // 8)
-        prefetch(eighths, PREFETCH // 4)
+    if PREFETCH:  # while the kernel before still runs
+        eighths = firsts + tl.arange(0, 8)[None, :] * (DEPTH // 8)
+        prefetch(eighths, DEPTH // 4)
         if GATED:
-            prefetch(eighths + WIDTH * DEPTH, PREFETCH // 4)
+            prefetch(eighths + WIDTH * DEPTH, DEPTH // 4)
     pdl_wait()
     pdl_launch_dependents()
 
@@ -128,7 +125,15 @@ def _gemm(
 
 
 def beats_cublas(x: torch.Tensor, weights: torch.Tensor) -> bool:
-    return len(x) <= _MAX_ROWS and weights.numel() <= _FEW_WEIGHTS
+    if weights.numel() <= _FEW_WEIGHTS:
+        return len(x) <= _MAX_ROWS
+    return _is_weight_bound(len(x), weights)
+
+
+def _is_weight_bound(count: int, weights: torch.Tensor) -> bool:
+    """Few rows by a large layer, with lines enough to fill the GPU without split-K."""
+    is_large = _FEW_WEIGHTS < weights.numel() <= _MOST_WEIGHTS and len(weights) >= 4096
+    return count <= _FEW_ROWS and is_large and CAPABILITY == (9, 0)
 
 
 def choose_tiles(count: int, width: int, invariant: bool) -> Tiles:
@@ -153,14 +158,14 @@ def gemm(
     if not count:
         return out
     tiles = choose_tiles(count, len(weights), invariant)
+    if _is_weight_bound(count, weights) and not invariant:
+        tiles = Tiles(16, 32 * (1 + gated), 256, 4, 4)
     columns = max(tiles.columns // (1 + gated), 16)
     small = weights.numel() <= _FEW_WEIGHTS and x.shape[1] % 64 == 0
     sources = [None, None]
-    if _USE_TMA and x.shape[1] % 8 == 0:  # TMA needs aligned rows
-        if count >= tiles.rows:
-            sources[0] = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.depth])
-        if count >= tiles.rows or (not small and tiles.tma):
-            sources[1] = TensorDescriptor.from_tensor(weights, [columns, tiles.depth])
+    if _USE_TMA and x.shape[1] % 8 == 0 and count >= tiles.rows:  # TMA needs aligned rows
+        sources[0] = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.depth])
+        sources[1] = TensorDescriptor.from_tensor(weights, [columns, tiles.depth])
     _gemm[(-(-count // tiles.rows) * -(-width // columns),)](
         x,
         weights,
@@ -175,7 +180,7 @@ def gemm(
         tiles.rows,
         columns,
         tiles.depth,
-        x.shape[1] if small and count <= _FEW_ROWS else tiles.prefetch,
+        small and count <= _FEW_ROWS,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **PDL_LAUNCH,

@@ -163,7 +163,9 @@ def test_the_openapi_document_is_valid_and_true(front):
     assert listed == served
     for route in ROUTES:
         given_reader = isinstance(route.handler, functools.partial)
-        source = inspect.getsource(route.handler.args[0].function if given_reader else route.handler)
+        source = inspect.getsource(
+            route.handler.args[0].function if given_reader else route.handler
+        )
         if "_prepare(call)" in source:
             source = inspect.getsource(route.handler.__globals__["_prepare"])
         if named := re.search(r"call\.read\((\w+)", source):

@@ -212,7 +212,7 @@ def test_flashinfer_with_and_without_pages_beside_a_prompt_that_is_not_finite(mo
     (slots,) = tables.slots(rows, positions)
     slots[:3] = 0  # they stand for decoding rows
     rotations = Rotations(torch.rand(len(places), dim, device=DEVICE))
-    qkv = rope_and_cache(projected, None, rotations, slots, kv, None)
+    qkv = rope_and_cache(projected, None, rotations, slots, kv, None, False)
 
     out = torch.zeros_like(qkv.queries)
     prefills = FlashInferPrefill(spec, tables, kv.dtype).plan(3, chunks)

@@ -77,6 +77,14 @@ def test_a_linear_layer_after_a_norm(randn, rows, depth, adds, biased, scale, ga
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("rows", [2, 16])
+def test_few_rows_by_large_weights(randn, gated, rows):
+    x, layer = randn(rows, 2880) / 64, LinearWeights(randn(5000, 2880), randn(5000) / 2)
+    assert_close(project(fused, gated, x, layer), project(plain, gated, exact(x), exact(layer)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("width", [1024, 4096])
 def test_an_invariant_gemm_gives_a_row_the_same_bits_in_any_batch(randn, gated, width):
     x, layer = randn(3000, 1024) / 32, LinearWeights(randn(width, 1024), None)

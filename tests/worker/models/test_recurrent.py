@@ -89,9 +89,9 @@ def test_deterministic_bits_in_any_batch_chunking_and_cache_state(tmp_path, weig
         assert rest.cached_tokens > len(output.prompt) and rest.top == output.top[-5:]
         (scored,) = roomy.generate([output.prompt + output.token_ids], 1, score_prompts=True)
         assert scored.prompt_logprobs[-length:] == [top[0] for top in output.top]
-    if weights == "fp8":  # whose inputs are rounded to 8 bits too
+    if weights == "fp8":  # rounding only the dense layers' inputs to FP8 costs transformers 0.19
         exact = judge.logprobs(alone[0])[0]
-        assert (exact - exact.new_tensor(alone[0].top)).abs().median() < 0.15
+        assert (exact - exact.new_tensor(alone[0].top)).abs().median() < 0.3
 
     known = [output.prompt + output.token_ids for output in alone]
     drafting = {"late_masks": True, "drafts_from": known, "max_num_batched_tokens": 50}

@@ -178,7 +178,7 @@ _WIDE_TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
 REAL_WIDTHS = {
     "qwen3-vl": (
         {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}
-        | {"num_key_value_heads": 8, "head_dim": 128}
+        | {"num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 4}
         | {"rope_parameters": {"rope_theta": 5e6, "mrope_section": [24, 20, 20]}},
         _WIDE_TOWER
         | {"depth": 6, "num_heads": 16, "out_hidden_size": 4096}
