@@ -3,15 +3,16 @@
     python bench/distill_eagle3.py MODEL FOLDER [--minutes 5] [--chats FILE]
     stretto serve MODEL --speculative-algorithm eagle3 --draft-model FOLDER
 
-It needs no dataset: the model writes the user's turns as well as its own. With `--chats`, a JSONL
-file with `messages` in each line, it continues those instead. The head is then trained to predict
-the model's distributions from its own earlier outputs, as it must when it drafts. It is saved in
-the layout of SpecForge and the EAGLE repository.
+It needs no dataset: a server of the model writes the questions as well as the replies. With
+`--chats`, a JSONL file with `messages` in each line, it answers those instead. The head is then
+trained to predict the model's distributions from its own earlier outputs, as it must when it
+drafts. It is saved in the layout of SpecForge and the EAGLE repository.
 """
 
 import argparse
 import itertools
 import json
+import random
 import time
 from pathlib import Path
 
@@ -21,6 +22,9 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
+from stretto.client import StrettoError
+from stretto.deploy import launch
+
 # Half of the made-up prompts start with one of these, so that they cover more kinds of task.
 OPENINGS = ["Write", "Write a short", "Write a Python function", "Explain", "Describe", "Tell me"]
 OPENINGS += ["Give me", "List", "Summarize", "Compare", "Suggest", "Create", "Imagine", "Help me"]
@@ -28,68 +32,59 @@ OPENINGS += ["Rewrite", "What", "What is", "What are", "Why", "How", "How do I",
 OPENINGS += ["Where", "Which", "Can you", "I need", "I am", "My", "If", "Is it", "Please"]
 MAX_PROMPT_TOKENS = 64
 REPLY_TEMPERATURES = (0.0, 0.0, 0.7, 1.0)  # rows take turns
-GENERATING_SHARE = 0.3  # of the time
+GENERATING_SHARE = 0.25  # of the time
 STEPS_PER_TEACHER_PASS = 4  # a small model's pass is bound by its launches, so it does several
 DEPTH_DISCOUNT = 0.8  # of the loss, for each further draft token
 
 
 class ChatWriter:
-    """Generates chats of one length in lockstep, so a batch has no padding and no idle row."""
+    """Has a server of the model write chats of at most `length` tokens."""
 
-    def __init__(self, model, tokenizer, length, chats_file):
-        self.model, self.length = model, length
-
-        def encode(text):
-            return tokenizer.encode(text, add_special_tokens=False)
-
-        def render(messages):
-            asks = messages[-1]["role"] != "assistant"
-            return tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=asks
-            )
-
-        user, assistant = ({"role": role, "content": "@@@"} for role in ("user", "assistant"))
-        start, to_reply = render([user]).split("@@@")
-        to_prompt = render([user, assistant, user]).split("@@@")[2]
-        self.turn_ends = [self.tensor(encode(text)) for text in (to_reply, to_prompt)]
-        eos = model.generation_config.eos_token_id
-        self.eos_ids = self.tensor([tokenizer.eos_token_id, *(eos if type(eos) is list else [eos])])
-        # Each start has whether the assistant speaks next.
-        starts = [(encode(start + text), False) for each in OPENINGS for text in (each, "")]
+    def __init__(self, client, tokenizer, length, chats_file):
+        self.client, self.tokenizer, self.length, self.given = client, tokenizer, length, None
         if chats_file:
             lines = filter(str.strip, Path(chats_file).read_text("utf-8-sig").splitlines())
-            starts = [(encode(render(json.loads(line)["messages"])), True) for line in lines]
-        self.starts = itertools.cycle(starts)
+            self.given = itertools.cycle([json.loads(line)["messages"] for line in lines])
 
-    def tensor(self, values):
-        return torch.tensor(values, device=self.model.device)
+    def render(self, messages):
+        return self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True
+        )
 
-    @torch.no_grad()
-    def write(self, rows):
-        """Returns token ids, [rows, length], and which of them the assistant wrote."""
-        starts = [next(self.starts) for _ in range(rows)]
-        width = self.length + max(map(len, self.turn_ends))
-        ids = self.tensor([(each + [-1] * width)[:width] for each, _ in starts])  # -1: to sample
-        replying = self.tensor([replies for _, replies in starts])
-        is_reply, turn_length = torch.zeros_like(ids, dtype=torch.bool), torch.zeros_like(ids[:, 0])
-        temperatures = self.tensor(REPLY_TEMPERATURES)[torch.randint(4, (rows,))].clamp(min=1e-4)
-        cache = transformers.DynamicCache(config=self.model.config)
-        for at in range(1, self.length):
-            logits = self.model(ids[:, at - 1 : at], past_key_values=cache).logits[:, 0]
-            scaled = logits / torch.where(replying, temperatures, 1.0)[:, None]
-            drawn = scaled.sub_(torch.empty_like(scaled).exponential_().log_()).argmax(1)
-            free = ids[:, at] < 0
-            ids[:, at], is_reply[:, at] = torch.where(free, drawn, ids[:, at]), free & replying
-            turn_length += free
-            too_long = ~replying & (turn_length > MAX_PROMPT_TOKENS)
-            ends = free & (torch.isin(drawn, self.eos_ids) | too_long)
-            for ended, text in zip(
-                (ends & ~replying, ends & replying), self.turn_ends, strict=True
-            ):
-                following = ids[:, at : at + len(text)]
-                following.copy_(torch.where(ended[:, None], text, following))
-            replying, turn_length = replying ^ ends, turn_length * ~ends
-        return ids[:, : self.length], is_reply[:, : self.length]
+    def complete(self, requests):
+        for result in self.client.batch(requests, progress=False):
+            if isinstance(result, StrettoError):
+                raise result
+            yield result
+
+    def encode(self, texts):
+        return self.tokenizer(texts, add_special_tokens=False).input_ids
+
+    def questions(self, count):
+        """The model goes on from the start of a user's turn."""
+        start = self.render([{"role": "user", "content": "@@@"}]).partition("@@@")[0]
+        openings = random.choices(OPENINGS + [""] * len(OPENINGS), k=count)
+        options = {"max_tokens": min(MAX_PROMPT_TOKENS, self.length // 4), "temperature": 1.0}
+        prompts = self.encode([start + opening for opening in openings])
+        results = self.complete({"prompt": prompt} | options for prompt in prompts)
+        pairs = zip(openings, results, strict=True)
+        return [[{"role": "user", "content": opening + result.text}] for opening, result in pairs]
+
+    def write(self, count):
+        """Returns token ids, [chats, length], and which of them are replies."""
+        chats = itertools.islice(self.given, count) if self.given else self.questions(count)
+        prompts = [p for p in self.encode([*map(self.render, chats)]) if len(p) < self.length]
+        replies = self.complete(
+            {"prompt": prompt, "max_tokens": self.length - len(prompt), "temperature": temperature}
+            for prompt, temperature in zip(prompts, itertools.cycle(REPLY_TEMPERATURES))
+        )
+        ids = torch.zeros(len(prompts), self.length, dtype=torch.int64)
+        is_reply = torch.zeros_like(ids, dtype=torch.bool)
+        for row, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+            end = len(prompt) + len(reply.token_ids)
+            ids[row, :end] = torch.tensor([*prompt, *reply.token_ids])
+            is_reply[row, len(prompt) : end] = True
+        return ids, is_reply
 
 
 class Head(nn.Module):
@@ -257,14 +252,6 @@ class Distiller:
         (folder / "config.json").write_text(json.dumps(self.config, indent=2))
 
 
-def rows_that_fit(model, length, gib):
-    config = model.config.get_text_config()
-    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * dim
-    per_row = (per_token * length + 6 * config.vocab_size) * model.dtype.itemsize
-    return max(int(gib * 2**30 / per_row), 1)
-
-
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
@@ -276,29 +263,29 @@ def main(arguments=None):
     parser.add_argument("--depth", type=int, default=3, help="draft tokens that are trained")
     parser.add_argument("--batch-size", type=int, default=48, help="chats in a training step")
     parser.add_argument("--learning-rate", type=float, default=4e-3)
-    parser.add_argument("--kv-gib", type=float, default=16, help="memory for generating")
+    parser.add_argument("--kv-cache-tokens", type=int, help="of the server that writes the chats")
     args = parser.parse_args(arguments)
+
+    tokenizer, seconds = transformers.AutoTokenizer.from_pretrained(args.model), 60 * args.minutes
+    settings = {"max_model_len": args.length, "kv_cache_tokens": args.kv_cache_tokens}
+    with launch(args.model, grammar_backend="none", spare_processes=False, **settings) as client:
+        writer, written = ChatWriter(client, tokenizer, args.length, args.chats), []
+        count = 8 * client.server_info()["settings"]["max_num_seqs"]
+        deadline = time.monotonic() + GENERATING_SHARE * seconds
+        while not written or time.monotonic() < deadline:
+            written.append(writer.write(count))
+    device, dtype = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
+    ids, is_reply = (torch.cat(each).to(device) for each in zip(*written, strict=True))
+    if not len(ids):
+        raise SystemExit(f"The chats leave no room for replies in --length {args.length} tokens.")
+    print(f"Wrote {len(ids):,} chats, with {is_reply.sum():,} tokens of replies", flush=True)
 
     torch.manual_seed(0)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile for every length
-    device, dtype = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
-    model = model.to(device).requires_grad_(False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    writer = ChatWriter(model, tokenizer, args.length, args.chats)
-
-    started, seconds, written = time.monotonic(), 60 * args.minutes, []
-    while not written or time.monotonic() < started + GENERATING_SHARE * seconds:
-        written.append(writer.write(rows_that_fit(model, args.length, args.kv_gib)))
-    ids, is_reply = map(torch.cat, zip(*written, strict=True))
-    if not is_reply[:32].any():
-        raise SystemExit(f"The chats leave no room for replies in --length {args.length} tokens.")
-    print(f"Wrote {len(ids):,} chats, with {is_reply.sum():,} tokens of replies", flush=True)
-    torch.cuda.empty_cache()
-
-    distiller = Distiller(model, ids, is_reply, args.vocab_size)
-    left = max(started + seconds - time.monotonic(), seconds / 2)
-    distiller.train(left, args.batch_size, args.depth, args.learning_rate)
+    distiller = Distiller(model.to(device).requires_grad_(False), ids, is_reply, args.vocab_size)
+    training = (1 - GENERATING_SHARE) * seconds
+    distiller.train(training, args.batch_size, args.depth, args.learning_rate)
     distiller.save(args.folder)
 
 

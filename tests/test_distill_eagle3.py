@@ -3,13 +3,13 @@
 import json
 import re
 
+import pytest
 import safetensors.torch
 import torch
 import transformers
 from architectures import VOCAB, write_checkpoint
 from distill_eagle3 import ChatWriter, Distiller
 from draft_heads import Eagle3Reference
-from reference import load_reference
 
 
 def test_the_saved_head_drafts_what_it_was_trained_to(tmp_path):
@@ -43,12 +43,16 @@ def test_the_saved_head_drafts_what_it_was_trained_to(tmp_path):
         )
 
 
-def test_chats_follow_the_template_and_only_replies_are_learned(tiny_model):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
-    writer = ChatWriter(load_reference(tiny_model), tokenizer, 60, None)
-    writer.eos_ids = torch.arange(10_000, 25_000)  # so that a random model ends its turns
-    ids, is_reply = writer.write(2)
+@pytest.mark.parametrize("is_given", [False, True])
+def test_chats_follow_the_template_and_only_replies_are_learned(
+    tiny_model, tiny_server, tmp_path, is_given
+):
+    tokenizer, given = transformers.AutoTokenizer.from_pretrained(tiny_model), tmp_path / "chats"
+    given.write_text(json.dumps({"messages": [{"role": "user", "content": "Why?"}]}) + "\n\n")
+    ids, is_reply = ChatWriter(tiny_server, tokenizer, 60, is_given and given).write(3)
+    assert ids.shape == (3, 60)
     for row, replies in zip(ids, is_reply, strict=True):
-        turns = re.findall(r"<\|im_start\|>(\w+)\n(.*?<\|im_end\|>)", tokenizer.decode(row), re.S)
-        assert [role for role, _ in turns[:4]] == ["system", "user", "assistant", "user"]
-        assert tokenizer.decode(row[replies]).startswith(turns[2][1])
+        prompt = tokenizer.decode(row[: replies.int().argmax()])
+        assert re.findall(r"<\|im_start\|>(\w+)\n", prompt) == ["system", "user", "assistant"]
+        assert prompt.endswith("Why?" * is_given + "<|im_end|>\n<|im_start|>assistant\n")
+        assert replies[-1]

@@ -20,17 +20,11 @@ _HEAD_DIMS = (16, 32, 64, 128)
 # many of them, and its programs loop.
 _MAX_GRID_TILES, _MAX_GRID_RUNS = 128, 32
 _SCAN_LINES = 64
-_BY_TOKEN: dict[str, Any] = {"BLOCK": 16, "num_warps": 4, **PDL_LAUNCH}
+_BY_TOKEN: dict[str, Any] = {"BLOCK": 16, "num_warps": 8, **PDL_LAUNCH}
 _SOLVE: dict[str, Any] = {"num_warps": 1, **PDL_LAUNCH}
-_SCAN: dict[str, Any] = {"STAGES": 3, "AHEAD": 0, "num_warps": 4, **PDL_LAUNCH}
-_PREPARE: dict[str, Any] = {"num_warps": 2, **PDL_LAUNCH}
-_FINISH: dict[str, Any] = {
-    "COLUMNS": 16,
-    "EARLY": True,
-    "num_warps": 8,
-    "maxnreg": 128,
-    **PDL_LAUNCH,
-}
+_SCAN: dict[str, Any] = {"STAGES": 3, "num_warps": 4, **PDL_LAUNCH}
+_PREPARE: dict[str, Any] = {"num_warps": 1, "maxnreg": 128, **PDL_LAUNCH}
+_FINISH: dict[str, Any] = {"COLUMNS": 16, "num_warps": 4, **PDL_LAUNCH}
 
 
 class TritonDeltaBackend(DeltaBackend):

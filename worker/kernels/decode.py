@@ -192,8 +192,8 @@ def _decode_attention(
 
 
 class DecodeAttention:
-    # Programs that share the KV, beyond one for each row and KV head. With many long rows there
-    # are up to 8 times as many, so that the last ones don't leave the GPU half idle.
+    # Programs that share the KV, beyond one for each row and KV head. Long rows get twice as many,
+    # which fills the GPU, and many long rows up to 8 times, so that the last wave is short.
     PROGRAMS = 512
     WARPS = 1  # for a short tile of heads of 128
     STAGES = 3
@@ -294,4 +294,4 @@ class DecodeAttention:
         )
 
     def _max_splits(self, row_count: int) -> int:
-        return row_count + self._min_splits * min(-(-row_count // 8), 8)
+        return row_count + self._min_splits * min(max(-(-row_count // 8), 1 + (row_count > 1)), 8)

@@ -177,7 +177,6 @@ def finish_step(
     state_start,
     layout,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
 ):
     """One program for each token and value head, through the gated norm.
 
@@ -193,15 +192,12 @@ def finish_step(
         offsets = state_start + (head * DIM + dims) * (4 * layout.KEY_DIM)
         lines = state_pointers(states, 0, row, offsets, True, tl.float32, layout)
         columns, blocks = tl.arange(0, COLUMNS)[None, :], ()
-        if not EARLY:
-            pdl_wait()
         for column in tl.static_range(0, layout.KEY_DIM, COLUMNS):
             blocks += (tl.load(lines[:, None] + column + columns, origin > 0, 0.0),)  # type: ignore[assignment]
         gain = tl.load(gains + dims).to(tl.float32)
         entry = entry_offsets(state_start, position, layout) + layout.UPDATES_AT
         update = _vector(states, row, entry, head * DIM, layout, DIM, DTYPE)
-        if EARLY:
-            pdl_wait()
+        pdl_wait()
 
         gate = tl.load(head_pointers(output_gates, token, head, layout.GROUP, DIM) + dims)
         a = tl.load(value_terms + 2 * cell * DIM + dims)

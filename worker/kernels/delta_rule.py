@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .delta_plan import RUN_FIELDS, TARGET, read_run
 from .delta_tokens import head_pointers
-from .pdl import pdl_launch_dependents, pdl_wait, prefetch
+from .pdl import pdl_launch_dependents, pdl_wait
 from .state_pages import (
     TILE,
     entry_offsets,
@@ -134,7 +134,6 @@ def scan_tiles(
     KEEPS_UPDATES: tl.constexpr,  # of each run's last tile, for `delta_decode`
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,
 ):
     """A program has BLOCK of a head's value dimensions, which are lines of its matrix.
 
@@ -161,13 +160,7 @@ def scan_tiles(
             tl.load(targets + 2),
         )
         target = tl.where(target > origin, target, -1)
-        if AHEAD:
-            next_row, _, _, _, next_origin, _ = read_run(runs, run - AHEAD, run >= AHEAD)
-            starts = state_pointers(states, 0, next_row, offsets, True, tl.float32, layout)
         matrix = tl.load(_matrix_pointers(states, 0, row, offsets, True, layout), origin > 0, 0.0)
-        if AHEAD:  # noqa: SIM102
-            if next_origin > 0:
-                prefetch(starts, 4 * layout.KEY_DIM)
         pdl_wait()
         tiles, updates = tl.cdiv(end - origin, TILE), tl.zeros([BLOCK, TILE], tl.float32)
         for step in tl.range(0, tiles, num_stages=STAGES):

@@ -40,6 +40,9 @@ class Tiles(NamedTuple):
 
 
 _FOR_FEW = [Tiles(16, 16, 512, 2, 3), Tiles(16, 32, 256, 4, 3), Tiles(16, 64, 256, 4, 3)]
+# Each takes over half of a multiprocessor's shared memory. Otherwise, with PDL, the first ones to
+# fall idle would get all the programs, and couldn't read at the GPU's full bandwidth.
+_WEIGHT_BOUND = [Tiles(16, 32, 256, 4, 6), Tiles(16, 64, 256, 4, 4)]
 _FOR_MANY = [  # at least 64 rows, so that every size uses the same tensor-core instruction
     Tiles(64, 16, 256, 4, 4),
     Tiles(64, 32, 128, 4, 5),
@@ -159,7 +162,7 @@ def gemm(
         return out
     tiles = choose_tiles(count, len(weights), invariant)
     if _is_weight_bound(count, weights) and not invariant:
-        tiles = Tiles(16, 32 * (1 + gated), 256, 4, 4)
+        tiles = _WEIGHT_BOUND[len(weights) > _WEIGHT_BOUND[0].columns * _PROCESSORS]
     columns = max(tiles.columns // (1 + gated), 16)
     small = weights.numel() <= _FEW_WEIGHTS and x.shape[1] % 64 == 0
     sources = [None, None]

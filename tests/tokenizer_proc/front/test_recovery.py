@@ -129,7 +129,7 @@ class Engine:
 
     def submit(self, tokens, n=1, poison=""):
         sequence = make_sequence(0, [1], tokens, cache_salt=poison)
-        return self.client.submit([[sequence] * n])
+        return self.client.submit([[sequence] * n], {})
 
     async def finish(self, generations):
         await self.run_until(lambda: all(g.failure or not g.running for g in generations))
