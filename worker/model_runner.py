@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from .attention.backend import AttentionBackend, AttentionPlan
 from .attention.delta_backend import DeltaBackend
 from .attention.delta_torch import TorchDeltaBackend
 from .attention.torch_backend import TorchBackend
-from .cuda_graphs import CudaGraphs, Result, prefill_capture_sizes
+from .cuda_graphs import CudaGraphs, prefill_capture_sizes
 from .forward_batch import ForwardBatch, TokenInputs
 from .host_cache import HostPages
 from .kv_cache import AttentionSpec, KVCache
@@ -181,23 +182,19 @@ class ModelRunner:
                 self.model.lm_head(hidden[:count], self.logits)
             Event(self._device).wait()  # FlashInfer has only two sets of plan buffers
 
-    def capture(self, defers: bool = False) -> None:
-        """The largest graph comes first, since it sizes the memory that all share.
+    def run_graph_warm_ups(self) -> None:
+        """What `capture` runs before each graph, so that a dry run can compile their kernels."""
+        for _, forward, size, shared in self._graphs_wanted():
+            forward(size, shared, self.model.warm_up_layers)
 
-        With `defers`, the others are left to `CudaGraphs.capture_later`.
-        """
-        if self.graphs.enabled:
-            decodes = not (self.pooler or self._is_draft)  # a speculator has its own graphs
-            can_share = decodes and any(each.can_share_prefixes for each in self._backends)
-            kinds = [True, False] if can_share else [False]
-            for size, shared in itertools.product(reversed(self._prefill_sizes), kinds):
-                later = defers and bool(self._prefill_graphs)
-                graph = self._capture(self._forward_staged, size, shared, later)
-                self._prefill_graphs[size, shared] = graph
-            for size, shared in itertools.product(reversed(self.graphs.sizes), kinds * decodes):
-                self._decode_graphs[size, shared] = self._capture(
-                    self._forward_decode, size, shared, defers
-                )
+    def capture(self, defers: bool = False) -> None:
+        """With `defers`, all graphs but the first are left to `CudaGraphs.capture_later`."""
+        for number, (graphs, forward, size, shared) in enumerate(self._graphs_wanted()):
+            capture = self.graphs.capture_later if defers and number else self.graphs.capture
+            graphs[size, shared] = capture(
+                partial(forward, size, shared, self.model.layers),
+                partial(forward, size, shared, self.model.warm_up_layers),
+            )
 
     def run(
         self,
@@ -288,14 +285,16 @@ class ModelRunner:
         )
         return self._forward(batch, self.model.layers)
 
-    def _capture(
-        self, forward: Callable[[int, bool, Blocks], Result], size: int, shared: bool, later: bool
-    ) -> Callable[[], Result]:
-        model = self.model
-        return (self.graphs.capture_later if later else self.graphs.capture)(
-            lambda: forward(size, shared, model.layers),
-            lambda: forward(size, shared, model.warm_up_layers),
-        )
+    def _graphs_wanted(self) -> Iterator[tuple[dict[Any, Any], Callable[..., Any], int, bool]]:
+        """The largest comes first, since it sizes the memory that all share."""
+        if self.graphs.enabled:
+            decodes = not (self.pooler or self._is_draft)  # a speculator has its own graphs
+            can_share = decodes and any(each.can_share_prefixes for each in self._backends)
+            kinds = [True, False] if can_share else [False]
+            for size, shared in itertools.product(reversed(self._prefill_sizes), kinds):
+                yield self._prefill_graphs, self._forward_staged, size, shared
+            for size, shared in itertools.product(reversed(self.graphs.sizes), kinds * decodes):
+                yield self._decode_graphs, self._forward_decode, size, shared
 
     def _forward_decode(self, size: int, shared: bool, blocks: Blocks) -> None:
         batch = self._batch(TokenInputs(self._decode_inputs[:, :size]), (), shared)

@@ -62,16 +62,20 @@ def build(
             _load(runner, folder, say if settings.speculator != "mtp" else lambda _: None)
         if settings.speculator:
             runners = runner, _drafting_runner(process_config, settings, runner, say)
-        if on_gpu:
-            torch.cuda.empty_cache()  # of what repacking the weights needed
         sampler = Sampler(
             settings, model, runner.tables, runner.graphs, runner.logits, parallel.rank == 0
         )
         if on_gpu:
-            from .kernels.progress import report_compiles  # a CPU may have no Triton
+            from .kernels.compiling import dry_run, report_compiles  # a CPU may have no Triton
 
-            say("Warming up (the first start compiles kernels, which takes about a minute)")
+            say("Warming up (the first start compiles kernels, which takes up to a minute)")
             report_compiles(say)
+            if not process_config.is_restart:
+                with dry_run():
+                    if sampler.backend.startswith("triton") and not model.pooling:
+                        sampler.run_on_padding()
+                    runner.run_graph_warm_ups()
+            torch.cuda.empty_cache()  # of what that and repacking the weights needed
             for each in runners:
                 each.warm_up(settings.max_num_batched_tokens)
         if not model.pooling:

@@ -152,6 +152,10 @@ class Sampler:
         self._replays: dict[tuple[int, bool], list[tuple[int, Callable[[], None]]]] = {}
         self._last: PendingSample | None = None
 
+    def run_on_padding(self) -> None:
+        self._upload_inputs(np.array([self._padding_row], np.int32), NO_MASKS)
+        self.compute(1, EVERYTHING)
+
     def warm_up(self) -> None:
         """Compile every kernel and capture every graph that a step can need."""
         self._upload_inputs(np.array([self._padding_row], np.int32), NO_MASKS)
