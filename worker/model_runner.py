@@ -22,6 +22,7 @@ from .forward_batch import ForwardBatch, TokenInputs
 from .host_cache import HostPages
 from .kv_cache import AttentionSpec, KVCache
 from .layers.builder import Builder, ModelParts
+from .layers.cpu_ops import CpuOps
 from .layers.decoder_layer import DecoderLayer
 from .layers.ops import Ops
 from .loading.loader import WeightLoader
@@ -218,7 +219,7 @@ class ModelRunner:
         lasts = [end - 1 for chunk, end in zip(chunks, firsts[1:], strict=True) if chunk.samples]
         sampled = to_device(np.array([*range(firsts[0]), *lasts], np.int32), self._device)
         hidden = self._replay_prefill(firsts[-1], decoding, chunks)
-        needs_all = self.spec.routing or (self.head and not self.head.tapped_layers)
+        needs_all = not chunks or self.spec.routing or (self.head and not self.head.tapped_layers)
         if hidden is None and not (needs_all or any(chunk.scored for chunk in chunks)):
             self.model.lm_head(self._run_eager(firsts[-1], decoding, chunks, sampled), self.logits)
             return
@@ -369,7 +370,7 @@ class ModelRunner:
 
     def _choose_ops(self) -> Ops:
         if self._device.type != "cuda":
-            return Ops()
+            return CpuOps()
         from .kernels.ops import FusedOps  # a CPU may have no Triton
 
         return FusedOps(self._invariant)

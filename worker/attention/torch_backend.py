@@ -62,9 +62,9 @@ class _RowGroup:
         visible = context[:, None] <= last_seen[tokens][:, :, None]
         if spec.window:
             visible &= distance < spec.window
-        self._visible = visible[:, None]  # [rows, 1, queries, context]
+        self._visible = None if visible.all() else visible[:, None]
         # Padding repeats the row's last token: an unwritten slot may hold NaN, which no mask hides.
-        self._slots = tables.slots(rows, torch.minimum(context, last)).flatten(1)
+        self._slots = tables.slots(rows, torch.minimum(context, last)).unbind()
 
     def attend(
         self, queries: torch.Tensor, cache: LayerCache, sinks: torch.Tensor | None
@@ -77,16 +77,26 @@ class _RowGroup:
 def attend_over_slots(
     queries: torch.Tensor,
     cache: LayerCache,
-    slots: torch.Tensor,  # each row's context, one row after the other
-    visible: torch.Tensor,  # [rows, 1, queries, context]
+    slots: torch.Tensor,  # [rows, context]
+    visible: torch.Tensor | None,  # [rows, 1, queries, context], unless all is
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    keys, values = (half.index_select(0, slots) for half in cache.tensor)
+    (rows, context), spec, flat = slots.shape, cache.spec, slots.flatten()
+    keys, values = cache.tensor.unbind()
+    keys, values = keys.index_select(0, flat), values.index_select(0, flat)
     if cache.scales is not None:
         keys, values = keys.to(queries.dtype), values.to(queries.dtype) * cache.scales[1]
-    rows, spec = len(visible), cache.spec
-    q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (queries, keys, values))
-    if sinks is None and spec.soft_cap is None:
+    shape, line = (rows, spec.kv_heads, context, spec.head_dim), spec.kv_heads * spec.head_dim
+    strides = context * line, spec.head_dim, line, 1
+    k, v = keys.as_strided(shape, strides), values.as_strided(shape, strides)
+    is_plain = sinks is None and spec.soft_cap is None
+    if is_plain and queries.shape[0] == rows:
+        # A KV head's query heads pass for tokens, so that it is read only once.
+        q = queries.view(rows, spec.kv_heads, -1, spec.head_dim)
+        out = scaled_dot_product_attention(q, k, v, visible, scale=spec.scale)
+        return out.reshape(queries.shape)
+    q = queries.unflatten(0, (rows, -1)).transpose(1, 2)
+    if is_plain:
         out = scaled_dot_product_attention(q, k, v, visible, scale=spec.scale, enable_gqa=True)
         return out.transpose(1, 2).flatten(0, 1)
     # Written out, since torch's kernel has neither. A KV head's query heads go together.
@@ -94,7 +104,8 @@ def attend_over_slots(
     scores *= spec.scale
     if spec.soft_cap:
         scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
-    scores.masked_fill_(~visible, -torch.inf)
+    if visible is not None:
+        scores.masked_fill_(~visible, -torch.inf)
     weights = scores.softmax(-1)
     if sinks is not None:  # the share of the softmax that the sink leaves
         weights *= (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
@@ -107,6 +118,8 @@ class _TorchPlan(AttentionPlan):
     groups: list[_RowGroup]
 
     def run(self, qkv: QKV, cache: LayerCache, sinks: torch.Tensor | None) -> torch.Tensor:
+        if len(self.groups) == 1:  # it has all the tokens, in order
+            return self.groups[0].attend(qkv.queries, cache, sinks)
         out = qkv.queries.new_empty(qkv.queries.shape)
         for group in self.groups:
             out[group.tokens] = group.attend(qkv.queries[group.tokens], cache, sinks)

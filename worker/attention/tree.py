@@ -64,7 +64,7 @@ class _TorchTreePlan(AttentionPlan):
         visible = torch.cat([(context < roots)[:, None] & in_window, in_tail], 2)
         slots = torch.cat([tables.slots(rows, context)[: len(tail)], tail], 2)
         # What no token sees is replaced by the root: a slot may hold NaN, which no mask hides.
-        self._slots = torch.where(visible.any(1), slots, tail[:, :, :1]).flatten(1)
+        self._slots = torch.where(visible.any(1), slots, tail[:, :, :1])
         self._visible = visible[:, None]
 
     def run(self, qkv: QKV, cache: LayerCache, sinks: torch.Tensor | None) -> torch.Tensor:

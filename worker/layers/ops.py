@@ -117,10 +117,6 @@ class Ops:
     def linear(
         self, x: torch.Tensor, layer: LinearWeights, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        if x.is_cpu and 4 <= len(x) <= 64:  # for so few rows, MKL is a fifth quicker transposed
-            out = x.new_empty(len(x), len(layer.weight)) if out is None else out
-            out.copy_(torch.mm(layer.weight, x.T).T)
-            return out if layer.bias is None else out.add_(layer.bias)
         if layer.bias is None:
             return torch.mm(x, layer.weight.T, out=out)
         return torch.addmm(layer.bias, x, layer.weight.T, out=out)
@@ -180,7 +176,7 @@ class Ops:
         if gated:
             gates = qkv[:, 1 : 2 * heads : 2]
             qkv = torch.cat([qkv[:, : 2 * heads : 2], qkv[:, 2 * heads :]], dim=1)
-        qk, values = qkv.split([heads + kv_heads, kv_heads], dim=1)
+        qk, values = qkv.split_with_sizes([heads + kv_heads, kv_heads], 1)
         if norms is not None:
             qk, gains = (
                 functional.rms_norm(qk, [head_dim], eps=norms.eps),
@@ -191,19 +187,22 @@ class Ops:
             if norms.values:
                 values = functional.rms_norm(values, [head_dim], eps=norms.eps)
         if rotations is not None:
-            cos, sin = rotations.cos_sin[:, None].chunk(2, dim=-1)
-            half = cos.shape[-1]
-            low, high, rest = qk.split([half, half, head_dim - 2 * half], dim=-1)
-            qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+            qk = self.rotate(qk, rotations)
             if rotations.query_scales is not None:
                 qk[:, :heads] *= rotations.query_scales[:, None, None]
-        queries, keys = qk[:, :heads], qk[:, heads:]
+        queries, keys = qk.split_with_sizes([heads, kv_heads], 1)
         if kv_scales is None:
-            kv[0, slots], kv[1, slots] = keys, values
+            kv.index_copy_(1, slots.long(), torch.stack([keys, values]))
             return QKV(queries, keys, values, gates)
         scaled = torch.stack([keys, values]) / kv_scales[:, None, None, None]
         kv.view(torch.uint8)[:, slots] = scaled.clamp_(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
         return QKV(queries * kv_scales[0], keys, values, gates)
+
+    def rotate(self, qk: torch.Tensor, rotations: Rotations) -> torch.Tensor:
+        cos, sin = rotations.cos_sin[:, None].chunk(2, dim=-1)
+        half = cos.shape[-1]
+        low, high, rest = qk.split([half, half, qk.shape[2] - 2 * half], dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
     def gate_heads(self, x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
         """Both are [tokens, heads, head_dim]."""

@@ -25,7 +25,7 @@ class TorchProvider(Provider):
 
     def draw(self, logits: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
         values = self._adjusted(self._masked(logits.float(), batch), batch)
-        best, token_ids = values.max(1)  # the first among ties
+        best, token_ids = values.amax(1), _argmax(values)
         broken = ~(logits.amax(1) < torch.inf) | ~(best < torch.inf)
         empty = best == -torch.inf
         thresholds = self._thresholds[: len(values)].fill_(-torch.inf)
@@ -38,8 +38,8 @@ class TorchProvider(Provider):
                 self.tables.seed[batch.rows], batch.positions, batch.token_count
             )
             # Gumbel-max: minus the log of exponential noise is Gumbel noise.
-            sampled = self._tempered(values, batch).sub_(exp_noise.log_()).argmax(1)
-            token_ids = torch.where(batch.asks(Needs.NOISE), sampled, token_ids)
+            sampled = self._tempered(values, batch).sub_(exp_noise.log_())
+            token_ids = torch.where(batch.asks(Needs.NOISE), _argmax(sampled), token_ids)
         out.copy_(token_ids).masked_fill_(empty, NO_LEGAL_TOKEN).masked_fill_(broken, NOT_FINITE)
 
     def probabilities(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -147,6 +147,11 @@ class GreedyProvider(TorchProvider):
         super().draw(
             logits, replace(batch, needs=batch.needs & ~(Needs.NOISE | Needs.FILTERS)), out
         )
+
+
+def _argmax(values: torch.Tensor) -> torch.Tensor:
+    """The first among ties. On a CPU, torch's is not vectorised."""
+    return values.argmax(1) if values.is_cuda else torch.from_numpy(values.numpy().argmax(1))
 
 
 def _descending(values: torch.Tensor) -> torch.Tensor:
