@@ -35,6 +35,7 @@ def describe(folder):
     start, image, end = tokenizer.convert_tokens_to_ids(names)
     text = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
     text |= {"num_attention_heads": 16, "num_key_value_heads": 8, "max_position_embeddings": 262144}
+    text["vocab_size"] = max(-(-len(tokenizer) // 128) * 128, 151936)
     tower = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}
     transformers.Qwen3VLConfig(
         architectures=["Qwen3VLForConditionalGeneration"],

@@ -40,7 +40,8 @@ _WORKSPACE_BYTES = 256 << 20
 _MAX_TRITON_TOKENS = 2048
 _MAX_TRITON_PAIRS = 1 << 22  # of a token and one that it attends to
 # With so many queries for a KV head, the ragged kernel gains more than gathering the KV costs.
-_GATHER_FROM = 3072
+_GATHER_FROM = 1536
+_GAP = 256  # tokens: more than any of the ragged kernel's KV tiles
 _MAX_GATHERED_BYTES = 512 << 20
 
 
@@ -136,9 +137,9 @@ class FlashInferPrefill:
                 flashinfer.BatchPrefillWithRaggedKVCacheWrapper,
             )
         )
-        page = tables.page_size, spec.kv_heads, spec.head_dim
-        pages = min(tables.max_pages, _MAX_GATHERED_BYTES // (4 * math.prod(page)))
-        self._gathered_kv = torch.empty(2, pages, *page, dtype=dtype, device=tables.device)
+        slot = spec.kv_heads, spec.head_dim
+        slots = min(4 * tables.max_len, _MAX_GATHERED_BYTES // (4 * math.prod(slot)))
+        self._gathered_kv = torch.empty(2, slots, *slot, dtype=dtype, device=tables.device)
         self.is_ready = False
         loader = threading.Thread(target=self._load, args=[flashinfer], daemon=True)
         loader.start()
@@ -167,10 +168,11 @@ class FlashInferPrefill:
         while paged and not chunks[paged - 1].start and self._dtype == torch.bfloat16:
             paged -= 1
         parts = [(self._plan_paged, chunks[:paged])]
-        if paged and self._is_worth_gathering(chunks[0]):
+        if paged and self._is_worth_gathering(chunks[:paged]):
+            parts = [(self._plan_gathered, chunks[:paged])]
+        elif paged and self._is_worth_gathering(chunks[:1]):
             parts = [(self._plan_gathered, chunks[:1]), (self._plan_paged, chunks[1:paged])]
-        elif paged and self._is_worth_gathering(chunks[paged - 1]):
-            last = chunks[paged - 1 : paged]
+        elif paged and self._is_worth_gathering(last := chunks[paged - 1 : paged]):
             parts = [(self._plan_paged, chunks[: paged - 1]), (self._plan_gathered, last)]
         prefills = []
         for plan, some in (*parts, (self._plan_ragged, chunks[paged:])):
@@ -180,27 +182,38 @@ class FlashInferPrefill:
                 first_token += int(firsts[-1])
         return prefills
 
-    def _is_worth_gathering(self, chunk: Chunk) -> bool:
-        (heads, kv_heads, _), (_, pages, page_size, _, _) = self._sizes, self._gathered_kv.shape
-        fits = chunk.start + chunk.count <= pages * page_size
-        return fits and chunk.count * heads >= _GATHER_FROM * kv_heads
+    def _is_worth_gathering(self, chunks: Sequence[Chunk]) -> bool:
+        (heads, kv_heads, _), lengths = self._sizes, [c.start + c.count for c in chunks]
+        fits = sum(lengths) + _GAP * (len(chunks) - 1) <= self._gathered_kv.shape[1]
+        pairs = sum(chunk.count * length for chunk, length in zip(chunks, lengths, strict=True))
+        return fits and pairs * heads >= _GATHER_FROM * kv_heads * sum(lengths)
 
     def _plan_gathered(self, tokens: slice, firsts: np.ndarray, chunks: Sequence[Chunk]) -> Prefill:
-        """One chunk, whose pages are copied next to each other for the ragged kernel."""
-        wrapper, tables, (chunk,) = next(self._gathered), self._tables, chunks
-        length = chunk.start + chunk.count
-        bounds = pinned(np.array([0, length], np.int32), tables.device)
-        wrapper.plan(pinned(firsts, tables.device), bounds, *self._sizes, **self._options)
-        pages = tables.pages[0, chunk.row, : -(-length // tables.page_size)]
-        halves = self._gathered_kv[:, : len(pages)].unbind()
-        keys, values = (half.flatten(0, 1)[:length] for half in halves)
+        """The chunks' KV is copied out of its pages, for the ragged kernel.
+
+        That kernel reads past a row's end, where another's NaN would spoil it. So a gap follows,
+        which repeats the row's first token, and is planned as a row without queries.
+        """
+        wrapper, tables, parts = next(self._gathered), self._tables, []
+        for chunk in chunks:
+            length, size = chunk.start + chunk.count, tables.page_size
+            pages = tables.host_pages[chunk.row, : -(-length // size), None]
+            own = (pages * size + np.arange(size, dtype=np.int32)).ravel()[:length]
+            parts += [own, own[:1].repeat(_GAP)]
+        bounds = np.cumsum([0, *map(len, parts[:-1])], dtype=np.int32)
+        wrapper.plan(
+            pinned(firsts.repeat(2)[1:-1], tables.device),
+            pinned(bounds, tables.device),
+            *self._sizes,
+            **self._options,
+        )
+        slots = to_device(np.concatenate(parts[:-1]), tables.device)
+        keys, values = self._gathered_kv[:, : len(slots)]
 
         def run(*tensors: torch.Tensor) -> None:
             queries, _, _, kv_cache, out = tensors
-            for paged, half in zip(
-                kv_cache.unflatten(1, (-1, tables.page_size)), halves, strict=True
-            ):
-                torch.index_select(paged, 0, pages, out=half)
+            torch.index_select(kv_cache[0], 0, slots, out=keys)
+            torch.index_select(kv_cache[1], 0, slots, out=values)
             wrapper.run(queries[tokens], keys, values, out=out[tokens])
 
         return run

@@ -195,20 +195,20 @@ def test_shared_prefixes(randn, monkeypatch, spec, page, scale):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("gathers", [False, True])
-def test_flashinfer_with_and_without_pages_beside_a_prompt_that_is_not_finite(monkeypatch, gathers):
-    if gathers:
-        monkeypatch.setattr(flashinfer_backend, "_GATHER_FROM", 100)
+@pytest.mark.parametrize(("gather_from", "calls"), [(1000, 2), (170, 3), (10, 2)])
+def test_flashinfer_beside_prompts_that_are_not_finite(monkeypatch, gather_from, calls):
+    """Of the chunks that need pages, none, the last or all are gathered."""
+    monkeypatch.setattr(flashinfer_backend, "_GATHER_FROM", gather_from)
     heads, kv_heads, dim, *_ = spec = AttentionSpec(16, 8, 128, scale=0.05)
-    chunks = [Chunk(0, 0, 40, True), Chunk(1, 70, 90, True), Chunk(2, 0, 150, True)]
-    chunks += [Chunk(3, 0, 1, True), Chunk(4, 0, 33, True)]
-    tables = RowTables(5, 160, 16, DEVICE)
-    tables.add_pages(np.array([(0, i // 10, i % 10, 50 - i) for i in range(50)], np.int32).T)
+    chunks = [Chunk(0, 0, 40, True), Chunk(5, 3, 5, True), Chunk(1, 70, 90, True)]
+    chunks += [Chunk(2, 0, 150, True), Chunk(3, 0, 1, True), Chunk(4, 0, 33, True)]
+    tables = RowTables(6, 256, 16, DEVICE)
+    tables.add_pages(np.array([(0, i // 10, i % 10, 60 - i) for i in range(60)], np.int32).T)
     places = [(0, 0)] * 3 + [(c.row, c.start + i) for c in chunks for i in range(c.count)]
     rows, positions = torch.tensor(places, dtype=torch.int32, device=DEVICE).T
-    kv = torch.randn(2, 51 * 16, kv_heads, dim, device=DEVICE).bfloat16()
+    kv = torch.randn(2, 61 * 16, kv_heads, dim, device=DEVICE).bfloat16()
     projected = torch.randn(len(places), heads + 2 * kv_heads, dim, device=DEVICE).bfloat16()
-    projected[-33:] = torch.nan
+    projected[-33:] = projected[43:48] = kv[:, 10 * 16 : 11 * 16] = torch.nan  # rows 4 and 5
     (slots,) = tables.slots(rows, positions)
     slots[:3] = 0  # they stand for decoding rows
     rotations = Rotations(torch.rand(len(places), dim, device=DEVICE))
@@ -218,11 +218,12 @@ def test_flashinfer_with_and_without_pages_beside_a_prompt_that_is_not_finite(mo
     prefills = FlashInferPrefill(spec, tables, kv.dtype).plan(3, chunks)
     for prefill in prefills:
         prefill(*qkv[:3], kv, out)
-    assert len(prefills) == 2 + gathers and not out[:3].any() and not out[-33:].isfinite().all()
+    assert len(prefills) == calls and not out[:3].any() and not out[-33:].isfinite().all()
+    finite = [*range(3, 43), *range(48, len(places) - 33)]
     expected = [
         exact_attention(
             spec, qkv.queries[i], kv, *tables.slots(rows[i], torch.arange(at + 1, device=DEVICE))
         )
-        for i, (_, at) in enumerate(places[3:-33], 3)
+        for i, at in zip(finite, positions[finite].tolist(), strict=True)
     ]
-    assert_close(out[3:-33], torch.stack(expected))
+    assert_close(out[finite], torch.stack(expected))
