@@ -25,6 +25,8 @@ _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _TOWER = re.compile(
     r"(model\.)?(\w+_tower|visual|vision_\w+|connector|multi_modal_projector|embed_(vision|audio))\."
 )
+# An adapter of a model without a head, such as an embedding model, lacks the outer "model.".
+_HEADLESS = re.compile(r"^(language_model\.)?(?=layers\.)")
 # Fields that concern only training, or that the stored tensors show anyway. Any other that is set,
 # and isn't in `_PeftConfig`, may change the arithmetic.
 _WITHOUT_EFFECT = """
@@ -151,7 +153,7 @@ def read_adapter(folder: Path, model: ModelInfo) -> list[LoraMatrices]:
             raise StartError(f"{folder} has NaN, or a value over {_MAX_VALUE}, for {module}")
         for old, new in renames.items():
             module = module.replace(old, new)
-        matrices.append(LoraMatrices(module, a, b))
+        matrices.append(LoraMatrices(_HEADLESS.sub("model.", module), a, b))
     if not matrices:
         raise StartError(f"{folder} has no LoRA matrices for the text model")
     return matrices

@@ -6,8 +6,9 @@ import pytest
 import torch
 from architectures import VOCAB, write_checkpoint
 from checkpoints import OUTPUT, Checkpoint
+from draft_heads import write_eagle3
 from local_engine import LocalEngine
-from peft_adapters import adapted
+from peft_adapters import adapted, write_adapter
 from quantized import quantize_folder
 
 from stretto.deploy.config.adapters import read_adapter
@@ -71,6 +72,29 @@ def test_drafts_late_masks_and_preemption(base, tmp_path):
     base.check([second])
     judge.check([first, *others])
     assert engine.scheduler.preemptions > 0 < engine.totals().accepted
+
+
+def test_trees_of_drafts_and_hits_in_host_memory(base, tmp_path):
+    write_eagle3(tmp_path / "head", base.reference)
+    judges = [base, adapted(base, tmp_path / "adapter")]
+    settings = {"speculative_algorithm": "eagle3", "draft_model": str(tmp_path / "head")}
+    settings |= {"speculative_eagle_topk": 2, "kv_offloading_size": 0.01, "kv_cache_tokens": 128}
+    engine = engine_with(base.folder, judges[1], **settings)
+    for cached in (0, 64):
+        for serial, judge in enumerate(judges):
+            judge.check(outputs := engine.generate(PROMPTS[1:2], OUTPUT, serials=[serial]))
+            assert outputs[0].cached_tokens == cached
+    totals = {series.name: series.value for series in engine.meter.take()}
+    assert totals["draft_trees_total"] and totals["host_cache_loaded_pages_total"]
+
+
+def test_an_embedding_models_adapter_has_no_outer_model(base, tmp_path):
+    base.reference.model.save_pretrained(tmp_path)
+    judge = write_adapter(base.reference.model, tmp_path / "adapter")
+    engine = engine_with(tmp_path, Checkpoint.judged_by(judge, tmp_path / "adapter"))
+    (output,) = engine.generate(PROMPTS[:1], 0, serials=[1])
+    expected = judge(torch.tensor(PROMPTS[:1])).last_hidden_state[0, -1]
+    assert output.pooled == pytest.approx(expected.tolist(), abs=2e-4)
 
 
 @pytest.mark.gpu
