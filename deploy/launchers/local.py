@@ -8,12 +8,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Protocol
 
 import msgspec
+import psutil
 from msgspec.structs import replace
 
 from ...protocol.control import Network, ProcessConfig
+from ...protocol.errors import StartError
 from ...protocol.sdk import API_KEY_VARIABLE
 from ...protocol.settings import Settings
 from ...worker.memory_saver import sleep_environment
@@ -22,6 +25,7 @@ from ...worker.requirements import tool_path
 # Variables that children don't inherit. A front gets the API key on standard input.
 _SECRETS = (API_KEY_VARIABLE, "RAY_AUTH_TOKEN")
 _FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")  # a container's, which psutil doesn't show
 
 
 class Process(Protocol):
@@ -51,6 +55,7 @@ class LocalLauncher:
     network: Network | None = None
 
     def __init__(self, settings: Settings, folder: str) -> None:
+        _check_host_caches(settings)
         self._ranks = settings.tensor_parallel_size
         self._folder = folder
         self._spares: list[LocalProcess] = []
@@ -135,6 +140,18 @@ class LocalProcess:
                 f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
             )
         return self._exit_reason
+
+
+def _check_host_caches(settings: Settings) -> None:
+    """Workers start side by side, so each would find room for its own share."""
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # it is missing, or says "max"
+        free = min(free, int(_MEMORY_LIMIT.read_text()))
+    if (needed := settings.kv_offloading_size * settings.data_parallel_size) > free / 2**30:
+        raise StartError(
+            f"--kv-offloading-size needs {needed:g} GiB for all ranks and replicas, "
+            f"and the host has {free / 2**30:.1f} free"
+        )
 
 
 def _environment(process_config: ProcessConfig) -> dict[str, str]:

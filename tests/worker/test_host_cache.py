@@ -8,7 +8,9 @@ from checkpoints import OUTPUT, Checkpoint
 from draft_heads import write_with_mtp
 from local_engine import LocalEngine
 
+from stretto.deploy.launchers.local import LocalLauncher
 from stretto.protocol.errors import StartError
+from stretto.protocol.settings import Settings
 
 RNG = random.Random(0)
 PROMPTS = [[RNG.randrange(VOCAB) for _ in range(100)] for _ in range(6)]
@@ -72,3 +74,13 @@ def test_it_keeps_the_bits(tmp_path):
 def test_refusals(tiny_model, settings, cause):
     with pytest.raises(StartError, match=f"--kv-offloading-size .*{cause}"):
         LocalEngine(tiny_model, **settings)
+
+
+def test_all_replicas_together_must_fit_a_containers_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("stretto.deploy.launchers.local._MEMORY_LIMIT", limit := tmp_path / "max")
+    settings = Settings(model="m", kv_offloading_size=0.1, data_parallel_size=3)
+    limit.write_text("max\n")
+    LocalLauncher(settings, "")
+    limit.write_text(f"{2**28}\n")
+    with pytest.raises(StartError, match=r"--kv-offloading-size needs 0\.3 GiB"):
+        LocalLauncher(settings, "")
