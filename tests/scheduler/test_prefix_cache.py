@@ -133,3 +133,33 @@ def test_an_evicted_prefix_comes_back_from_the_host(kind, host_pages):
     assert hit(2, cache_salt="pepper") == 0
     simulation.scheduler.cache.forget_prefixes()
     assert hit(3) == 0
+
+
+@pytest.mark.parametrize(
+    ("event", "hit"), [("abort", 48), ("preemption", 48), ("flush", 0), ("new weights", 0)]
+)
+def test_what_happens_while_a_prefix_is_on_its_way_back(event, hit):
+    simulation = Simulation(host_pages=400, kv_cache_tokens=88)
+    scheduler, cache = simulation.scheduler, simulation.scheduler.cache
+    for token in (1, 2, 3):
+        simulation.submit([token] * 50, 8, {"ignore_eos": True})
+        simulation.finish()
+    stream = simulation.submit([4], 20, {"ignore_eos": True})
+    simulation.tick()
+    request = simulation.submit([1] * 50, 2, {"ignore_eos": True})
+    simulation.reports.append(simulation.worker.run(scheduler.schedule(0)))
+    assert cache.host.is_loading
+    if event == "abort":
+        scheduler.end(request, "abort")
+        request = simulation.submit([1] * 50, 2, {"ignore_eos": True})
+    elif event == "preemption":
+        scheduler.retract_all()
+    elif event == "flush":
+        cache.pool.flush()
+    else:
+        cache.forget_prefixes()
+    simulation.finish()
+    assert simulation.cached[request.sequence.id] == hit
+    for each in (stream, request):
+        assert simulation.outputs[each.sequence.id] == expected_output(each.sequence)[0]
+    assert cache.pool.available == cache.pool.size
