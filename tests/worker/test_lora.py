@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from architectures import VOCAB, write_checkpoint
+from architectures import DELTA, TWO_LAYERS, VOCAB, write_checkpoint
 from checkpoints import OUTPUT, Checkpoint
 from draft_heads import write_eagle3
 from local_engine import LocalEngine
@@ -51,6 +51,13 @@ def test_rslora_and_patterns_in_a_file_of_16_bits(base, tmp_path, dtype):
     patterns = {"rank_pattern": {"q_proj": 8, r"layers\.1\..*": 2}, "alpha_pattern": {"up_proj": 3}}
     judge = adapted(base, tmp_path, dtype=dtype, use_rslora=True, **patterns)
     judge.check(engine_with(base.folder, judge).generate(PROMPTS, OUTPUT, serials=[1] * 4))
+
+
+def test_the_gates_of_a_quantised_recurrent_layer(tmp_path):
+    write_checkpoint(source := tmp_path / "source", "Qwen3_5ForCausalLM", **DELTA | TWO_LAYERS)
+    base = Checkpoint.of(quantize_folder(source, tmp_path / "fp8", "ct-fp8-channels"))
+    judge = adapted(base, tmp_path / "adapter")
+    judge.check(engine_with(tmp_path / "fp8", judge).generate(PROMPTS[:1], OUTPUT, serials=[1]))
 
 
 def test_the_prefix_cache_keeps_adapters_apart(base, tmp_path):

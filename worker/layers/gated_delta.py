@@ -59,7 +59,7 @@ class GatedDeltaNet:
             small = [("in_proj_b", gates), ("in_proj_a", gates)]
         self._gates = None
         if build.quantization:  # the gates stay in 16 bits, and so need a GEMM of their own
-            self._gates = Linear(build, small, build.hidden, is_sensitive=True)
+            self._gates = Linear(build, small, build.hidden, is_sensitive=True, takes_lora=True)
         self._input = Linear(build, main if self._gates else main + small, build.hidden)
         self._output = RowParallelLinear(build, "out_proj", values)
 

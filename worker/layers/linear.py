@@ -20,7 +20,8 @@ class Linear:
         inputs: Axis,
         bias: bool = False,
         fused_as: str | None = None,  # the one module that holds them all in the checkpoint
-        is_sensitive: bool = False,  # it is held in 16 bits, however it is stored, and has no LoRA
+        is_sensitive: bool = False,  # it is held in 16 bits, however it is stored
+        takes_lora: bool = False,  # a sensitive one takes none otherwise
     ) -> None:
         def named(kind: str) -> list[tuple[str, Axis]]:
             return [(f"{name}.{kind}", axis) for name, axis in outputs]
@@ -44,7 +45,7 @@ class Linear:
             )
         self.weights = LinearWeights(weight, biases, scales)
         self._lora = None
-        if build.parts.lora and not is_sensitive:
+        if build.parts.lora and (takes_lora or not is_sensitive):
             self._lora = build.parts.lora.add_layer(matrices, inputs.as_slice())
         build.parts.layer_weights += sum(len(axis.part) for _, axis in outputs) * len(inputs.part)
 
