@@ -19,7 +19,6 @@ from .moe_gemv import experts_gemv
 from .norm import add_norm, add_norm_to_fp8, mean_square
 from .rope_kv import rope_and_cache
 from .routing import COUNT_STRIDE, ExpertLists, route
-from .skinny_gemm import skinny_gemm, suits_skinny_gemm
 
 MAX_EXPERT_GEMV_TOKENS = 4  # more share enough experts for the grouped GEMM to read less
 
@@ -55,8 +54,6 @@ class FusedOps(Ops):
         if layer.scales is not None:
             assert out is None
             return fp8_gemm(quantize(x), layer, self._invariant)
-        if not self._invariant and suits_skinny_gemm(x, layer, False):
-            return skinny_gemm(Residual(x), None, layer, None, out)[0]
         if self._invariant or beats_cublas(x, layer.weight):
             return gemm(x, layer, None, self._invariant, out)
         return super().linear(x, layer, out)
@@ -94,8 +91,6 @@ class FusedOps(Ops):
     ) -> tuple[torch.Tensor, Residual]:
         if not self._invariant and suits_gemv(x.stream):
             return normed_gemv(x, norm, layer, activation)
-        if not self._invariant and suits_skinny_gemm(x.stream, layer, activation is not None):
-            return skinny_gemm(x, norm, layer, activation)
         if layer.scales is not None:
             out = fp8_gemm(add_norm_to_fp8(x, norm), layer, self._invariant)
             return gated_activation(out, activation) if activation else out, Residual(x.stream)
