@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from http_calls import http
+from http_calls import HELLO, http
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tiny_models import write_tiny_model
@@ -76,6 +76,13 @@ def test_the_openai_package_gets_sentence_transformers_embeddings(embedder):
     np.testing.assert_allclose(short.embedding, judged / np.linalg.norm(judged), atol=1e-4)
 
 
+def test_an_earlier_name_of_use_activation(embedder):
+    (found,) = embedder.post("/v1/embeddings", input=QUERY, normalize=False)["data"]
+    raw = embedder.client.embed(QUERY, use_activation=False).embedding
+    assert found["embedding"] == pytest.approx(raw, abs=1e-5)
+    assert np.linalg.norm(raw) != pytest.approx(1, abs=0.01)
+
+
 def test_truncation_keeps_the_token_that_is_pooled(embedder):
     result = embedder.client.embed("word " * 9000, truncate_prompt_tokens=20)
     judge, limit = embedder.judge, embedder.judge.max_seq_length
@@ -105,7 +112,12 @@ def test_an_embedding_model_scores_by_cosine(embedder):
         ("/v1/embeddings", {}, "exactly one"),
         ("/classify", {"input": "a"}, "can't classify"),
         ("/score", {"queries": ["a", "b"], "documents": TEXTS}, "as many"),
-        ("/rerank", {"query": "a", "documents": ["b"], "instruction": "c"}, "--chat-template"),
+        ("/rerank", {"query": "a", "documents": ["b"], "instruction": "c"}, "single text"),
+        ("/v1/embeddings", {"input": "a", "instruction": "c"}, "single text"),
+        ("/v1/embeddings", {"input": [5], "chat_template_kwargs": {"a": 1}}, "token ids get"),
+        ("/v1/embeddings", {"messages": HELLO, "instruction": "c"}, "system message"),
+        ("/v1/embeddings", {"input": "a", "add_generation_prompt": True}, "only with `messages`"),
+        ("/v1/embeddings", {"input": "a", "normalize": True, "softmax": False}, "one option"),
         ("/v1/completions", {"prompt": "a"}, "generates no text"),
     ],
 )
@@ -183,3 +195,5 @@ def test_a_reward_model(tmp_path):
         )
         expected = reward(tokenizer(QUERY, TEXTS[0])).sigmoid().item()
         assert client.score(QUERY, TEXTS[0]).score == pytest.approx(expected, abs=1e-4)
+        with pytest.raises(BadRequestError, match="no --chat-template"):
+            client.score(QUERY, TEXTS[0], instruction="Be fair.")

@@ -92,7 +92,7 @@ def _read_classify(raw: RawBody, preparer: RequestPreparer) -> Prepared:
 def prepare(body: ClassifyRequest, request_id: str, preparer: RequestPreparer) -> Prepared:
     task = "embed" if isinstance(body, EmbeddingRequest) else "classify"
     spec, prompts = pooling.pooling_of(preparer, body, task)
-    layout = VectorFormat(pooling.activation_for(spec, body.use_activation))
+    layout = VectorFormat(pooling.activation_for(spec, body))
     if isinstance(body, EmbeddingRequest):
         layout.dimensions = _dimensions(body.dimensions, spec)
         if body.encoding_format == "base64":
@@ -101,11 +101,18 @@ def prepare(body: ClassifyRequest, request_id: str, preparer: RequestPreparer) -
     if (body.input is None) == (body.messages is None):
         raise RequestError("Give exactly one of `input` and `messages`.", "input")
     if body.input is None:
+        if body.instruction is not None:
+            raise RequestError(
+                "With `messages`, `instruction` must be a system message.", "instruction"
+            )
         request = pooling.to_request(body, request_id, _conversation(body), "messages")
         request.add_special_tokens = body.add_special_tokens is True
         request.truncate_prompt_tokens = pooling.token_limit(body, preparer)
         request.truncation_side = body.truncation_side
         return preparer.prepare([request]), layout
+    for field in ("add_generation_prompt", "continue_final_message"):
+        if getattr(body, field):
+            raise RequestError(f"`{field}` goes only with `messages`.", field)
     special = body.add_special_tokens is not False
     text_layout = pooling.text_layout(body, preparer, "input", add_special_tokens=special)
     inputs: list[Prompt] = split_prompts(body.input, "input")

@@ -35,8 +35,13 @@ class PoolingRequest(Struct, kw_only=True):
     lora_path: LoraPath = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 for the context
     truncation_side: Literal["left", "right"] = "right"
+    instruction: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     use_activation: bool | None = None  # normalise an embedding, or turn logits into probabilities
+    # vLLM's earlier names for `use_activation`.
+    normalize: bool | None = None
+    softmax: bool | None = None
+    activation: bool | None = None
 
 
 class PooledInput(Struct):
@@ -100,6 +105,7 @@ def text_layout(
         field=field,
         max_tokens=token_limit(body, preparer),
         side=body.truncation_side,
+        instruction=body.instruction,
         variables=body.chat_template_kwargs,
         **options,
     )
@@ -148,8 +154,14 @@ def activated(vector: np.ndarray, activation: PoolingActivation) -> np.ndarray:
     return vector
 
 
-def activation_for(spec: PoolingSpec, wanted: bool | None) -> PoolingActivation:
+def activation_for(spec: PoolingSpec, body: PoolingRequest) -> PoolingActivation:
     """By default the checkpoint's. True normalises an embedding even if the checkpoint doesn't."""
-    if wanted is False:
+    given = {body.use_activation, body.normalize, body.softmax, body.activation}
+    if given >= {True, False}:
+        raise RequestError(
+            "`use_activation`, `normalize`, `softmax` and `activation` are one option, and differ.",
+            "use_activation",
+        )
+    if False in given:
         return "identity"
-    return "normalize" if wanted and spec.task == "embed" else spec.activation
+    return "normalize" if True in given and spec.task == "embed" else spec.activation

@@ -32,7 +32,6 @@ _SIDES = [
 
 
 class PairFields(PoolingRequest, kw_only=True):
-    instruction: str | None = None
     max_tokens_per_query: Count = 0  # 0 cuts nothing
     max_tokens_per_doc: Count = 0
 
@@ -136,7 +135,7 @@ def prepare(
     if spec.task == "classify" and spec.width != 1:
         raise RequestError(f"A score needs a model with one label, not {spec.width}.", "model")
     queries, documents, field = _sides(body)
-    layout = ScoreFormat(pooling.activation_for(spec, body.use_activation), 0)
+    layout = ScoreFormat(pooling.activation_for(spec, body), 0)
     if isinstance(body, RerankRequest):
         layout.top_n = body.top_n
         layout.documents = list(map(msgspec.json.encode, documents * body.return_documents))
@@ -144,7 +143,7 @@ def prepare(
         queries = [prompts.shortened(each, body.max_tokens_per_query, field) for each in queries]
     if body.max_tokens_per_doc:
         documents = [prompts.shortened(each, body.max_tokens_per_doc, field) for each in documents]
-    text_layout = pooling.text_layout(body, preparer, field, instruction=body.instruction)
+    text_layout = pooling.text_layout(body, preparer, field)
     inputs: list[Prompt] = []
     if spec.task == "embed":
         layout.activation, layout.embedded_queries = "normalize", len(queries)

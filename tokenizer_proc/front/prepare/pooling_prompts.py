@@ -23,6 +23,11 @@ class TextLayout(Struct, frozen=True, kw_only=True):
     instruction: str | None = None
     variables: dict[str, Any] = {}  # of the chat template
 
+    def refuse_template_options(self, reason: str) -> None:
+        if self.instruction is not None or self.variables:
+            field = "chat_template_kwargs" if self.variables else "instruction"
+            raise RequestError(f"`{field}` is for a chat template, and {reason}.", field)
+
 
 class PoolingPrompts:
     """Truncation cuts only the texts. What surrounds them stays, since the model pools its end."""
@@ -34,13 +39,18 @@ class PoolingPrompts:
         self._templates_pairs = spec.uses_template or has_own_template
 
     def single(self, given: Prompt, layout: TextLayout) -> list[int]:
-        if isinstance(given, str):
-            return self._prompt([given], ["user"] if self._spec.uses_template else None, layout)
-        return _cut(given, layout.max_tokens or len(given), layout.side)
+        if not isinstance(given, str):
+            layout.refuse_template_options("token ids get none")
+            return _cut(given, layout.max_tokens or len(given), layout.side)
+        if self._spec.uses_template:
+            return self._prompt([given], ["user"], layout)
+        layout.refuse_template_options("this model puts a single text in none")
+        return self._prompt([given], None, layout)
 
     def pair(self, query: str, document: str, layout: TextLayout) -> list[int]:
         if self._templates_pairs:
             return self._prompt([query, document], ["query", "document"], layout)
+        layout.refuse_template_options("this server has no --chat-template")
         # As in vLLM, an LM that answers yes or no gets one text, which the caller has laid out.
         texts = [query + document] if self._spec.token_ids else [query, document]
         return self._prompt(texts, None, layout)
@@ -56,9 +66,6 @@ class PoolingPrompts:
             texts = [text.lower() for text in texts]
         if roles:
             return self._rendered(texts, roles, layout)
-        if layout.instruction is not None or layout.variables:
-            field = "chat_template_kwargs" if layout.variables else "instruction"
-            raise RequestError(f"`{field}` needs a server with --chat-template.", field)
         texts = [self._spec.prompt + texts[0], *texts[1:]]
         parts = [self._encode(text, layout) for text in texts]
         frame: list[list[int]] = [[]] * (len(texts) + 1)
