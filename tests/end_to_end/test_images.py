@@ -70,6 +70,7 @@ def server(checkpoint, hosts, tmp_path_factory):
     flags = ["--device=cpu", "--served-model-name=m", "--zmq-endpoint=tcp://127.0.0.1:*"]
     flags += [f"--allowed-local-media-path={media}", "--allowed-media-domains", hosts[0].name]
     flags += ['--limit-mm-per-prompt={"image": 12}', "--api-server-count=1", "--image-processes=1"]
+    flags += [f"--allow-weight-updates={checkpoint.folder}"]
     with serving(checkpoint.folder, *flags, "--max-num-batched-tokens=64") as server:
         server.media = media
         yield server
@@ -215,6 +216,14 @@ def test_a_picture_is_decoded_and_encoded_once(server, client):
     post(server.url, "/reset_prefix_cache")
     client.chat(chat(image, "Describe it."), **GREEDY)
     assert totals()[1] == [encoded + 4]
+
+
+def test_new_weights_encode_a_picture_again(server, checkpoint, client):
+    ask(server, chat(FIRST))
+    (encoded,) = server.metric("encoded_images_total")
+    client.update_weights_from_disk(str(checkpoint.folder))
+    assert client.chat(chat(FIRST), **GREEDY).cached_tokens == 0
+    assert server.metric("encoded_images_total") == [encoded + 1]
 
 
 def test_a_placeholder_in_the_text_stands_for_no_image(server, checkpoint):
