@@ -68,9 +68,11 @@ class WeightSender:
         return str(finished["weight_version"])
 
     def close(self) -> None:
-        self._client.call("destroy_weights_update_group", group_name=self._group.name)
-        self._calls.shutdown()
-        self._members.abort()
+        try:
+            self._client.call("destroy_weights_update_group", group_name=self._group.name)
+        finally:  # also if the server is gone
+            self._calls.shutdown()
+            self._members.abort()
 
     def __enter__(self) -> Self:
         return self

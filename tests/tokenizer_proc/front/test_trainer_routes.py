@@ -28,7 +28,7 @@ def test_refusals_name_their_cause(start_front):
     for path, body, complaint in [
         ("/pause?mode=later", {}, "one of 'abort', 'keep', 'wait'"),
         ("/pause?clear_cache=maybe", {}, "`clear_cache`"),
-        ("/sleep?level=3", {}, "`level`"),
+        ("/sleep?level=3", {}, "`level`: Expected `int` <= 2"),
         ("/wake_up?tags=weights&tags=all", {}, "`tags[1]`"),
         (JOIN, GROUP, "over gloo, not NCCL"),
         (JOIN, gloo | {"world_size": 1}, "joins with 1 ranks"),

@@ -103,7 +103,7 @@ async def _options(call: HttpCall, reader: BodyReader[validation.Body]) -> valid
     query = call.request.query
     if not query:
         return await call.read(reader)
-    words = {"true": True, "false": False, "0": 0, "1": 1, "2": 2}
+    words = {"true": True, "false": False} | {str(digit): digit for digit in range(10)}
     fields: dict[str, Any] = {name: words.get(text.lower(), text) for name, text in query.items()}
     for name in fields.keys() & {"clear_cache", "wait_for_inflight_requests"}:
         fields[name] = {0: False, 1: True}.get(fields[name], fields[name])
