@@ -68,7 +68,7 @@ def _shared_attention(
 
 
 class SharedPrefixAttention:
-    PROGRAMS = 264  # two for each multiprocessor of an H200
+    PROGRAMS = 128  # about one for each multiprocessor: more splits cost more to merge
     MIN_SAVING = 1 << 24  # elements of a layer's KV: reading fewer costs less than another kernel
 
     def __init__(

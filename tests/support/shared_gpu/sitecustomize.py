@@ -10,7 +10,7 @@ import sys
 if sys.orig_argv[-2:] == ["stretto.deploy.child", "receiver"]:
     os.environ["NCCL_HOSTID"] = f"receiver-{os.getpid()}"
 
-if sys.orig_argv[-2:] == ["stretto.deploy.child", "worker"]:
+if "stretto.deploy.child worker" in " ".join(sys.orig_argv):  # or its spare
     os.environ["NCCL_HOSTID"] = f"worker-{os.getpid()}"
 
     from stretto.worker import startup

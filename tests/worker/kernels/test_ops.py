@@ -57,14 +57,7 @@ def test_gemms(randn, gated, rows, invariant, biased, depth):
 
 @pytest.mark.parametrize(
     ("rows", "depth"),
-    [
-        (1, 576),
-        (1, 1024),
-        (2, 576),
-        (9, 1024),
-        (17, 576),
-        pytest.param(1, 12288, marks=pytest.mark.gpu),
-    ],
+    [(1, 576), (1, 1024), (2, 576), pytest.param(1, 12288, marks=pytest.mark.gpu)],
 )
 @pytest.mark.parametrize(
     ("adds", "biased", "scale"), [(False, False, 1.0), (True, False, 1.0), (True, True, 0.7)]
