@@ -30,7 +30,7 @@ RUN FLASHINFER_CUDA_ARCH_LIST="$CUDA_ARCHITECTURES" FLASHINFER_WORKSPACE_BASE=/t
 
 # More packages, such as ray[default] for KubeRay, or your plug-ins.
 ARG PACKAGES=""
-RUN --mount=type=bind,target=/source,rw set -f && pip install '/source[cuda]' $PACKAGES
+RUN --mount=type=bind,target=/source,rw set -f && pip install '/source[cuda,vision]' $PACKAGES
 
 # Models and compiled kernels go under ~/.cache: mount a volume there.
 RUN useradd --create-home --uid 10001 stretto \
