@@ -35,8 +35,11 @@ class ReceivedLoader(NamedTuple):
                 raise StartError(f"{sent.name} has shape %s, but the model needs %s" % shapes)
         # A checkpoint may have modules that we don't run, and then so does its trainer.
         stored = list_tensors(Path(self.folder), loader.renames) if unknown and self.folder else {}
-        if stranger := next((name for name in unknown if name not in stored), None):
-            raise StartError(f"the model has no tensor {stranger}")
+        # Inside those, transformers' names may differ from the stored ones.
+        unserved = {*map(_top_module, stored)} - {*map(_top_module, needed)}
+        for name in unknown:
+            if name not in stored and _top_module(name) not in unserved:
+                raise StartError(f"the model has no tensor {name}")
 
     def count_missing(self, names: Collection[str]) -> int:
         """How many more tensors it would take to replace all the weights."""
@@ -82,3 +85,7 @@ class ReceivedLoader(NamedTuple):
         for each in needed:
             each.check(stored, "the trainer's update")
         return stored
+
+
+def _top_module(name: str) -> str:
+    return name.removeprefix("model.").partition(".")[0]
