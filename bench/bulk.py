@@ -3,7 +3,7 @@
     python bench/bulk.py MODEL [--requests 100000] [--seconds 3600]
 
 Each request has its own prompt, and gets one token. Use a tiny model. Compares each process's
-memory at the end with that after a tenth of the requests.
+memory at the end with that after half of the requests.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def main():
     print(f"Resident MiB after every {args.requests // 10:,}:")
     for name in readings[0]:
         print(f"{name:26}", *(f"{reading[name]:5.0f}" for reading in readings))
-    raise SystemExit(any(readings[-1][name] > 1.1 * mib + 16 for name, mib in readings[0].items()))
+    raise SystemExit(any(readings[-1][name] > 1.1 * mib for name, mib in readings[4].items()))
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ class Attention:
     def _cache_projected(self, qkv: torch.Tensor, batch: ForwardBatch) -> QKV:
         if self._all_heads_norm:
             self._all_heads_norm(qkv)
-        cache, heads = self._cache, qkv.view(len(qkv), -1, self._head_dim)
+        cache, heads = self._cache, qkv.view(qkv.shape[0], -1, self._head_dim)
         rotations = batch.rotations[self._rotary] if self._rotary else None
         kv = cache.tensor[:, :, :0] if cache.spec.shares_kv else cache.tensor
         slots = batch.slots[cache.page_table]

@@ -27,7 +27,7 @@ class GatedMLP:
     def __call__(
         self, x: Residual, norm: RMSNorm, batch: ForwardBatch
     ) -> tuple[torch.Tensor, Residual]:
-        if self._down.quantizes_inputs(len(x.stream)):
+        if self._down.quantizes_inputs(x.stream.shape[0]):
             gate_up, x = self._gate_up.after_norm(x, norm, batch)
             return self._down.of_gated(gate_up, self._activation), x
         inner, x = self._gate_up.after_norm(x, norm, batch, self._activation)

@@ -11,6 +11,7 @@ rule out a whole group from its best logit and one random word.
 Random words come from SplitMix64, used as a counter-based generator.
 """
 
+import numpy as np
 import torch
 
 GROUP = 64
@@ -61,6 +62,13 @@ def acceptance(seeds: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
 def random_words(key: torch.Tensor, counter: torch.Tensor | int) -> torch.Tensor:
     """Output number `counter`, from 0, of SplitMix64 seeded with `key`."""
     word = key + (counter + 1) * GOLDEN
+    if word.is_cpu:  # NumPy has unsigned shifts, which halves the passes
+        unsigned = word.numpy().view(np.uint64)
+        for shift, factor in (30, MIX_1), (27, MIX_2):
+            unsigned ^= unsigned >> shift
+            unsigned *= factor % 2**64
+        unsigned ^= unsigned >> 31
+        return word
     word.bitwise_xor_(_high_bits(word, 34)).mul_(MIX_1)
     word.bitwise_xor_(_high_bits(word, 37)).mul_(MIX_2)
     return word.bitwise_xor_(_high_bits(word, 33))
