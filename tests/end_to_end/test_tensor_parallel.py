@@ -36,6 +36,7 @@ def assert_equal_to_one_rank(server, lone_url):
     assert server.restarts() == 0
 
 
+@pytest.mark.trained
 def test_smollm2_on_three_ranks(smollm2_url):
     with serving(smollm2_folder(), "-tp", "3", "--device=cpu", "--grammar-compilers=1") as server:
         assert_equal_to_one_rank(server, smollm2_url)
