@@ -213,6 +213,11 @@ class GenerationRequest(Struct, kw_only=True):
     def images(self) -> list[ImagePart]:
         return self.input.images() if isinstance(self.input, Conversation) else self.image_data
 
+    @property
+    def image_field(self) -> str:
+        """The caller's field that has the images."""
+        return self.field_names.input if isinstance(self.input, Conversation) else "image_data"
+
 
 @contextlib.contextmanager
 def naming_prompt(index: int | None) -> Iterator[None]:

@@ -11,7 +11,7 @@ import triton
 from ...protocol.cores import usable_cores
 
 _INTERVAL = 5  # seconds
-_OUR_KERNELS = __name__.partition("kernels")[0]
+_OUR_KERNELS = __name__.partition("kernels")[0]  # the worker's package; a plug-in's must run
 # Torch and Humming read the indices that these write, so a dry run must launch them.
 _WRITE_INDICES = {"_prepare_inputs", "_route", "_sort_by_expert"}
 

@@ -7,11 +7,10 @@ therefore make few calls.
 import math
 
 import torch
-from torch.nn import functional
 
 from ..forward_batch import Rotations, TokenInputs
 from ..rows import RowTables
-from .ops import Activation, LinearWeights, NormWeights, Ops, Residual
+from .ops import LinearWeights, NormWeights, Ops, Residual
 
 _FEW_ROWS = 128
 _ZERO = torch.zeros((), device="cpu")
@@ -52,12 +51,6 @@ class CpuOps(Ops):
             return super().linear(x, layer, out)
         out = product.contiguous() if out is None else out.copy_(product)
         return out if layer.bias is None else out.add_(layer.bias)
-
-    def gated_activation(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
-        if activation.kind != "silu":
-            return super().gated_activation(gate_up, activation)
-        gate, up = gate_up.split_with_sizes([gate_up.shape[-1] // 2] * 2, -1)
-        return functional.silu(gate).mul_(up)
 
     def prepare_inputs(self, tables: RowTables, inputs: TokenInputs) -> tuple[torch.Tensor, ...]:
         """Each layer's write to the cache needs the slots in int64."""

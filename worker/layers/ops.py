@@ -68,7 +68,7 @@ class Activation(NamedTuple):
 
     def __call__(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         if self.kind == "silu":
-            return functional.silu(gate) * up
+            return functional.silu(gate).mul_(up)
         if self.kind == "gelu_tanh":
             return functional.gelu(gate, approximate="tanh") * up
         gate = gate.clamp(max=self.limit)
@@ -128,7 +128,7 @@ class Ops:
         return self.gated_activation(self.linear(x, layer), activation)
 
     def gated_activation(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
-        return activation(*gate_up.chunk(2, dim=-1))
+        return activation(*gate_up.split_with_sizes([gate_up.shape[-1] // 2] * 2, -1))
 
     def linear_of_gated(
         self, gate_up: torch.Tensor, activation: Activation, layer: LinearWeights

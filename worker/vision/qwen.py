@@ -32,7 +32,8 @@ class _QwenBlock:
         size, attention = config.hidden_size, build.at("attn")
         self._heads = config.num_heads
         self._norms = [layer_norm(build.at(f"norm{i}"), size, _EPS) for i in "12"]
-        qkv = Linear(attention, [("qkv", Axis.whole(3 * size))], Axis.whole(size), True, None, True)
+        outputs = [("qkv", Axis.whole(3 * size))]
+        qkv = Linear(attention, outputs, Axis.whole(size), bias=True, is_sensitive=True)
         assert qkv.weights.bias is not None
         # Two GEMMs, since the rotary kernel wants queries and keys without values between them.
         weights, biases = qkv.weights.weight.split(2 * size), qkv.weights.bias.split(2 * size)

@@ -11,7 +11,6 @@ from ....protocol.errors import RequestError
 from ....protocol.settings import EngineConfig
 from ....protocol.vision import ImageSpan, VisionSpec
 from ..request import (
-    Conversation,
     GenerationRequest,
     ImageLayout,
     ImagePart,
@@ -46,12 +45,7 @@ class ImagePrompts:
         """Give each image its layout. Raises `ImagesNeeded`, for all at once, if any is unknown."""
         needed: dict[bytes, ImageSource] = {}
         for request in requests:
-            images, salt = request.images(), request.cache_salt
-            field = (
-                request.field_names.input
-                if isinstance(request.input, Conversation)
-                else "image_data"
-            )
+            images, salt, field = request.images(), request.cache_salt, request.image_field
             if len(images) > self._limit:
                 with naming_prompt(request.prompt_index):
                     raise RequestError(

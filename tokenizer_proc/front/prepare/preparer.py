@@ -194,8 +194,7 @@ class RequestPreparer:
         return self.encoder.encode_up_to(limit, prompt, field, special, side)
 
     def _check_images(self, request: GenerationRequest) -> None:
-        given = request.input
-        field = request.field_names.input if isinstance(given, Conversation) else "image_data"
+        given, field = request.input, request.image_field
         if not self._images and (images := request.images()):
             raise RequestError(f"This model reads only text, and no {images[0].kind}.", field)
         if self._images and isinstance(given, Conversation):

@@ -100,7 +100,7 @@ class ChatTemplate:
 
 
 def _joined(parts: list[str | ImagePart]) -> str:
-    """A line break parts two texts. What goes around an image is the template's affair."""
+    """Adjacent texts are joined by a line break. The template adds any around an image."""
     runs = itertools.groupby(parts, lambda part: isinstance(part, str))
     return "".join(
         "\n".join(map(str, run)) if is_text else IMAGE_MARK * len([*run]) for is_text, run in runs
