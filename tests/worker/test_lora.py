@@ -16,6 +16,7 @@ from stretto.deploy.config.adapters import read_adapter
 RNG = random.Random(0)
 PROMPTS = [[RNG.randrange(VOCAB) for _ in range(length)] for length in (9, 70, 33, 40)]
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
+RECURRENT = DELTA | TWO_LAYERS | SIZES | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
 
 
@@ -31,9 +32,13 @@ def engine_with(folder, *judges, **settings):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", [None, "awq"])
-def test_a_mixed_batch_on_16_and_4_bits(tmp_path, name, device):
-    write_checkpoint(folder := tmp_path / "source", "Qwen3ForCausalLM", **SIZES)
+@pytest.mark.parametrize(("name", "recurrent"), [(None, False), ("awq", False), ("awq", True)])
+def test_a_mixed_batch_on_16_and_4_bits(tmp_path, name, recurrent, device):
+    """Quantised recurrent layers keep their gates in 16 bits, with a GEMM of their own."""
+    architecture = "Qwen3_5ForCausalLM" if recurrent else "Qwen3ForCausalLM"
+    write_checkpoint(
+        folder := tmp_path / "source", architecture, **RECURRENT if recurrent else SIZES
+    )
     base = Checkpoint.of(quantize_folder(folder, tmp_path / name, name) if name else folder)
     judges = [base, *(adapted(base, tmp_path / str(seed), seed=seed) for seed in (1, 2, 3))]
     settings = {"device": device, "max_num_batched_tokens": 64}
@@ -51,13 +56,6 @@ def test_rslora_and_patterns_in_a_file_of_16_bits(base, tmp_path, dtype):
     patterns = {"rank_pattern": {"q_proj": 8, r"layers\.1\..*": 2}, "alpha_pattern": {"up_proj": 3}}
     judge = adapted(base, tmp_path, dtype=dtype, use_rslora=True, **patterns)
     judge.check(engine_with(base.folder, judge).generate(PROMPTS, OUTPUT, serials=[1] * 4))
-
-
-def test_the_gates_of_a_quantised_recurrent_layer(tmp_path):
-    write_checkpoint(source := tmp_path / "source", "Qwen3_5ForCausalLM", **DELTA | TWO_LAYERS)
-    base = Checkpoint.of(quantize_folder(source, tmp_path / "fp8", "ct-fp8-channels"))
-    judge = adapted(base, tmp_path / "adapter")
-    judge.check(engine_with(tmp_path / "fp8", judge).generate(PROMPTS[:1], OUTPUT, serials=[1]))
 
 
 def test_the_prefix_cache_keeps_adapters_apart(base, tmp_path):
