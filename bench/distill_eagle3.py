@@ -34,6 +34,7 @@ MAX_PROMPT_TOKENS = 64
 REPLY_TEMPERATURES = (0.0, 0.0, 0.7, 1.0)  # rows take turns
 GENERATING_SHARE = 0.25  # of the time
 STEPS_PER_TEACHER_PASS = 4  # a small model's pass is bound by its launches, so it does several
+KEPT_SHARE = 1 / 3  # of a GPU's memory, up to which the model's hidden states are kept
 DEPTH_DISCOUNT = 0.8  # of the loss, for each further draft token
 
 
@@ -195,10 +196,16 @@ class Distiller:
         return torch.cat([out.hidden_states[i] for i in self.taps], -1), out.last_hidden_state
 
     def batches(self, rows):
+        """The model's pass may cost more than training, so a GPU keeps its results for reuse."""
+        order = torch.randperm(len(self.ids), device=self.ids.device)
+        groups, kept = order.split(rows * STEPS_PER_TEACHER_PASS), {}
+        room = KEPT_SHARE * torch.cuda.mem_get_info()[1] if order.is_cuda else 0
         while True:
-            for chosen in torch.randperm(len(self.ids)).split(rows * STEPS_PER_TEACHER_PASS):
-                chosen = chosen.to(self.ids.device)
-                columns = self.ids[chosen], self.is_reply[chosen], *self.teach(self.ids[chosen])
+            for index in torch.randperm(len(groups)).tolist():
+                ids, is_reply = self.ids[groups[index]], self.is_reply[groups[index]]
+                columns = kept.get(index) or (ids, is_reply, *self.teach(ids))
+                if room and torch.cuda.memory_allocated() < room:
+                    kept[index] = columns
                 yield from zip(*(column.split(rows) for column in columns), strict=True)
 
     def losses(self, ids, is_reply, states, final, depth):
