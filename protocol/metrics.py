@@ -150,6 +150,9 @@ METRICS = {
     "step_seconds": _timing("From a step's dispatch, or the last step's end if later, to its end."),
     "batch_size": Metric("histogram", "Sequences in a step.", buckets=_SIZES[:12]),
     "step_tokens": Metric("histogram", "Tokens in a step.", buckets=_SIZES),
+    "piggybacked_tokens_total": Metric(
+        "counter", "Prompt tokens that ran in small chunks, hidden behind decoding."
+    ),
 }
 
 

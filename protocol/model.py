@@ -83,6 +83,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     host_pages: int = 0  # that --kv-offloading-size holds
     flops_per_token: int = 0  # of one rank's GEMMs
     flops_per_pair: int = 0  # of its attention, for a token and one that it attends to
+    # Up to this size, a step hides much of its prefill behind its decoding. 0 if it doesn't.
+    piggyback_step_tokens: int = 0
     encoder_cost: EncoderCost = EncoderCost()
     # LongRoPE: a longer sequence has other rotary frequencies at all its positions, so a request
     # that grows past this length is prefilled again.

@@ -9,6 +9,7 @@ from ..protocol.steps import Chunk
 from .cache.manager import Prefix
 from .images import EncoderCache
 from .outbox import Outbox
+from .piggyback import PiggybackPolicy
 from .request import Request, WaitingQueue
 from .running import RunningBatch
 
@@ -43,6 +44,7 @@ class PrefillScheduler:
         self.running, self.table, self.cache = running, running.table, running.cache
         self.waiting, self.outbox, self.meter = waiting, outbox, meter
         self._spec, self._preempt, self._encoder = spec, preempt, encoder
+        self.piggyback = PiggybackPolicy(spec, running.table, waiting)
         self._token_budget = config.max_num_batched_tokens
         self._pools = model.pooling is not None
 
@@ -51,12 +53,21 @@ class PrefillScheduler:
         chunks = self._schedule_short_prompts(budget // 2, now) if self.running.prefilling else []
         deferred: list[Request] = []
         tokens, setup, short = sum(chunk.count for chunk in chunks), 0, len(chunks)
+        hidden = (
+            0 if chunks else self.piggyback.budget(num_decoding)
+        )  # 0 once a prompt doesn't suit
         while tokens < budget and (request := self._next_to_prefill(now, deferred)):
             if any(chunk.row == request.row for chunk in chunks[:short]):
                 break  # its window layers had too few pages for all of it, or an image must wait
             most = budget - tokens
             if num_decoding or chunks:
                 most = min(most, self._longest_chunk(request, num_decoding + tokens))
+            assert request.row is not None
+            computed = self.cache.num_computed(request.row)
+            if hidden and (size := self.piggyback.chunk_size(request, computed, hidden, tokens)):
+                most = min(most, size)
+            else:
+                hidden = 0
             chunk = self._schedule_chunk(request, most)
             if chunk is None:  # there are no pages for its window layers, or its image must wait
                 if self._encoder and self._encoder.lacks_pixels:
@@ -66,10 +77,12 @@ class PrefillScheduler:
                 self._preempt(max(self.table.requests.values()))
                 continue
             chunks.append(chunk)
+            if hidden:
+                self.meter.add("piggybacked_tokens_total", chunk.count)
             if self.running.prefilling and self.running.prefilling[0] is request:
                 break  # a request has one chunk a step
             tokens += chunk.count
-            if (setup := setup + _setup_cost(request)) >= MAX_SETUP_COST:
+            if (setup := setup + _setup_cost(request)) >= MAX_SETUP_COST or 0 < hidden <= tokens:
                 break
             if num_decoding and tokens >= AMPLE_TOKENS and len(self.waiting) <= FEW_PROMPTS:
                 break

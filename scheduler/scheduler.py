@@ -201,6 +201,8 @@ class Scheduler:
                 self.waiting.note_ended()
             elif each.row is not None:
                 self.running.remove(each)
+        if reason in ("stop", "length"):
+            self._prefill.piggyback.note_reply(len(request.token_ids) - request.prompt_len)
         members = search.members if search else [request]
         if search and reason == "stop":
             drawn, sequence_ids, endings = search.results()

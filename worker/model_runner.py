@@ -153,6 +153,10 @@ class ModelRunner:
         self._prefill_sizes = prefill_capture_sizes(layer_weights, config.max_num_batched_tokens)
         self._backends = [self._choose_backend(spec) for spec in self.kv_cache.specs]
         self._recurrence = self._choose_delta_backend() if self.spec.state else None
+        # A step with a chunk has no drafts, reads more experts, and has slower recurrent kernels.
+        if self.graphs.enabled and not (drafts or model_config.expert_count or self.spec.state):
+            tokens = min(each.piggyback_step_tokens for each in self._backends)
+            self.spec = replace(self.spec, piggyback_step_tokens=tokens)
         self._decode_inputs = self._padding(logit_rows)
         self._decode_inputs_sent = b""
         self._prefill_inputs = {size: self._padding(size) for size in self._prefill_sizes}

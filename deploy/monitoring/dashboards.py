@@ -131,6 +131,7 @@ _TRAFFIC = {
         percentiles("Step time", "step_seconds"),
         percentiles("Sequences in a step", "batch_size", "short"),
         percentiles("Tokens in a step", "step_tokens", "short"),
+        split("Piggybacked prompt tokens", "piggybacked_tokens_total", "cps"),
         split("Sequences with routed experts", "routed_experts_requests_total", "cps"),
     ],
     "Speculative decoding": [

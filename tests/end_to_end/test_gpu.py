@@ -33,6 +33,10 @@ def chat_prompts(folder):
     return tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
 
+def counter(metrics, name):
+    return float(re.search(rf"^stretto_{name}{{.*}} (.*)$", metrics, re.M)[1])
+
+
 def assert_as_exact_as_transformers(folder, dtype, prompts, results):
     exact, rounded = (load_reference(folder, t, "cuda") for t in (torch.float32, dtype))
     ours, theirs = [], []
@@ -96,6 +100,25 @@ def test_a_crowd_with_chunks_and_preemption(variant, tmp_path):
     assert_as_exact_as_transformers(folder, torch.bfloat16, prompts, results)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_turns_piggyback_on_rows_that_share_a_prefix(deterministic, tmp_path):
+    folder, rng = write_tiny_model(tmp_path, "qwen3", head_dim=128), random.Random(0)
+    shared = rng.choices(range(40_000), k=3000)
+    prompts = [shared + rng.choices(range(40_000), k=rng.randint(1, 700)) for _ in range(32)]
+    settings = SMALL | {"max_num_seqs": 32, "max_num_batched_tokens": 1024, "max_model_len": 4096}
+    with launch(folder, kv_cache_tokens=32_768, deterministic=deterministic, **settings) as client:
+        client.generate([[1]] * 32, max_tokens=60, ignore_eos=True)  # long replies are expected now
+        results = client.generate(prompts, max_tokens=60, **GREEDY)
+        metrics = http.get(client.server_info()["url"] + "/metrics").text
+        alone = client.generate(prompts[-1], max_tokens=60, cache_salt="alone", **GREEDY)
+    assert counter(metrics, "piggybacked_tokens_total") > 4000
+    if deterministic:
+        assert alone.output_top_logprobs == results[-1].output_top_logprobs
+    else:
+        assert counter(metrics, "shared_prefix_tokens_total") > 0
+    assert_as_exact_as_transformers(folder, torch.bfloat16, prompts, results)
+
+
 @pytest.mark.parametrize("eager", [False, True])
 def test_large_steps_with_fresh_cached_and_continued_prompts(eager):
     folder, rng = smollm2_folder(), random.Random(0)
@@ -124,9 +147,7 @@ def test_drafts_are_verified_in_graphs(proposers):
         with launch(folder, **settings, **extra) as client:
             replies.append([client.generate(prompts, max_tokens=64, **GREEDY | c) for c in cases])
             metrics = http.get(client.server_info()["url"] + "/metrics").text
-    assert (
-        float(re.search(r"^stretto_accepted_draft_tokens_total{.*} (.*)$", metrics, re.M)[1]) > 100
-    )
+    assert counter(metrics, "accepted_draft_tokens_total") > 100
     assert_as_exact_as_transformers(folder, torch.bfloat16, prompts, replies[1][0])
     assert_same_but_for_near_ties(*([r for case in each for r in case] for each in replies))
 

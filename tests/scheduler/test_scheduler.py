@@ -32,7 +32,9 @@ def submit_random(simulation, rng, stems):
 
 
 @pytest.mark.parametrize("seed", range(125))
-def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
+def test_every_request_gets_its_own_tokens_and_no_page_leaks(monkeypatch, seed):
+    monkeypatch.setattr("stretto.scheduler.piggyback.MIN_HIT_RATIO", 1)
+    monkeypatch.setattr("stretto.scheduler.piggyback.MIN_DECODING_RATIO", 0)
     rng = random.Random(seed)
     simulation = Simulation(
         lambda most: rng.choice([0, 1, 1, 1, rng.randint(1, most)]),
@@ -47,6 +49,7 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(seed):
         state=StateSpec(pages=rng.choice([1, 3]), tile=rng.choice([2, 4])) if seed >= 75 else None,
         enable_prefix_caching=rng.random() < 0.8,
         host_pages=[0, 200, 0, 9][seed % 4],
+        piggyback_step_tokens=[0, 4, 7][seed % 3],
     )
     scheduler = simulation.scheduler
     table, pool = scheduler.table, scheduler.cache.pool

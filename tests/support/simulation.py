@@ -180,11 +180,13 @@ class Simulation:
         rope_switch_length=None,
         state=None,
         host_pages=0,
+        piggyback_step_tokens=0,
         **overrides,
     ):
         spec = ModelSpec(
             caches=caches, state=state, host_pages=host_pages, rope_switch_length=rope_switch_length
         )
+        spec = replace(spec, piggyback_step_tokens=piggyback_step_tokens)
         defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
         settings = engine_config(
             max_model_len=MAX_LEN, **defaults | {"kv_cache_tokens": 80} | overrides

@@ -21,6 +21,7 @@ class AttentionPlan(ABC):
 
 class AttentionBackend(ABC):
     can_share_prefixes = False
+    piggyback_step_tokens = 0  # see `ModelSpec`
 
     @abstractmethod
     def plan(

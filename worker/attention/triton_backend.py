@@ -3,6 +3,7 @@
 Both read their plans on the device, so a CUDA graph can replay any step.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ import torch
 from ...protocol.steps import Chunk
 from ..forward_batch import QKV
 from ..kernels.decode import DecodeAttention
+from ..kernels.pdl import AMPLE_SHARED_MEMORY
 from ..kernels.prefill import TILE_FIELDS, PrefillAttention
 from ..kv_cache import AttentionSpec, LayerCache
 from ..rows import RowTables
@@ -30,6 +32,10 @@ class TritonBackend(AttentionBackend):
         self.can_share_prefixes = self._decode.can_share_prefixes
         self._prefill = PrefillAttention(tables, spec, invariant)
         self._staged_tiles = to_device(self._empty_query_tiles(max_graph_size), tables.device)
+        # Decoding overlaps best with about one of the prefill kernel's programs on each
+        # multiprocessor. Wider heads leave it no registers there.
+        if AMPLE_SHARED_MEMORY and spec.head_dim == 128 and not spec.window:
+            self.piggyback_step_tokens = 512 if spec.heads <= 16 else 320
 
     def plan(
         self,
@@ -92,11 +98,12 @@ class TritonPlan(AttentionPlan):
     query_tiles: torch.Tensor | None
 
     def run(self, qkv: QKV, cache: LayerCache, sinks: torch.Tensor | None) -> torch.Tensor:
-        out = torch.empty_like(qkv.queries)
-        if self.num_decoding:
-            self.decode.run(self.num_decoding, qkv.queries, cache, sinks, out)
+        out, prefill = torch.empty_like(qkv.queries), None
+        operands = qkv.queries, cache, sinks, out
         if self.query_tiles is not None:
-            self.prefill.run(
-                self.query_tiles, qkv.queries, cache, sinks, out, self.num_decoding > 0
-            )
+            prefill = functools.partial(self.prefill.run, self.query_tiles, *operands)
+        if self.num_decoding:
+            self.decode.run(self.num_decoding, *operands, prefill)
+        elif prefill:
+            prefill()
         return out

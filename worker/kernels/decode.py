@@ -7,6 +7,8 @@ program attends over one split for one KV head, and the last to finish a row mer
 For batch invariance, rows are not split, and the KV tiles are those of the prefill kernel.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import triton
@@ -123,7 +125,7 @@ def _merge(partials, log_sums, own, shared, heads, is_head, layout, AT_ONCE: tl.
     return merged / total[:, None]
 
 
-@triton.jit(do_not_specialize=["overlaps"])
+@triton.jit(do_not_specialize=["overlaps", "follows_shared"])
 def _decode_attention(
     queries,
     keys,
@@ -136,7 +138,8 @@ def _decode_attention(
     partials,
     log_sums,
     arrivals,
-    overlaps,  # with the kernel for shared prefixes
+    overlaps,  # with the kernel before it
+    follows_shared,  # that is the one for shared prefixes, whose results the merge needs
     layout,
     SLOT_STRIDE: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
@@ -179,7 +182,8 @@ def _decode_attention(
     tl.debug_barrier()  # every thread's stores come before the one thread's atomic
     arrived = arrivals + token * KV_HEADS + kv_head
     if tl.atomic_add(arrived, 1, sem="acq_rel") == count - 1:
-        pdl_wait()
+        if follows_shared:
+            pdl_wait()
         tl.store(arrived, 0)
         group = kv_head * GROUP + tl.arange(0, GROUP_BLOCK)
         in_group = tl.arange(0, GROUP_BLOCK) < GROUP
@@ -273,10 +277,17 @@ class DecodeAttention:
         cache: LayerCache,
         sinks: torch.Tensor | None,
         out: torch.Tensor,
+        prefill: Callable[[], None] | None = None,
     ) -> None:
-        """The planned rows are the first `row_count` of `queries` and `out`."""
-        if self._planned_shared:
-            self._planned_shared.run(queries, cache, *self._scratch[1:3])
+        """The planned rows are the first `row_count` of `queries` and `out`.
+
+        `prefill` launches the chunks' attention. Its few long programs start first, so that
+        decoding reads its KV while they compute.
+        """
+        if shared := self._planned_shared:
+            shared.run(queries, cache, *self._scratch[1:3])
+        if prefill:
+            prefill()
         kv = cache.tensor
         _decode_attention[(self._max_splits(row_count) * self._kv_heads,)](
             queries,
@@ -287,7 +298,8 @@ class DecodeAttention:
             out,
             self._tables.pages[cache.page_table],
             *self._scratch,
-            int(self._planned_shared is not None),
+            int(bool(shared or prefill)),
+            int(bool(shared and not prefill)),
             self._layout,
             kv.stride(1),
             self._group_block,

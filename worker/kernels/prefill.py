@@ -23,7 +23,7 @@ from .online_softmax import (
     kv_tile,
     layout_of,
 )
-from .pdl import AMPLE_SHARED_MEMORY, PDL_LAUNCH, pdl_launch_dependents, pdl_wait_unless
+from .pdl import AMPLE_SHARED_MEMORY, PDL_LAUNCH, pdl_launch_dependents, pdl_wait
 
 # Of a query tile's record: its first token in the batch, its row, its last position + 1, its size.
 TILE_FIELDS = tl.constexpr(4)
@@ -31,7 +31,7 @@ TILE_FIELDS = tl.constexpr(4)
 _SIZE_LIMIT = tl.constexpr(4096)
 
 
-@triton.jit(do_not_specialize=["overlaps"])
+@triton.jit
 def _prefill_attention(
     queries,
     keys,
@@ -41,14 +41,13 @@ def _prefill_attention(
     out,
     pages,
     query_tiles,
-    overlaps,
     layout,
     SLOT_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,  # programs that share a tile, each with a part of the values' dimensions
     BIDIRECTIONAL: tl.constexpr,
 ):
-    pdl_wait_unless(overlaps)
+    pdl_wait()
     pdl_launch_dependents()
     program, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
     record = query_tiles + program // layout.KV_HEADS * TILE_FIELDS
@@ -102,8 +101,8 @@ def choose_prefill_tiles(spec: AttentionSpec) -> PrefillTiles:
     dim = dim_block(spec)
     if not AMPLE_SHARED_MEMORY:  # to fit the 100 KB of shared memory that some GPUs have
         return PrefillTiles(64 if dim <= 128 else 32, 4, 2 if dim <= 256 else 1)
-    if dim <= 128:
-        return PrefillTiles(64, 4, 3)
+    if dim <= 128:  # beside decoding, loads take longer, and five stages keep two tiles under way
+        return PrefillTiles(64, 4, 5 if dim == 128 else 3)
     if dim == 256:
         return PrefillTiles(128, 8, 3)
     # A warp group's registers hold the outputs of 64 queries for at most 256 dimensions.
@@ -139,7 +138,6 @@ class PrefillAttention:
         cache: LayerCache,
         sinks: torch.Tensor | None,
         out: torch.Tensor,
-        after_decoding: bool = False,  # it then fills the multiprocessors that that kernel leaves
     ) -> None:
         """Records of all zeros are skipped."""
         kv, tiles = cache.tensor, self._tiles
@@ -152,7 +150,6 @@ class PrefillAttention:
             out,
             self._tables.pages[cache.page_table],
             query_tiles,
-            int(after_decoding),
             self._layout,
             kv.stride(1),
             self._rows,

@@ -97,7 +97,8 @@ def test_prefill_attention(randn, monkeypatch, spec, start, count, invariant):
     out = torch.full_like(queries, torch.nan)
     decode.run(count, queries, cache, sinks, out)
     assert out[2:].isnan().all()
-    prefill.run(torch.from_numpy(tiles).to(DEVICE), queries, cache, sinks, out, True)
+    operands, tiles = (queries, cache, sinks, out.fill_(torch.nan)), rows.new_tensor(tiles)
+    decode.run(count, *operands, lambda: prefill.run(tiles, *operands))
     assert_close(out, torch.stack(expected))
     if invariant and ON_GPU:  # the interpreter's matrix products depend on the row
         decode.plan(rows[:count], positions[start:].clone())
