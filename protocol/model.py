@@ -31,6 +31,9 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
 # Tokens that a sequence keeps behind a sliding window. A chat's next turn often parts from the last
 # one a little before its end, and needs the window of that point for a prefix hit.
 WINDOW_MARGIN = 64
+# Pairs of a prompt token and one that it attends to. A step with more may go to FlashInfer, whose
+# kernel is quicker than ours, but doesn't overlap with decoding.
+MAX_OVERLAPPED_PAIRS = 1 << 22
 
 
 class CacheSpec(msgspec.Struct, frozen=True):

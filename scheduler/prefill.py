@@ -53,21 +53,18 @@ class PrefillScheduler:
         chunks = self._schedule_short_prompts(budget // 2, now) if self.running.prefilling else []
         deferred: list[Request] = []
         tokens, setup, short = sum(chunk.count for chunk in chunks), 0, len(chunks)
-        hidden = (
-            0 if chunks else self.piggyback.budget(num_decoding)
-        )  # 0 once a prompt doesn't suit
+        piggybacks = not chunks  # until a prompt doesn't suit
         while tokens < budget and (request := self._next_to_prefill(now, deferred)):
             if any(chunk.row == request.row for chunk in chunks[:short]):
                 break  # its window layers had too few pages for all of it, or an image must wait
             most = budget - tokens
             if num_decoding or chunks:
                 most = min(most, self._longest_chunk(request, num_decoding + tokens))
-            assert request.row is not None
-            computed = self.cache.num_computed(request.row)
-            if hidden and (size := self.piggyback.chunk_size(request, computed, hidden, tokens)):
-                most = min(most, size)
-            else:
-                hidden = 0
+            if piggybacks:
+                assert request.row is not None
+                computed = self.cache.num_computed(request.row)
+                size = self.piggyback.chunk_size(request, computed, num_decoding, tokens)
+                most, piggybacks = min(most, size or most), size > 0
             chunk = self._schedule_chunk(request, most)
             if chunk is None:  # there are no pages for its window layers, or its image must wait
                 if self._encoder and self._encoder.lacks_pixels:
@@ -77,12 +74,15 @@ class PrefillScheduler:
                 self._preempt(max(self.table.requests.values()))
                 continue
             chunks.append(chunk)
-            if hidden:
+            if piggybacks:
                 self.meter.add("piggybacked_tokens_total", chunk.count)
+                if self.piggyback.is_full(num_decoding + tokens + chunk.count):
+                    self._load_next()
+                    break
             if self.running.prefilling and self.running.prefilling[0] is request:
                 break  # a request has one chunk a step
             tokens += chunk.count
-            if (setup := setup + _setup_cost(request)) >= MAX_SETUP_COST or 0 < hidden <= tokens:
+            if (setup := setup + _setup_cost(request)) >= MAX_SETUP_COST:
                 break
             if num_decoding and tokens >= AMPLE_TOKENS and len(self.waiting) <= FEW_PROMPTS:
                 break
@@ -121,6 +121,14 @@ class PrefillScheduler:
         for request in passed:
             self.waiting.push(request)
         return chunks
+
+    def _load_next(self) -> None:
+        """Start to bring the next request's hit from host memory, so that it is back in time."""
+        request = self.waiting.first()
+        if self.cache.host and request and request is not self.running.blocked_head:
+            prefix = self.running.find_room(request)
+            if prefix and prefix.must_load:
+                self.cache.load(prefix)
 
     def _longest_chunk(self, request: Request, other_tokens: int) -> int:
         assert request.row is not None

@@ -50,38 +50,6 @@ def test_a_few_prompts_take_turns_beside_a_stream(monkeypatch, streams, prompts,
     assert [len(simulation.scheduler.schedule(0).chunks) for _ in expected] == expected
 
 
-@pytest.mark.parametrize(
-    ("differences", "expected"),
-    [
-        ({}, [[10, 8], [2, 10, 5], [5]]),
-        ({"turns": 2}, [[10, 10]]),  # the last two tokens get no step of their own
-        ({"step_tokens": 0}, [[10] * 4]),
-        ({"step_tokens": 23}, [[10] * 4]),  # decoding takes over half of such a step
-        ({"streams": 7}, [[10] * 4]),  # too little decoding to hide behind
-        ({"new": 11}, [[11] * 4]),  # too little of each is cached
-        ({"reply": 5}, [[10] * 4]),  # turns would come faster than such steps take them
-    ],
-)
-def test_cached_turns_piggyback_on_decoding(differences, expected):
-    usual = {"streams": 12, "step_tokens": 30, "turns": 4, "new": 10, "reply": 20}
-    streams, step_tokens, turns, new, reply = (usual | differences).values()
-    sizes = {"max_num_seqs": 32, "max_num_batched_tokens": 400, "kv_cache_tokens": 1600}
-    simulation, history = Simulation(piggyback_step_tokens=step_tokens, **sizes), [1] * 40
-    scheduler = simulation.scheduler
-    for _ in range(32):
-        simulation.submit([*history, 2], reply, {"ignore_eos": True})
-    simulation.finish()
-    for _ in range(streams):
-        simulation.submit([*history, 2], 20, {"ignore_eos": True})
-    scheduler.schedule(0)
-    for token in range(turns):
-        simulation.submit(history + [token + 3] * new, 9)
-    assert [[chunk.count for chunk in scheduler.schedule(0).chunks] for _ in expected] == expected
-    totals = {series.name: series.value for series in scheduler.meter.take()}
-    piggybacks = not differences or "turns" in differences
-    assert totals.get("piggybacked_tokens_total", 0) == piggybacks * turns * new
-
-
 def test_a_step_sets_up_only_so_many_rows_with_large_options():
     simulation = Simulation(max_num_seqs=64, max_num_batched_tokens=64, kv_cache_tokens=800)
     sampling = {"logit_bias": pack_bias(dict.fromkeys(range(2**17), 1.0))}

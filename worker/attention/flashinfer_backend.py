@@ -19,6 +19,7 @@ import torch
 
 from ...protocol.errors import StartError
 from ...protocol.logs import log
+from ...protocol.model import MAX_OVERLAPPED_PAIRS
 from ...protocol.steps import Chunk
 from ..cuda_graphs import CudaGraphs
 from ..forward_batch import QKV
@@ -36,9 +37,8 @@ Prefill = Callable[..., None]
 _LOAD_SECONDS = 2  # ample for a module that is compiled already
 _HEAD_DIMS = (64, 128, 256)
 _WORKSPACE_BYTES = 256 << 20
-# Up to these, our own kernel inside one graph is quicker than FlashInfer with its launches.
+# Up to this, our own kernel inside one graph is quicker than FlashInfer with its launches.
 _MAX_TRITON_TOKENS = 2048
-_MAX_TRITON_PAIRS = 1 << 22  # of a token and one that it attends to
 # With so many queries for a KV head, the ragged kernel gains more than gathering the KV costs.
 _GATHER_FROM = 1536
 _GAP = 256  # tokens: more than any of the ragged kernel's KV tiles
@@ -85,7 +85,7 @@ class FlashInferBackend(TritonBackend):
                 self._staged_prefills = self._flashinfer.plan(num_decoding, chunks)
             return is_ready
         pairs = sum(chunk.count * (chunk.start + chunk.count // 2) for chunk in chunks)
-        return pairs <= _MAX_TRITON_PAIRS and super().stage(graph_size, num_decoding, chunks)
+        return pairs <= MAX_OVERLAPPED_PAIRS and super().stage(graph_size, num_decoding, chunks)
 
     def plan_staged(
         self, rows: torch.Tensor, positions: torch.Tensor, decodes: torch.Tensor, shared: bool

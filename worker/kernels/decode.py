@@ -139,7 +139,7 @@ def _decode_attention(
     log_sums,
     arrivals,
     overlaps,  # with the kernel before it
-    follows_shared,  # that is the one for shared prefixes, whose results the merge needs
+    follows_shared,  # if that kernel is the shared prefixes', the merge must wait for it
     layout,
     SLOT_STRIDE: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,

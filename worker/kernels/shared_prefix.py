@@ -78,7 +78,7 @@ class SharedPrefixAttention:
         self._tables, self._spec, self._first_split = tables, spec, first_split
         self._layout = layout_of(tables, spec, False, kv_tile(spec))
         self._tiles = choose_prefill_tiles(spec)
-        if AMPLE_SHARED_MEMORY and spec.head_dim <= 128:  # beside decoding, its loads take longer
+        if AMPLE_SHARED_MEMORY and spec.head_dim <= 128:  # it always runs beside decoding
             self._tiles = self._tiles._replace(stages=5)
         self._tokens_per_item = self._tiles.rows // (spec.heads // spec.kv_heads)
         self._tile = math.lcm(kv_tile(spec), tables.page_size)  # tokens are shared in these units
