@@ -35,8 +35,8 @@ async def throughput(url, name, seed, repeats):
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
         async with session.get("/v1/models") as response:
             model = (await response.json())["data"][0]["id"]
-        await run_once(session, model, name, seed, check=True)
-        runs = [await run_once(session, model, name, f"{seed}/{run}") for run in range(repeats)]
+        await run_once(session, [model], name, seed, check=True)
+        runs = [await run_once(session, [model], name, f"{seed}/{run}") for run in range(repeats)]
     return statistics.mean(runs)
 
 
